@@ -30,25 +30,28 @@ pub enum UserQuotaCharge {
 struct UserQuotaAccount {
     user_in_vc: UserInVc,
     charged_gpus: u64,
-    /// The unapproved tasks, grouped by GPU count first, so that a search skips all that are too large at once.
+    /// The unapproved tasks, grouped by GPU count first, so that a search can skip every task that is too large without
+    /// reading it.
     unapproved_by_gpus: BTreeMap<u64, BTreeMap<QueueRank, TaskId>>,
 }
 
-/// Tracks each user's charged GPUs and unapproved tasks.
+/// Tracks each user's unapproved tasks, and the charged GPUs: those that count against the user's quota.
 #[derive(Default)]
 pub struct ApprovalTracker {
-    /// The account index and the GPU count of each task. Most queued tasks have an entry, so entries are kept small.
+    /// For each task, the index of its owner's account in `accounts`, and its GPU count. Most queued tasks have an
+    /// entry, so entries are kept small.
     charge_by_task: HashMap<TaskId, (u32, u32)>,
     unapproved_ranks: HashMap<TaskId, QueueRank>,
     accounts: Slab<UserQuotaAccount>,
     account_by_user: HashMap<UserInVc, usize>,
+    /// The indexes of the accounts that have changed since the last `take_approvable_tasks`.
     changed_accounts: BTreeSet<usize>,
-    /// The revision of the directory from which the quotas were last read.
+    /// The revision of the `Directory`, the snapshot of users and virtual clusters, when the quotas were last read.
     directory_revision: i64,
 }
 
 impl ApprovalTracker {
-    /// Replaces a task's charge. `None` forgets the task.
+    /// Records how a task now counts against its owner's quota. `None` forgets the task.
     pub fn set_task_charge(&mut self, task: TaskId, charge: Option<(UserInVc, UserQuotaCharge)>) {
         if let Some((account_index, gpus)) = self.charge_by_task.remove(&task) {
             let account = &mut self.accounts[account_index as usize];
@@ -82,7 +85,7 @@ impl ApprovalTracker {
     /// The unapproved tasks that now fit their owners' quotas, best rank first for each owner. A task that is too large
     /// does not hold up a smaller one, just as it would not hold up a newly submitted task.
     ///
-    /// These are only proposals: the store checks each against what was committed meanwhile.
+    /// The result is only a proposal: the store checks each task again, against what was committed meanwhile.
     pub fn take_approvable_tasks(&mut self, directory: &Directory) -> Vec<TaskId> {
         if self.directory_revision != directory.revision() {
             self.directory_revision = directory.revision();

@@ -1,4 +1,5 @@
-//! This module measures each user's recent GPU usage in each virtual cluster, by which fair share orders the users.
+//! This module measures each user's recent GPU usage in each virtual cluster. Under fair share, the user with less
+//! recent usage goes first.
 //!
 //! Usage is counted in GPU-milliseconds, and decays exponentially: with a half-life of a day, 8 GPU-hours from
 //! yesterday count as much as 4 from just now. `cycle/fair_share_order.rs` applies the order.
@@ -14,8 +15,8 @@ use jiff::Timestamp;
 use super::{Millis, duration_to_millis};
 use crate::domain::base::id::VcId;
 
-/// Each GPU in use counts as if it had been in use this much longer. An admission thus raises its owner's usage at
-/// once, and users take turns even within one scheduling cycle.
+/// Each GPU in use counts as if it had been in use this much longer than it has. An admission thus raises its owner's
+/// usage at once, and users take turns even within one scheduling cycle.
 const LIVE_USAGE_SURCHARGE_MILLIS: f64 = 60_000.0;
 
 /// The GPUs that an ended attempt held, and when it held them.
@@ -57,12 +58,13 @@ impl FairShareUsage {
         let recorded = self.ended_usage_by_vc.get(&span.vc).and_then(|users| users.get(&span.owner));
         let (usage, as_of) = recorded.copied().unwrap_or((0.0, end));
 
-        // Both parts are decayed to the later of the two times.
+        // The recorded usage and the attempt's usage are both decayed to the later of `as_of` and `end`.
         let total = self.decayed_usage(usage, end - as_of)
             + self.decayed_usage(self.accrued_usage(span.gpus, end - start), as_of - end);
         self.ended_usage_by_vc.entry(span.vc).or_default().insert(span.owner.clone(), (total, end.max(as_of)));
     }
 
+    /// What the ended attempts of one owner in one virtual cluster still count for at `now`.
     pub fn ended_attempts_usage(&self, vc: VcId, owner: &str, now: Millis) -> f64 {
         self.ended_usage_by_vc
             .get(&vc)

@@ -1,9 +1,9 @@
 //! The scheduler decides which tasks start, on which nodes, and which tasks are preempted to make room for them.
 //!
 //! It does no I/O and reads no clock. Its caller tells it the state of each task and the policy of each virtual cluster
-//! (VC), and then runs a scheduling cycle with the current nodes and time. Each cycle derives its view anew from those
-//! inputs, and a decision takes effect only once the caller has stored it and reported the task's new state. So a
-//! restart changes nothing.
+//! (VC), and then runs a scheduling cycle with the current nodes and time. Each cycle works from those inputs alone,
+//! and a decision takes effect only once the caller has stored the decision and reported the task's new state. So a
+//! restarted scheduler decides the same as one that kept running.
 //!
 //! A task either runs within its VC's quota, and is never preempted, or is preemptible and borrows idle resources.
 //! `docs/reference/scheduler.md` has the rules.
@@ -87,7 +87,8 @@ pub struct SchedulerSettings {
     /// How long a preemptible task runs before it can be preempted.
     #[serde(deserialize_with = "yaml::duration_or_zero")]
     pub min_run_time: Duration,
-    /// How old a task that cannot start must be to get a reservation that holds back all later tasks.
+    /// How long after its submission a task that cannot start gets a firm reservation, which holds back all later
+    /// tasks.
     #[serde(deserialize_with = "yaml::duration_or_zero")]
     pub reserve_after: Duration,
     /// The time after which a user's past GPU usage counts half for fair share.
@@ -125,12 +126,13 @@ pub enum SchedulingDecision {
     Admit(TaskId, Assignment),
     /// Stop the victims to make room for the task. The preemption must be stored whole or not at all.
     Preempt(Preemption),
-    /// Mark the task as having a reservation: resources that come free are kept for it, and it stays ahead of the other
-    /// tasks of its priority.
+    /// Mark the task as having a reservation: resources that come free are kept for the task, and it stays ahead of the
+    /// other tasks of its priority.
     Reserve(TaskId),
     /// Set the task aside, so that it blocks no other task. It could not start even if nothing else ran.
     SetAside(TaskId, Cause),
-    /// Let the task wait for its turn again. Either it was set aside, or the resources that were kept for it are gone.
+    /// Let the task wait for its turn again. Either the task was set aside and could now start, or it preempted others
+    /// and can no longer have the assignment that it was promised.
     ReturnToQueue(TaskId),
 }
 
@@ -178,8 +180,8 @@ struct VcPolicy {
     is_drained: bool,
 }
 
-/// A task that has a live attempt. The values that every cycle reads are copied out of `live_attempt`, so that reading
-/// them follows no pointer.
+/// A task that has a live attempt. The values that every cycle reads are copied out of `live_attempt`, so that a cycle
+/// need not follow a pointer to read them.
 struct LiveTaskRecord {
     task: TaskId,
     live_attempt: LiveAttempt,
@@ -190,7 +192,8 @@ struct LiveTaskRecord {
     max_run_time: Option<Millis>,
 }
 
-/// The map of `Scheduler` that holds a task which is not in the queue, with what is needed to find the task there.
+/// Where `Scheduler` keeps a task that is not in the queue. Each variant names one of the scheduler's maps, and holds
+/// what is needed to look the task up there. An `i64` is the task's submission order.
 enum TaskLocation {
     LiveTasks(VcId, i64),
     Preemptors(i64),
@@ -212,6 +215,7 @@ pub struct Scheduler {
     preemptors: BTreeMap<i64, (TaskId, WaitingTask)>,
     /// The tasks that wait out a retry delay, by the time at which they join the queue.
     backing_off: BTreeMap<(Timestamp, TaskId), WaitingTask>,
+    /// Which of the three maps above holds each task. A task in `queue` has no entry.
     task_locations: HashMap<TaskId, TaskLocation>,
     /// One shared copy of each GPU type that a live task has had, so that equal types can be compared by pointer.
     interned_gpu_types: HashSet<Arc<str>>,
@@ -287,8 +291,8 @@ impl Scheduler {
         TaskLocation::LiveTasks(vc, submission_order)
     }
 
-    /// Makes the next cycle scan the queue of the subject's VC, and not trust the scan cache. The queue marks its own
-    /// changes itself.
+    /// Marks the VC of the subject's task as changed, so that the next cycle scans that VC's queue instead of trusting
+    /// the scan cache. Inserting into `queue` or removing from it marks the VC without this call.
     fn mark_vc_changed(&mut self, subject: &ExplainSubject) {
         let vc = match subject {
             ExplainSubject::Proposed(waiting) => Some(waiting.request.demand.vc),
@@ -331,6 +335,7 @@ impl Scheduler {
         self.vc_policies = policies;
     }
 
+    /// Runs one scheduling cycle. Its decisions take effect only when the caller reports the tasks' new states.
     pub fn run_cycle(&mut self, capacity: &ClusterCapacity, now: Timestamp) -> CycleOutcome {
         self.run_cycle_and_explain(capacity, now, &[]).0
     }
@@ -345,7 +350,7 @@ impl Scheduler {
     ) -> (CycleOutcome, Vec<Vec<Option<ExplainAnswer>>>) {
         self.now = now;
         self.update_nodes(capacity);
-        while let Some(due) = self.backing_off.first_entry().filter(|first| first.key().0 <= now) {
+        while let Some(due) = self.backing_off.first_entry().filter(|earliest| earliest.key().0 <= now) {
             let ((_, task), waiting) = due.remove_entry();
             self.task_locations.remove(&task);
             self.queue.insert(task, waiting);
@@ -372,13 +377,14 @@ impl Scheduler {
         drop(cycle);
         self.scan_cache.store_results(scan_results);
 
-        // Any decision of the cycle about a task replaces the decision to set that task aside or to bring it back.
+        // Any decision of the cycle about a task replaces a decision to set that task aside or to return it to the
+        // queue.
         let decided_tasks = HashSet::<_>::from_iter(decisions.iter().map(SchedulingDecision::task));
         decisions.extend(set_aside_decisions.into_iter().filter(|decision| !decided_tasks.contains(&decision.task())));
         (CycleOutcome { decisions, next_cycle_at: wake_times.into_iter().flatten().min() }, answers)
     }
 
-    /// Takes in the current nodes, and renews whatever was derived from nodes that have changed.
+    /// Updates the node index from `capacity`. If the nodes have changed, it also refreshes what was derived from them.
     fn update_nodes(&mut self, capacity: &ClusterCapacity) {
         let old_gpu_types = self.node_index.gpu_types();
         let old_capacity = self.node_index.capacity.clone();
@@ -404,7 +410,8 @@ impl Scheduler {
         if have_gpu_types_changed {
             self.scan_cache.invalidate_all();
         }
-        if !self.node_index.revalidate_fit_cache(have_gpu_types_changed) {
+        let same_tasks_fit_empty_cluster = self.node_index.revalidate_fit_cache(have_gpu_types_changed);
+        if !same_tasks_fit_empty_cluster {
             self.queue.request_full_recheck();
         }
     }

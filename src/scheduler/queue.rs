@@ -1,8 +1,8 @@
-//! The queue indexes the waiting tasks so that a scheduling cycle reads only the first few, however many there are.
+//! The queue indexes the waiting tasks so that a scheduling cycle reads only the first few tasks, however many wait.
 //!
 //! Tasks with equal requests form an equivalence class. If the first task of a class cannot start, a cycle skips the
-//! whole class, so a sweep of 10,000 identical jobs costs one check. The classes of one virtual cluster (VC) that
-//! compete for the same GPUs form a subqueue.
+//! whole class, so a sweep of 10,000 identical jobs costs one check. The classes of one virtual cluster (VC) that ask
+//! for the same GPU type form two subqueues: one for preemptible tasks, and one for tasks within quota.
 //!
 //! The queue also tracks which classes are unschedulable, which means that they could not start even if nothing else
 //! ran. Those classes are rechecked in batches when the nodes or a VC's policy change.
@@ -98,15 +98,16 @@ pub struct SchedulingQueue {
     tasks: HashMap<TaskId, QueuedTask>,
     /// The classes that are new, or whose VC's policy has changed.
     classes_to_recheck: BTreeSet<usize>,
-    /// The slot of `classes` that a recheck of all classes visited last.
+    /// The slot of `classes` that the full recheck, which visits every class, visited last.
     full_recheck_cursor: usize,
-    /// How many slots the recheck of all classes has yet to visit.
+    /// How many slots the full recheck has yet to visit.
     full_recheck_remaining: usize,
-    /// The tasks whose stored reason may disagree with their class's `unschedulable_cause`.
-    tasks_to_notify: BTreeSet<TaskId>,
+    /// The tasks whose `set_aside_reason` may disagree with their class's `unschedulable_cause`.
+    tasks_with_stale_reason: BTreeSet<TaskId>,
 }
 
 impl SchedulingQueue {
+    /// The class of a queued task, and the task's key in that class.
     pub fn find_task(&self, task: TaskId) -> Option<(&EquivalenceClass, QueueKey)> {
         self.tasks.get(&task).map(|queued| (&self.classes[queued.class_index as usize], queued.key))
     }
@@ -131,7 +132,7 @@ impl SchedulingQueue {
             _ => None,
         };
         if set_aside_reason != unschedulable_reason(&self.classes[class_index].unschedulable_cause) {
-            self.tasks_to_notify.insert(task);
+            self.tasks_with_stale_reason.insert(task);
         }
 
         let key = QueueKey::for_task(&waiting);
@@ -144,7 +145,7 @@ impl SchedulingQueue {
     pub fn remove(&mut self, task: TaskId) {
         let Some(queued) = self.tasks.remove(&task) else { return };
         let class_index = queued.class_index as usize;
-        self.tasks_to_notify.remove(&task);
+        self.tasks_with_stale_reason.remove(&task);
         self.update_class(class_index, |class| {
             class.tasks.remove(&queued.key);
         });
@@ -185,20 +186,22 @@ impl SchedulingQueue {
         }
     }
 
-    /// Has the next cycles check, for each class of one VC, whether the class is unschedulable.
+    /// Marks every class of one VC for a recheck, in which the next cycles find out whether the class is unschedulable.
     pub fn request_vc_recheck(&mut self, vc: VcId) {
         self.changed_vcs.insert(vc);
         let classes_of_vc = self.classes_by_vc.range((vc, 0)..=(vc, usize::MAX));
         self.classes_to_recheck.extend(classes_of_vc.map(|(_, class_index)| class_index));
     }
 
-    /// Has the next cycles check, for every class, whether the class is unschedulable.
+    /// Starts a full recheck, in which the next cycles find out for every class whether it is unschedulable.
     pub fn request_full_recheck(&mut self) {
         self.full_recheck_remaining = self.classes.capacity();
     }
 
     pub fn has_pending_rechecks(&self) -> bool {
-        !self.classes_to_recheck.is_empty() || self.full_recheck_remaining > 0 || !self.tasks_to_notify.is_empty()
+        !self.classes_to_recheck.is_empty()
+            || self.full_recheck_remaining > 0
+            || !self.tasks_with_stale_reason.is_empty()
     }
 
     /// Updates the `unschedulable_cause` of up to `limit` classes from `classes_to_recheck`, and of up to `limit` more
@@ -214,17 +217,18 @@ impl SchedulingQueue {
         for class_index in batch {
             let Some(class) = self.classes.get(class_index) else { continue };
             let cause = find_cause(&class.request);
-            // Only a new reason is stored. Storing new numbers in the message would cost a write for every task, and an
-            // explanation shows the current numbers anyway.
+            // The cause is replaced only if its reason has changed. Storing a message that differs only in its numbers
+            // would cost a write for every task, and an explanation shows the current numbers anyway.
             if unschedulable_reason(&cause) != unschedulable_reason(&class.unschedulable_cause) {
-                self.tasks_to_notify.extend(class.tasks.values().map(|(task, _)| *task));
+                self.tasks_with_stale_reason.extend(class.tasks.values().map(|(task, _)| *task));
                 self.update_class(class_index, |class| class.unschedulable_cause = cause);
             }
         }
     }
 
-    /// Decides for up to `limit` tasks to set them aside or to return them to the queue, so that their stored reasons
-    /// agree with their classes. It decides nothing until `classes_to_recheck` is empty.
+    /// Returns decisions that set up to `limit` tasks aside or return them to the queue, so that each task's stored
+    /// reason agrees with the `unschedulable_cause` of its class. It decides nothing until `classes_to_recheck` is
+    /// empty.
     pub fn take_set_aside_decisions(
         &mut self,
         limit: usize,
@@ -246,7 +250,7 @@ impl SchedulingQueue {
             let current_cause = find_cause(&class.request).filter(|cause| cause.reason == recorded_cause.reason);
             Some(SchedulingDecision::SetAside(task, current_cause.unwrap_or_else(|| recorded_cause.clone())))
         };
-        std::iter::from_fn(|| self.tasks_to_notify.pop_first()).take(limit).filter_map(decide).collect()
+        std::iter::from_fn(|| self.tasks_with_stale_reason.pop_first()).take(limit).filter_map(decide).collect()
     }
 }
 

@@ -1,4 +1,4 @@
-//! `Resources` is the amount of GPUs, CPU, memory and replicas with which the scheduler calculates.
+//! `Resources` is the scheduler's type for arithmetic on amounts of GPUs, CPU, memory and replicas.
 
 use std::{
     array::from_fn,
@@ -66,8 +66,8 @@ impl Resources {
         if !self.covers(need) || limit == 1 {
             return self.covers(need).into();
         }
-        let dimensions = self.0.iter().zip(need.0).filter(|(_, needed)| *needed > 0);
-        dimensions.fold(limit, |count, (available, needed)| count.min((available / needed) as usize))
+        let needed_dimensions = self.0.iter().zip(need.0).filter(|(_, needed)| *needed > 0);
+        needed_dimensions.fold(limit, |count, (available, needed)| count.min((available / needed) as usize))
     }
 
     /// Whether `extra` adds anything in a dimension where this amount falls short of `need`.

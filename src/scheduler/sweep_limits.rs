@@ -1,6 +1,7 @@
 //! The sweep limiter enforces each sweep's `max_parallel`.
 //!
-//! A sweep has that many slots, and a job of the sweep goes on to approval and the queue only once it has taken one.
+//! A sweep is a set of jobs that were submitted together. It has `max_parallel` slots, and each of its jobs goes on to
+//! approval and the queue only once the job has taken a slot.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -14,14 +15,16 @@ pub struct SweepLimit {
     pub max_parallel: usize,
 }
 
-/// Whether a job waits for one of its sweep's slots, or has one.
+/// Whether a job waits for a slot of its sweep, or has a slot.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum SweepSlot {
+    /// The job waits for a slot. The job with the smallest rank gets the next one.
     Awaited(QueueRank),
     /// The job keeps its slot until it ends or is paused.
     Taken,
 }
 
+/// How many slots of one sweep are taken, and which jobs wait for a slot.
 #[derive(Default)]
 struct SweepOccupancy {
     taken_slots: usize,

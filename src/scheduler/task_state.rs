@@ -13,7 +13,7 @@ use crate::{
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct QueueRank {
     pub priority: Reverse<i32>,
-    /// A number that grows with each submission. A task keeps it through retries, preemptions and pauses.
+    /// A number that grows with each submission. A task keeps its number through retries, preemptions and pauses.
     pub submission_order: i64,
 }
 
@@ -40,7 +40,8 @@ impl SchedulingRequest {
         Self { demand, owner, kind, shape, max_run_time }
     }
 
-    /// A preemptible copy of this request, if it is for GPUs in one of `borrowing_vcs` and is not preemptible already.
+    /// A preemptible copy of this request, or `None` unless the request is for GPUs, is not yet preemptible, and is in
+    /// one of `borrowing_vcs`. Those are the virtual clusters that have no quota, and so can only borrow GPUs.
     pub fn preemptible_if_borrowing(&self, borrowing_vcs: &BTreeSet<VcId>) -> Option<Self> {
         let borrows = self.demand.charged_gpus() > 0 && borrowing_vcs.contains(&self.demand.vc);
         borrows.then(|| Self { demand: TaskDemand { is_preemptible: true, ..self.demand.clone() }, ..self.clone() })
@@ -54,9 +55,9 @@ pub enum LastDecision {
     None,
     /// The task was set aside, because it could not start even if nothing else ran.
     SetAside(Reason),
-    /// The task has a reservation.
+    /// The task has a reservation: resources that come free are kept for it.
     Reserved,
-    /// Other tasks were preempted for the task, and it starts with this assignment once they have stopped.
+    /// Other tasks were preempted for this task, which starts with this assignment once they have stopped.
     Preemptor(Box<Assignment>),
 }
 
@@ -76,8 +77,10 @@ pub struct WaitingTask {
 pub struct LiveAttempt {
     pub request: Arc<SchedulingRequest>,
     pub rank: QueueRank,
+    /// The attempt's number among the attempts of its task.
     pub attempt: i32,
-    /// The attempt's GPU type and nodes. Once a replica's actual node is known, this names that node.
+    /// The attempt's GPU type and nodes. Once the node that a replica really runs on is known, the assignment names
+    /// that node.
     pub assignment: Assignment,
     pub admitted_at: Timestamp,
     pub started_at: Option<Timestamp>,
@@ -94,7 +97,7 @@ pub enum SchedulingState {
 }
 
 impl SchedulingState {
-    /// Replaces the task's request with the one that `replace` returns for it. `None` keeps the request.
+    /// Replaces the task's request with the result of `replace`. If the result is `None`, the request stays as it is.
     pub fn with_replaced_request(
         mut self,
         replace: impl FnOnce(&SchedulingRequest) -> Option<SchedulingRequest>,

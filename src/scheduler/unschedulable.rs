@@ -38,7 +38,8 @@ pub(super) fn find_unschedulable_cause(
     Some(Cause::new(Reason::ExceedsCapacity, message))
 }
 
-/// Says how a request exceeds the empty nodes, on the GPU type where it comes closest. Returns `None` if it fits.
+/// Says why a request would not fit even if the nodes were empty, for the GPU type on which the request comes closest
+/// to fitting. Returns `None` if the request would fit.
 fn describe_excess_over_nodes(node_index: &NodeIndex, quota: &VcQuota, request: &SchedulingRequest) -> Option<String> {
     let SchedulingRequest { demand, shape, .. } = request;
     let mut choices = node_index.gpu_choices(request, quota);
@@ -62,7 +63,8 @@ fn describe_excess_over_nodes(node_index: &NodeIndex, quota: &VcQuota, request: 
     })
 }
 
-/// A clause that lists the nodes' GPU types if no node has `gpu_type`, which is then most likely mistyped.
+/// A clause that lists the nodes' GPU types. It is empty unless no node has `gpu_type`, which is then most likely a
+/// typing mistake.
 fn known_gpu_types_hint(gpu_type: &str, node_index: &NodeIndex) -> String {
     let named_types = node_index.gpu_types().into_iter().filter(|(name, has_gpus)| *has_gpus && !name.is_empty());
     let names = Vec::from_iter(named_types.map(|(name, _)| name));

@@ -2,21 +2,23 @@
 //!
 //! If small jobs could always pass, they would take each GPU as it came free, and a large job would never start. If
 //! they could never pass, GPUs would stand idle while the large job waited. So a task that has waited for
-//! `reserve_after` gets a reservation: quota and nodes are kept for it, with the time at which they are expected to be
-//! free (`reservation_planning.rs`). A task behind it may still start first, or backfill, in any of these cases:
+//! `reserve_after` gets a reservation: quota and nodes are kept for the task, and the time at which they will be free
+//! is its expected start (`reservation_planning.rs`). A later task may still start first, which is called backfilling,
+//! in any of these cases:
 //!
 //! - Its `max_run_time` ends by the reservation's expected start.
-//! - It is preemptible, and the waiting task may preempt it by then.
-//! - It runs within quota, and the reservation is not firm, so it holds back only preemptible tasks.
-//! - It takes back its own virtual cluster's (VC's) quota, and the waiting task only borrows for another VC.
+//! - It is preemptible, and the waiting task may preempt it by the expected start.
+//! - It runs within quota, and the reservation is not firm. Such a reservation holds back only preemptible tasks.
+//! - It fits the unused quota of its virtual cluster (VC), and the waiting task is of another VC and would borrow GPUs.
 //! - It fits the backfill limit, which is what will be left over once the waiting task has started.
 //!
 //! `blocks_backfill` tests the first four cases. `node_backfill_limit` and `blocking_quota_reservation` apply the last.
-//! `preemption.rs` adds one more: a task may take the place of its victims despite another VC's preemptible task.
+//! `preemption.rs` adds one more case: a task may take what its own victims free, even if a preemptible task of another
+//! VC has reserved the node.
 //!
 //! For example, it is 11:00, and a job holds 5 of a node's 8 GPUs until its `max_run_time` ends at 12:00. A job that
 //! needs 7 GPUs reserves the node for 12:00, which leaves a backfill limit of 8 - 7 = 1 GPU. Of the 3 idle GPUs, a job
-//! with a `max_run_time` of 30 minutes may take all. A job that may run for two hours, or for ever, may take only 1.
+//! with a `max_run_time` of 30 minutes may take all 3. A job that may run for two hours, or for ever, may take only 1.
 
 use super::{
     Candidate, SchedulingCycle,
@@ -39,8 +41,8 @@ impl<'a> SchedulingCycle<'a> {
         let is_preemptible = candidate.request.demand.is_preemptible;
         let is_same_vc = holder.vc_index == candidate.vc_index;
 
-        // Every task that the cycle reaches after the holder is behind it. But an explanation also asks about tasks
-        // that the cycle reached earlier.
+        // Every task that the cycle reaches after the reservation's holder is behind the holder. The order is checked
+        // all the same, because an explanation of a wait also asks about tasks that the cycle reached earlier.
         let is_behind = if is_same_vc {
             holder.fair_share_key() < candidate.fair_share_key()
         } else {
@@ -73,6 +75,7 @@ impl<'a> SchedulingCycle<'a> {
         self.node_reservations_where(|reservation| self.blocks_backfill(reservation, candidate))
     }
 
+    /// The node reservations for which `is_included` is true.
     pub(super) fn node_reservations_where(&self, is_included: impl Fn(&Reservation) -> bool) -> ReservationMask {
         let reservations = self.node_reservations.iter().enumerate();
         reservations.map(|(index, reservation)| u64::from(is_included(reservation)) << index).sum()
@@ -85,13 +88,14 @@ impl<'a> SchedulingCycle<'a> {
     }
 
     /// Like `blocks_backfill`, for reserved quota. Preemptible tasks and tasks within quota count against separate
-    /// limits, so a task of one sort never keeps quota from a task of the other.
+    /// limits, so a reservation of one limit never holds back a task that counts against the other limit.
     fn blocks_quota_backfill(&self, reserved: &QuotaReservation, candidate: &Candidate) -> bool {
         reserved.reservation.candidate.request.demand.is_preemptible == candidate.request.demand.is_preemptible
             && self.blocks_backfill(&reserved.reservation, candidate)
     }
 
-    /// The first reservation that holds the candidate back, and leaves it too little of its VC's quota.
+    /// The first reservation that holds the candidate back, and whose backfill limit is too small for the candidate.
+    /// Only reservations of the VC's quota are searched.
     pub fn blocking_quota_reservation(&self, candidate: &Candidate, choice: GpuTypeChoice) -> Option<&Reservation<'a>> {
         let leaves_too_little = |reserved: &QuotaReservation| {
             let need = part_counted_against_quota(reserved.quota_key, choice.gpu_type, candidate.resources());
@@ -104,8 +108,8 @@ impl<'a> SchedulingCycle<'a> {
             .map(|reserved| &reserved.reservation)
     }
 
-    /// Subtracts what a candidate is given from the backfill limit of each reservation that holds it back, so that
-    /// several small tasks cannot exceed a limit together.
+    /// Subtracts what a candidate is given from the backfill limit of each reservation that holds the candidate back,
+    /// so that several small tasks cannot exceed a limit together.
     pub(super) fn consume_backfill_limits(
         &mut self,
         candidate: &Candidate,

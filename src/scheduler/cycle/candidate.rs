@@ -1,5 +1,5 @@
-//! A candidate is a waiting task that the scheduling cycle considers. This module defines it and how it ranks: the keys
-//! that order candidates, and which running tasks a candidate outranks. `fair_share_order.rs` explains the order.
+//! A candidate is a waiting task that the scheduling cycle considers. This module has the keys that order candidates,
+//! and the rule for which running tasks a candidate outranks. `fair_share_order.rs` explains the order.
 
 use std::cmp::Reverse;
 
@@ -13,6 +13,7 @@ use crate::{
 pub struct Candidate<'a> {
     pub task: TaskId,
     pub request: &'a SchedulingRequest,
+    /// The index of the task's virtual cluster (VC) in `SchedulingCycle::vc_usage`.
     pub vc_index: usize,
     pub queue_key: QueueKey,
     pub submitted_at: Millis,
@@ -20,13 +21,13 @@ pub struct Candidate<'a> {
     pub fair_share_usage: u64,
 }
 
-/// The key that orders the turns of VCs that otherwise rank equally. The smaller key goes first. The first part is
-/// whether the VC lacks a reservation, which is always false for preemptible tasks. The second is the submission order
-/// of the VC's next task.
+/// The key that decides which of two VCs has its next task considered first, if the VCs otherwise rank equally. The
+/// smaller key goes first. The first part is whether the VC lacks a reservation, which is always false for preemptible
+/// tasks. The second is the submission order of the VC's next task.
 pub type VcTurnKey = (bool, i64);
 
-/// The order inside a VC. The smaller key goes first. Its parts are whether the task is preemptible, its priority,
-/// whether it has a reservation, its owner's usage, and its submission order.
+/// The key that orders the candidates of one VC. The smaller key goes first. Its parts are whether the task is
+/// preemptible, its priority, whether it has a reservation, its owner's usage, and its submission order.
 pub type FairShareKey = (bool, Reverse<i32>, Reverse<bool>, u64, i64);
 
 pub fn fair_share_key(preemptible: bool, queue_key: QueueKey, owner_usage: u64) -> FairShareKey {
@@ -43,8 +44,9 @@ impl Candidate<'_> {
     }
 }
 
-/// Whether the candidate outranks a preemptible task of the given VC and priority, and so may preempt it however much
-/// each VC has borrowed.
+/// Whether the candidate outranks a preemptible task of the given VC and priority, and so may preempt that task however
+/// many GPUs either VC has borrowed. A candidate within quota outranks every preemptible task. A preemptible candidate
+/// outranks only lower priorities in its own VC.
 pub fn may_preempt_by_priority(candidate: &Candidate, victim_vc_index: usize, victim_priority: i32) -> bool {
     !candidate.request.demand.is_preemptible
         || (candidate.vc_index == victim_vc_index && candidate.queue_key.priority.0 > victim_priority)

@@ -2,16 +2,16 @@
 //!
 //! Inside one virtual cluster (VC), the order is: higher priority, then a task with a reservation, then the owner with
 //! less recent GPU usage (fair share), then the older task. Between VCs, priority does not count. Among tasks within
-//! quota, a VC with a reservation goes first, then the VCs that have a GPU quota, then the older task. Among
-//! preemptible tasks, the VC that holds the smallest fraction of its quota goes first.
+//! quota, the VCs that have a reservation go first, then the VCs that have a GPU quota, and the older task breaks a
+//! tie. Among preemptible tasks, the VC that holds the smallest fraction of its quota goes first.
 //!
 //! The order changes during a cycle, because each admission adds to the usage of its owner and its VC. For example, Ana
 //! and then Ben each queue three equal jobs, and neither has used a GPU before. Ana's first job starts because it is
 //! the oldest. That raises her usage, so Ben's first job is next, and they go on taking turns.
 //!
-//! The queue is therefore never sorted. One heap picks the next VC, and a heap for each VC picks its next task. Tasks
-//! with equal requests form an equivalence class. If the first task of a class cannot start, the rest of the class is
-//! skipped.
+//! The queue is therefore never sorted. One heap picks the next VC, and a heap for each VC picks that VC's next task.
+//! Going through one VC's tasks in this way is called a scan. Tasks with equal requests form an equivalence class. If
+//! the first task of a class cannot start, the rest of the class is skipped.
 
 use std::{
     cmp::Reverse,
@@ -32,9 +32,10 @@ use crate::{
     },
 };
 
-/// About how many classes that cannot start are tried in one cycle. The subqueues share this budget.
+/// About how many classes that cannot start are tried in one cycle. The subqueues (see `SubqueueProgress`) share this
+/// budget.
 const MAX_BLOCKED_CLASSES_PER_CYCLE: usize = 2048;
-/// The least and the most that one subqueue gets of that budget.
+/// The smallest and the largest share of `MAX_BLOCKED_CLASSES_PER_CYCLE` that one subqueue gets.
 const BLOCKED_CLASSES_PER_SUBQUEUE_RANGE: (usize, usize) = (3, 256);
 
 /// How many classes of one subqueue could not start in this cycle, and which reservations they have made. A subqueue
@@ -64,8 +65,8 @@ struct VcQueueScan<'a> {
     /// For each owner in each subqueue, the subqueue's index in `subqueues` and the owner's classes there.
     heads_by_owner: Vec<(usize, &'a ClassHeads)>,
     pending_entries: BinaryHeap<Reverse<ScanEntry>>,
-    /// What the scan cache may keep of this scan. It becomes `None` once a task gets resources or is marked as
-    /// reserved.
+    /// What the scan cache may keep of this scan. It becomes `None` once the scan gives a task resources, or decides
+    /// `Reserve` for a task.
     cacheable_result: Option<QueueScanResult>,
     /// The largest turn key that the scan has had so far.
     largest_turn_key: VcTurnKey,
@@ -74,9 +75,9 @@ struct VcQueueScan<'a> {
 impl VcQueueScan<'_> {
     /// The key of the VC's next turn, or `None` if the scan is finished.
     ///
-    /// The VC counts as having a reservation while any pending entry has one. Otherwise a task ahead of that entry,
-    /// which may wait for other GPUs, would cost the reserved task its early turn. Reservations do not count among
-    /// preemptible tasks, where the fair-share ratio decides.
+    /// The VC counts as having a reservation while any pending entry has one. Otherwise the task with the reservation
+    /// would lose its early turn whenever another task of the VC is ahead of it, even one that waits for another GPU
+    /// type. Reservations do not count among preemptible tasks, where the fair-share ratio decides.
     fn next_turn_key(&self) -> Option<VcTurnKey> {
         let Reverse(next) = self.pending_entries.peek()?;
         let (preemptible, .., submission_order) = next.fair_share_key;
@@ -86,12 +87,13 @@ impl VcQueueScan<'_> {
 }
 
 impl<'a> SchedulingCycle<'a> {
-    /// Gives a turn, in order, to the preemptible tasks of all VCs, or to their tasks within quota.
+    /// Gives the queued tasks of all VCs their turns, in order. It takes only the preemptible tasks if `preemptible` is
+    /// true, and otherwise only the tasks within quota.
     pub(super) fn schedule_queues(&mut self, preemptible: bool) {
         let scheduler = self.scheduler;
-        let (least, most) = BLOCKED_CLASSES_PER_SUBQUEUE_RANGE;
+        let (min_share, max_share) = BLOCKED_CLASSES_PER_SUBQUEUE_RANGE;
         let max_blocked_classes =
-            (MAX_BLOCKED_CLASSES_PER_CYCLE / scheduler.queue.subqueues.len().max(1)).clamp(least, most);
+            (MAX_BLOCKED_CLASSES_PER_CYCLE / scheduler.queue.subqueues.len().max(1)).clamp(min_share, max_share);
 
         let mut scans = BTreeMap::new();
         let mut vc_turns = BinaryHeap::new();
@@ -112,10 +114,12 @@ impl<'a> SchedulingCycle<'a> {
             // that request's turn comes.
             let cached =
                 scheduler.scan_cache.get(vc_index, preemptible, self.now).filter(|_| !scans.contains_key(&vc_index));
-            let next_turn = match cached
-                .map(|cached| self.first_feasible_turn(cached, vc_index, preemptible, &mut infeasible))
-            {
+            let cached_feasible_turn =
+                cached.map(|cached| self.first_feasible_turn(cached, vc_index, preemptible, &mut infeasible));
+            let next_turn = match cached_feasible_turn {
+                // Every cached request is still blocked, so the VC gets no more turns.
                 Some(None) => None,
+                // A cached request might succeed, but its turn comes later.
                 Some(Some(feasible_turn)) if feasible_turn > turn => Some(feasible_turn),
                 _ => {
                     let scan = scans.entry(vc_index).or_insert_with(|| self.start_queue_scan(vc_index, preemptible));
@@ -185,8 +189,8 @@ impl<'a> SchedulingCycle<'a> {
         scan
     }
 
-    /// Gives the scan's next task its turn, and adds the tasks that follow it to the scan. A subqueue leaves the scan
-    /// once `max_blocked_classes` of its classes could not start.
+    /// Gives the scan's next task its turn, and then adds to the scan the tasks that are next in line after that task.
+    /// A subqueue leaves the scan once `max_blocked_classes` of its classes could not start.
     fn schedule_next_candidate(&mut self, scan: &mut VcQueueScan<'a>, max_blocked_classes: usize) {
         scan.largest_turn_key = scan.largest_turn_key.max(scan.next_turn_key().unwrap_or_default());
         let Some(Reverse(entry)) = scan.pending_entries.pop() else { return };
@@ -233,7 +237,8 @@ impl<'a> SchedulingCycle<'a> {
         }
     }
 
-    /// Admits the candidate, or promises it resources that others release. Returns false if neither is possible.
+    /// Admits the candidate, or promises it the resources of tasks that are stopping or that it preempts. Returns false
+    /// if neither is possible.
     fn try_to_start(&mut self, candidate: &Candidate<'a>) -> bool {
         match self.evaluate_candidate(candidate) {
             CandidateVerdict::Start(placement) => {
@@ -250,8 +255,9 @@ impl<'a> SchedulingCycle<'a> {
         true
     }
 
-    /// Makes a reservation for a candidate that cannot start, if it is entitled to one, and notes for the scan cache
-    /// what the candidate lacked. Each subqueue gets at most one firm reservation.
+    /// Handles a candidate that cannot start: makes a reservation if the candidate is entitled to one, and notes for
+    /// the scan cache what the candidate lacked. Each subqueue gets at most one firm reservation, which holds back all
+    /// later tasks.
     fn handle_blocked_candidate(
         &mut self,
         candidate: &Candidate<'a>,
@@ -291,6 +297,7 @@ impl<'a> SchedulingCycle<'a> {
         if should_reserve && let Some(leaves_gpus_idle) = self.reserve_quota_and_nodes(candidate, is_firm) {
             subqueue.has_firm_reservation |= is_firm;
             subqueue.has_reserved_nodes |= self.node_reservations.len() > earlier_node_reservations;
+            // The reservation is stored with the task only if the task is first in line, and GPUs stand idle for it.
             let is_first_blocked = subqueue.blocked_classes == 0;
             if is_first_blocked && leaves_gpus_idle && !candidate.queue_key.has_reservation.0 {
                 self.decisions.push(SchedulingDecision::Reserve(candidate.task));

@@ -1,8 +1,8 @@
 //! This module decides whether one waiting task can start, given what the scheduling cycle has decided so far.
 //!
-//! `evaluate_candidate` tries three ways in order: resources that are free now, resources that stopping tasks are about
-//! to release, and preemption. It allocates nothing and records no decision, so the explanations of why a task waits
-//! use it too.
+//! `evaluate_candidate` tries three sources in order: resources that are free now, resources that stopping tasks are
+//! about to release, and preemption. It allocates nothing and records no decision, so the code that explains why a task
+//! waits calls it too.
 
 use super::{Candidate, SchedulingCycle, reservation::ReservationMask};
 use crate::scheduler::{
@@ -16,8 +16,9 @@ pub enum CandidateVerdict<'a> {
     Start(GangPlacement<'a>),
     /// The task can start once tasks that are ending anyway have stopped.
     AwaitRelease(GangPlacement<'a>),
-    /// The task can start once these victims have been preempted. They are indexes into `admitted_tasks`.
+    /// The task can start once these victims have been preempted. The victims are indexes into `admitted_tasks`.
     Preempt(GangPlacement<'a>, Vec<usize>),
+    /// The task cannot start, and is promised nothing.
     Wait,
 }
 
@@ -26,23 +27,25 @@ pub enum CandidateVerdict<'a> {
 pub enum CapacityView {
     /// What is free now, and is promised to no task.
     FreeNow,
-    /// What is free once the releasing tasks have stopped, and is promised to no task.
+    /// What is free once the tasks that are stopping or about to end have stopped, and is promised to no task.
     FreeSoon,
     /// What would be free if every task that can be preempted now were preempted.
     AfterPreemption,
     /// What would be free if only the virtual clusters that are past their quotas had their tasks preempted.
     AfterReclaim,
-    /// What would be free if all tasks had ended. Other people's pods still count, because they may stay for ever.
+    /// What would be free if all tasks had ended. Pods outside Marshalyard still count, because they may stay for ever.
     AfterAllTasksEnd,
     /// What would be free if all tasks had ended, and the tasks with a reservation had then started.
     Unreserved,
 }
 
-/// Identifies a placement search by the shape's id, the GPU type's index, the capacity view, and the reservations that
-/// the search respects. A view of `None` stands for the search for victims that reclaims quota from borrowers.
+/// Identifies a placement search by the id of the task's shape (what its replicas need), the GPU type's index, the
+/// capacity view, and the reservations that the search respects. A view of `None` stands for the search for victims
+/// among the tasks of virtual clusters that are past their quotas.
 pub type PlacementSearchKey = (u128, Option<usize>, Option<CapacityView>, ReservationMask);
 
 impl<'a> SchedulingCycle<'a> {
+    /// Decides whether the candidate can start now, can start once other tasks have stopped, or must wait.
     pub fn evaluate_candidate<'b>(&self, candidate: &Candidate<'b>) -> CandidateVerdict<'b>
     where
         'a: 'b,
@@ -69,7 +72,8 @@ impl<'a> SchedulingCycle<'a> {
             return CandidateVerdict::Wait;
         }
 
-        // Among the GPU types that fit, the best placement is the one that breaks into the fewest whole nodes.
+        // Among the GPU types that fit, the best placement is the one that uses the fewest nodes whose GPUs are all
+        // free.
         let blocking = self.blocking_reservations(candidate);
         let best_placement = |view, remaining_quota: &dyn Fn(&str) -> Resources| {
             let allowed = choices.iter().filter(|choice| remaining_quota(choice.gpu_type).covers(need));
@@ -117,14 +121,15 @@ impl<'a> SchedulingCycle<'a> {
             .unwrap_or_default()
     }
 
-    /// Whether the candidate fits its virtual cluster's remaining quota, and no reservation keeps that quota from it.
+    /// Whether the candidate fits its virtual cluster's remaining quota, and no reservation keeps that quota for
+    /// another task.
     pub fn is_allowed_by_quota(&self, candidate: &Candidate, choice: GpuTypeChoice) -> bool {
         let remaining = self.vc_usage[candidate.vc_index].remaining_quota(candidate.request, choice.gpu_type);
         remaining.covers(candidate.resources()) && self.blocking_quota_reservation(candidate, choice).is_none()
     }
 
-    /// Runs `search`, unless a search with the same key has failed in this cycle. It would fail again, because the
-    /// available resources only shrink until a preemption, and a preemption clears the record of failures.
+    /// Runs `search`, unless a search with the same key has failed in this cycle. Such a search would fail again,
+    /// because the available resources only shrink until a preemption, and a preemption clears the record of failures.
     pub(super) fn search_unless_failed<T>(
         &self,
         key: PlacementSearchKey,
@@ -152,7 +157,8 @@ impl<'a> SchedulingCycle<'a> {
         }
     }
 
-    /// Whether all the candidate's replicas fit the nodes in `view`, with no backfill limit applied.
+    /// Whether all the candidate's replicas fit the nodes in `view`, without the backfill limits that reservations put
+    /// on the nodes.
     pub fn fits_ignoring_reservations(&self, candidate: &Candidate, choice: GpuTypeChoice, view: CapacityView) -> bool {
         let shape = &candidate.request.shape;
         let available_on = |node| self.available_on_node(node, view);
@@ -161,7 +167,7 @@ impl<'a> SchedulingCycle<'a> {
         self.search_unless_failed((shape.id, choice.type_index, Some(view), 0), search).is_some()
     }
 
-    /// At least the nodes that have a GPU available in `view`.
+    /// A list that has every node with a GPU available in `view`. It may have other nodes too.
     fn nodes_with_gpus(&self, view: CapacityView) -> &[usize] {
         if matches!(view, CapacityView::FreeNow | CapacityView::FreeSoon) {
             &self.nodes_with_free_gpus

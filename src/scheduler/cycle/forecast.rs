@@ -1,7 +1,7 @@
 //! A forecast says when a node, or a virtual cluster's quota, will have enough free resources for a waiting task.
 //!
-//! It assumes that each task runs until its `max_run_time` and then stops at once, unless the waiting task may preempt
-//! it earlier. Reservations take their expected start and their backfill limits from forecasts.
+//! A forecast assumes that each task runs until its `max_run_time` and then stops at once, unless the waiting task may
+//! preempt that task earlier. Reservations take their expected start and their backfill limits from forecasts.
 
 use smallvec::SmallVec;
 
@@ -11,7 +11,7 @@ use super::{
 };
 use crate::scheduler::{Millis, placement::GpuTypeChoice, resources::Resources};
 
-/// What is free now, and what comes free when.
+/// The resources of one node or one quota that are free now, and the times at which more come free.
 pub struct ResourceForecast {
     pub free_now: Resources,
     /// The resources that come free at a known time, earliest first.
@@ -57,8 +57,8 @@ impl ResourceForecast {
 }
 
 impl SchedulingCycle<'_> {
-    /// When the candidate can have an admitted task's resources, because that task has ended or the candidate may
-    /// preempt it. Returns `None` if no such time is known.
+    /// When the candidate can have an admitted task's resources, because that task has ended or may be preempted by the
+    /// candidate. Returns `None` if no such time is known.
     pub fn release_time(&self, candidate: &Candidate, task: &AdmittedTask) -> Option<Millis> {
         let may_preempt = task.preemptible
             && !task.is_releasing_resources()
@@ -105,7 +105,8 @@ impl SchedulingCycle<'_> {
         can_preempt_nothing: bool,
     ) -> bool {
         let usage = &self.node_usage[node];
-        // Large tasks need whole nodes, and a node can be ruled out for those without reading its tasks.
+        // Large tasks need whole nodes, and `all_gpus_free_at` can rule a node out for them without reading the node's
+        // tasks.
         let needs_all_gpus = need.gpus() >= usage.schedulable.gpus().max(1);
         if needs_all_gpus && usage.all_gpus_free_at[usize::from(can_preempt_nothing)] > time {
             return false;

@@ -4,8 +4,9 @@
 //! builds a snapshot of what every node and every virtual cluster (VC) holds, and applies each decision to the snapshot
 //! before it makes the next one. The snapshot is thrown away afterwards. `SchedulingCycle::run` has four steps:
 //!
-//! 1. Charge every live task to its nodes and its VC.
-//! 2. Keep the resources of earlier preemptors for them, and admit those whose victims have stopped.
+//! 1. Count the resources of every live task against its nodes and its VC.
+//! 2. Handle the preemptors, the tasks for which earlier cycles preempted others: promise each its resources again, and
+//!    admit it if its victims have stopped.
 //! 3. Go through the queued tasks that run within quota.
 //! 4. Go through the queued preemptible tasks.
 //!
@@ -55,7 +56,7 @@ use crate::domain::{
     cluster::node::ClusterNode,
 };
 
-/// How far a task that holds resources, or is promised some, has come.
+/// The stage of an `AdmittedTask`, from the promise of resources to their release.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum AdmissionStage {
     /// The task waits for other tasks to stop, and is promised the resources that they release.
@@ -73,8 +74,10 @@ pub enum AdmissionStage {
 pub struct AdmittedTask<'a> {
     pub task: TaskId,
     pub request: &'a SchedulingRequest,
+    /// The index of the task's VC in `SchedulingCycle::vc_usage`.
     pub vc_index: usize,
     pub queue_key: QueueKey,
+    /// The number of the live attempt, or 0 if the task got its resources in this cycle.
     pub attempt: i32,
     pub preemptible: bool,
     pub gpu_type: &'a str,
@@ -98,7 +101,7 @@ impl AdmittedTask<'_> {
 /// How one node's resources are used, as the cycle's decisions so far leave them.
 #[derive(Default)]
 pub struct NodeUsage {
-    /// The node's allocatable resources, less what other people's pods use.
+    /// The node's allocatable resources, less what pods outside Marshalyard use.
     schedulable: Resources,
     /// The part of `schedulable` that no task holds.
     pub free: Resources,
@@ -110,13 +113,13 @@ pub struct NodeUsage {
     preemptible_now: Resources,
     /// The resources that all reservations on this node need together.
     reserved: Resources,
-    /// For each task on this node, its index in `admitted_tasks` and its resources here.
+    /// For each task on this node, the task's index in `admitted_tasks` and what it takes of this node.
     pub task_allocations: SmallVec<[(usize, Resources); 4]>,
-    /// Two lower bounds on when all the node's GPUs are free. The first assumes that every preemptible task is
-    /// preempted as soon as it may be, and the second that none is.
+    /// Two lower bounds on when all the node's GPUs are free. The first bound assumes that every preemptible task is
+    /// preempted as soon as it may be, and the second that no task is preempted.
     all_gpus_free_at: [Millis; 2],
-    /// For each reservation on this node, its index in `node_reservations` and the resources that tasks behind it may
-    /// still use without delaying it.
+    /// For each reservation on this node, its index in `node_reservations` and its backfill limit: the resources that
+    /// later tasks may still use without delaying the task that has the reservation.
     pub backfill_limits: Vec<(usize, Resources)>,
 }
 
@@ -140,7 +143,7 @@ pub struct SchedulingCycle<'a> {
     min_run_time: Millis,
     /// The usage of each node, indexed by the node's position.
     pub node_usage: Vec<NodeUsage>,
-    /// A sorted list of at least the nodes that have a GPU free now or soon.
+    /// A sorted list that has every node with a GPU free now or soon. It may have other nodes too.
     nodes_with_free_gpus: Vec<usize>,
     /// The live tasks, followed by the tasks that this cycle has given or promised resources.
     pub admitted_tasks: Vec<AdmittedTask<'a>>,
@@ -148,15 +151,18 @@ pub struct SchedulingCycle<'a> {
     pub vc_usage: Vec<VcUsage<'a>>,
     /// The reservations of nodes. Reservations of quota are in `vc_usage`.
     pub node_reservations: Vec<Reservation<'a>>,
-    /// The placement searches that have failed, so that many tasks of one shape cost only one search.
+    /// The placement searches that have failed, so that many tasks with the same needs cost only one search.
     failed_searches: RefCell<HashSet<feasibility::PlacementSearchKey>>,
     /// The result of `reclaimable_by_node`, until the next preemption.
     reclaimable_cache: OnceCell<Vec<Resources>>,
-    /// Some of the VCs that have both unused GPU quota and preemptible tasks in the queue.
+    /// The indexes of the first few VCs that have both unused GPU quota and preemptible tasks in the queue.
+    /// `max_growth_by_preemption` fills this in.
     vcs_awaiting_quota: OnceCell<Vec<usize>>,
-    /// When the next waiting task becomes old enough for a firm reservation, or a cached scan result expires.
+    /// When the next waiting task becomes old enough for a firm reservation, which holds back all later tasks, or when
+    /// a result in the scan cache (`scan_cache.rs`) expires, whichever is first.
     next_rescan_at: Millis,
-    /// The updates for the scan cache: a VC's index, whether its preemptible tasks were scanned, and the result.
+    /// The updates for the scan cache. Each has a VC's index, whether the scan was of preemptible tasks or of tasks
+    /// within quota, and the result to cache, if any.
     pub scan_results: Vec<(usize, bool, Option<scan_cache::QueueScanResult>)>,
     pub decisions: Vec<SchedulingDecision>,
 }
@@ -197,8 +203,8 @@ impl<'a> SchedulingCycle<'a> {
         }
     }
 
-    /// When time alone could change a decision: a running task becomes old enough to be preempted, or a waiting task
-    /// becomes old enough for a firm reservation.
+    /// The next time at which a decision could change although no input has: a running task becomes old enough to be
+    /// preempted, or a waiting task becomes old enough for a firm reservation.
     pub fn next_cycle_at(&self) -> Option<Millis> {
         let too_young_to_preempt = self
             .admitted_tasks
@@ -270,7 +276,7 @@ impl<'a> SchedulingCycle<'a> {
         });
     }
 
-    /// Charges a task to its nodes and its VC.
+    /// Adds a task to the snapshot, and counts its resources against its nodes and its VC.
     fn add_admitted_task(&mut self, task: AdmittedTask<'a>) {
         let task_index = self.admitted_tasks.len();
         let is_preemptible_now = self.is_preemptible_now(&task);
@@ -300,7 +306,7 @@ impl<'a> SchedulingCycle<'a> {
         self.admitted_tasks.push(task);
     }
 
-    /// Gives a waiting task the resources of `placement`, or with the stage `AwaitingResources` promises them to it.
+    /// Gives a waiting task the resources of `placement`. If `stage` is `AwaitingResources`, they are only promised.
     fn allocate_to_candidate(
         &mut self,
         candidate: &Candidate<'a>,
@@ -336,27 +342,28 @@ impl<'a> SchedulingCycle<'a> {
     /// Handles the tasks for which earlier cycles preempted others. Each is promised its assignment again, and is
     /// admitted if its victims have stopped. If the assignment is gone or no longer allowed, the task is requeued.
     fn schedule_preemptors(&mut self) {
-        let mut promised = Vec::new();
+        let mut promised_preemptors = Vec::new();
         for (task, waiting) in self.scheduler.preemptors.values() {
             let candidate = self.candidate_for_task(*task, waiting);
             let LastDecision::Preemptor(assignment) = &waiting.last_decision else { continue };
             let placement = self.node_index.assignment_to_placement(&candidate.request.shape, assignment);
             match placement.filter(|placement| self.is_available_soon(&candidate, placement)) {
                 Some(placement) => {
-                    promised.push((self.admitted_tasks.len(), assignment));
+                    promised_preemptors.push((self.admitted_tasks.len(), assignment));
                     self.allocate_to_candidate(&candidate, &placement, AdmissionStage::AwaitingResources);
                 }
                 None => self.decisions.push(SchedulingDecision::ReturnToQueue(*task)),
             }
         }
 
-        for (task_index, assignment) in promised {
+        for (task_index, assignment) in promised_preemptors {
             let preemptor = &mut self.admitted_tasks[task_index];
             // The remaining quota already counts the preemptor itself.
             let remaining = self.vc_usage[preemptor.vc_index].remaining_quota(preemptor.request, preemptor.gpu_type);
             let fits_quota = remaining.gpus() >= 0 || preemptor.resources.gpus() == 0;
-            if fits_quota && preemptor.allocations.iter().all(|(node, need)| self.node_usage[*node].free.covers(*need))
-            {
+            let fits_nodes =
+                preemptor.allocations.iter().all(|(node, need)| self.node_usage[*node].free.covers(*need));
+            if fits_quota && fits_nodes {
                 for &(node, resources) in preemptor.allocations.iter() {
                     self.node_usage[node].promised -= resources;
                     self.node_usage[node].free -= resources;

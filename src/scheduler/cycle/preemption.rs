@@ -1,13 +1,13 @@
 //! Preemption stops running preemptible tasks, the victims, to make room for a waiting task, the preemptor.
 //!
-//! A virtual cluster (VC) may borrow idle GPUs only because the VCs that lend them can take them back. This module
-//! decides when a waiting task may preempt, and applies the result to the scheduling cycle. `victim_selection.rs`
-//! chooses the victims.
+//! A virtual cluster (VC) may borrow idle GPUs only because the lending VCs can take the GPUs back. This module decides
+//! when a waiting task may preempt, and applies the result to the scheduling cycle. `victim_selection.rs` chooses the
+//! victims.
 //!
 //! - A task within quota may preempt the preemptible tasks of any VC.
-//! - A preemptible task may preempt those of its own VC that have a lower priority.
-//! - A preemptible task whose VC would still be within its GPU quota may also reclaim: it may preempt the tasks of
-//!   other VCs, for as long as those VCs hold more than their quotas.
+//! - A preemptible task may preempt the preemptible tasks of its own VC that have a lower priority.
+//! - A preemptible task whose VC would still be within its GPU quota may also reclaim: it may preempt the preemptible
+//!   tasks of other VCs, for as long as those VCs hold more than their quotas.
 //!
 //! For example, the VCs `speech` and `vision` each have a quota of 8 of the cluster's 16 GPUs. All tasks are
 //! preemptible and need 4 GPUs; `speech` runs three of them, and `vision` one. A second task of `vision` brings that VC
@@ -36,12 +36,13 @@ use crate::{
     },
 };
 
-/// How many matching subqueues are read to find VCs that wait for their quota.
+/// The search for VCs that have both unused quota and queued preemptible tasks stops after this many hits. A hit is a
+/// subqueue: one VC's queued preemptible tasks for one GPU type.
 const MAX_SUBQUEUES_AWAITING_QUOTA: usize = 16;
 
 impl<'a> SchedulingCycle<'a> {
     /// Finds victims that make room for the candidate on one GPU type, within the backfill limits of the reservations
-    /// in `blocking`. Returns `None` if the candidate may not preempt, or would not fit even then.
+    /// in `blocking`. Returns `None` if the candidate may not preempt, or would not fit even after preempting.
     pub(super) fn plan_preemption<'b>(
         &self,
         candidate: &Candidate<'b>,
@@ -73,16 +74,17 @@ impl<'a> SchedulingCycle<'a> {
         let all_nodes = &self.node_index.all_nodes;
 
         if !is_preemptible {
-            let with_all_preempted =
+            let placement_if_all_preempted =
                 self.find_gang_placement(candidate, choice, CapacityView::AfterPreemption, blocking)?;
             return search_by_priority
                 .find_cheapest_plan(all_nodes)
-                .or_else(|| search_by_priority.plan_for_placement(with_all_preempted));
+                .or_else(|| search_by_priority.plan_for_placement(placement_if_all_preempted));
         }
 
-        // If the search of all nodes fails, this cycle skips it for every later task of the same shape, in any VC. A
-        // task of another VC could do better only by preempting its own VC's tasks of lower priority. The last search
-        // below covers that case, and reads only the nodes where those tasks run or GPUs are free.
+        // If the search of all nodes fails, this cycle skips it for every later task whose replicas have the same needs
+        // (the same shape), in any VC. A task of another VC could do better only by preempting its own VC's tasks of
+        // lower priority. The last search below covers that case, and reads only the nodes where those tasks run or
+        // GPUs are free.
         let search = VictimSearch { may_reclaim, ..search_by_priority };
         let could_reclaim = may_reclaim
             && vc.remaining_quota_soon(candidate.request, choice.gpu_type).covers(candidate.resources())
@@ -96,8 +98,9 @@ impl<'a> SchedulingCycle<'a> {
         search.find_cheapest_plan(&self.nodes_for_preemption_within_vc(&search_by_priority, may_reclaim)?)
     }
 
-    /// The nodes that have a free GPU, or a task of the preemptor's own VC that it outranks. Returns `None` if it
-    /// outranks no task, or if it may not reclaim and those tasks' GPUs and the free GPUs together are too few.
+    /// The nodes that have a free GPU, or that run a task which the preemptor outranks in its own VC. Returns `None` if
+    /// there is no such task. Unless the preemptor may reclaim, it also returns `None` if the GPUs of those tasks and
+    /// the free GPUs together are too few.
     fn nodes_for_preemption_within_vc(&self, search: &VictimSearch, may_reclaim: bool) -> Option<Vec<usize>> {
         let mut nodes = Vec::new();
         let mut victim_gpus = 0;
@@ -123,17 +126,17 @@ impl<'a> SchedulingCycle<'a> {
         Some(nodes)
     }
 
-    /// Whether the candidate needs GPUs, and its VC would be within its GPU quota with the candidate and all its other
-    /// tasks, preemptible or not.
+    /// Whether the candidate may take GPUs back from VCs that have borrowed them. It may if it needs GPUs, and if the
+    /// candidate and all the other tasks of its VC, preemptible or not, together fit the VC's GPU quota.
     pub(super) fn may_reclaim(&self, candidate: &Candidate, choice: GpuTypeChoice) -> bool {
         let gpus = candidate.resources().gpus();
         gpus > 0 && self.vc_usage[candidate.vc_index].borrowed_gpus(choice.gpu_type, true) + gpus <= 0
     }
 
-    /// By how many GPUs a preemptible candidate's VC may grow when the candidate replaces tasks of that VC.
+    /// How many more GPUs a preemptible candidate's VC may hold after the candidate has preempted others than before.
     ///
-    /// While another VC waits for its quota, the candidate's VC may not grow past its own quota. The other VC would
-    /// reclaim the excess, and the two could preempt each other for ever.
+    /// While another VC has unused quota and preemptible tasks in the queue, the candidate's VC may not grow past its
+    /// own quota. The other VC would reclaim the excess, and the two could preempt each other for ever.
     pub(super) fn max_growth_by_preemption(&self, candidate: &Candidate, choice: GpuTypeChoice) -> i64 {
         let vcs_awaiting_quota = self.vcs_awaiting_quota.get_or_init(|| {
             let preemptible_subqueues = self.scheduler.queue.subqueues.keys().filter(|key| key.preemptible);
@@ -195,7 +198,7 @@ impl<'a> SchedulingCycle<'a> {
                 let usage = &mut self.node_usage[node];
                 usage.preemptible_now -= resources;
                 usage.releasing += resources;
-                // This lower bound assumed that no task is preempted, so it no longer holds.
+                // The second lower bound assumes that no task is preempted, so it no longer holds.
                 usage.all_gpus_free_at[1] = 0;
                 if let Err(position) = self.nodes_with_free_gpus.binary_search(&node) {
                     self.nodes_with_free_gpus.insert(position, node);
@@ -224,6 +227,7 @@ impl<'a> SchedulingCycle<'a> {
     }
 }
 
+/// The key under which `failed_searches` records that the candidate could not reclaim enough GPUs.
 fn reclaim_search_key(candidate: &Candidate, choice: GpuTypeChoice, blocking: ReservationMask) -> PlacementSearchKey {
     (candidate.request.shape.id, choice.type_index, None, blocking)
 }

@@ -1,10 +1,11 @@
 //! This module reserves quota and nodes for a task that cannot start yet, so that later tasks cannot starve it.
 //!
-//! A reservation first keeps quota for the task. Once the task has its quota, it also keeps the nodes that will come
-//! free first. For example, a job needs two whole nodes, and the tasks on three nodes end at 12:00, 12:30 and 14:00.
-//! The job reserves the first two nodes, with an expected start of 12:30.
+//! A reservation first keeps quota for the task. Once enough quota is free for the task, the reservation also keeps the
+//! nodes that will come free first. For example, a job needs two whole nodes, and the tasks on three nodes end at
+//! 12:00, 12:30 and 14:00. The job reserves the first two nodes, with an expected start of 12:30.
 //!
-//! `fair_share_order.rs` decides which tasks get a reservation, and `backfill.rs` which tasks may pass one.
+//! `fair_share_order.rs` decides which tasks get a reservation, and `backfill.rs` decides which tasks may pass one. A
+//! firm reservation holds back all later tasks, and any other reservation holds back only preemptible tasks.
 
 use std::collections::{BTreeMap, BinaryHeap};
 
@@ -24,8 +25,9 @@ use crate::{
     },
 };
 
-/// The limit on node reservations for one GPU type. More would leave more GPUs idle. It applies separately to firm
-/// reservations within quota, to other reservations within quota, and to those of preemptible tasks.
+/// The limit on node reservations for one GPU type. A higher limit would leave more GPUs idle. The limit applies
+/// separately to three sorts of reservation: firm ones of tasks within quota, other ones of tasks within quota, and
+/// those of preemptible tasks.
 const MAX_RESERVATIONS_PER_GPU_TYPE: usize = 2;
 
 /// How long a replica would wait for a node, as a tier and two tie-breakers. The smaller rank is the better node.
@@ -33,14 +35,14 @@ type NodeWaitRank = (u8, i64, i64);
 
 /// The best tier of `NodeWaitRank`: run-time limits say when the node has room. The first tie-breaker is that time.
 const FREE_AT_KNOWN_TIME: u8 = 0;
-/// The node has room only once jobs without a `max_run_time` end.
+/// The middle tier: the node has room only once jobs without a `max_run_time` end.
 const WAITS_FOR_UNLIMITED_JOBS: u8 = 1;
-/// The node has room only once a notebook, a shell or a TensorBoard ends, which may be never.
+/// The worst tier: the node has room only once a notebook, a shell or a TensorBoard ends, which may be never.
 const WAITS_FOR_INTERACTIVE_TASKS: u8 = 2;
 
 impl<'a> SchedulingCycle<'a> {
-    /// Reserves quota for the candidate and, if it has its quota already, nodes too. A reservation that is not firm
-    /// keeps only nodes.
+    /// Reserves quota for the candidate and, if enough quota is free for it already, nodes too. A reservation that is
+    /// not firm keeps only nodes.
     ///
     /// Returns whether the reservation leaves GPUs idle, or `None` if nothing could be reserved.
     pub(super) fn reserve_quota_and_nodes(&mut self, candidate: &Candidate<'a>, is_firm: bool) -> Option<bool> {
@@ -52,7 +54,7 @@ impl<'a> SchedulingCycle<'a> {
         if !is_firm {
             return reserved_nodes.map(|_| false);
         }
-        // A task within quota that gets no firm reservation of nodes may still keep preemptible tasks off them.
+        // A task within quota that gets no firm reservation of nodes may still keep preemptible tasks off the nodes.
         if reserved_nodes.is_none() && !is_preemptible {
             self.reserve_nodes(candidate, &allowed_choices, false);
         }
@@ -66,8 +68,8 @@ impl<'a> SchedulingCycle<'a> {
         Some(idle_gpus > 0 && candidate.resources().gpus() > 1)
     }
 
-    /// Finds the GPU type for which the candidate has its quota first. Returns when that is, the GPU type, and how many
-    /// GPUs of the quota stay idle meanwhile.
+    /// Finds the GPU type for which enough quota comes free first. Returns the expected start, the GPU type, and how
+    /// many GPUs of the quota stay idle meanwhile.
     fn earliest_quota(
         &self,
         candidate: &Candidate,
@@ -84,8 +86,8 @@ impl<'a> SchedulingCycle<'a> {
         Some((start, choice, idle_gpus))
     }
 
-    /// Reserves the nodes that come free first, among all of `choices`. Returns when they are free, their GPU type, and
-    /// how many of their GPUs are idle now.
+    /// Reserves the nodes that come free first, among all of `choices`. Returns the expected start, the nodes' GPU
+    /// type, and how many of their GPUs are idle now.
     fn reserve_nodes(
         &mut self,
         candidate: &Candidate<'a>,
@@ -141,7 +143,8 @@ impl<'a> SchedulingCycle<'a> {
         Some((self.new_reservation(candidate, start, is_firm, choice), nodes))
     }
 
-    /// Whether the limits allow one more node reservation of this sort.
+    /// Whether one more node reservation of this sort stays within `MAX_RESERVATIONS_PER_GPU_TYPE`, and still has a bit
+    /// in a `ReservationMask`.
     pub(super) fn may_add_reservation(&self, preemptible: bool, is_firm: bool, gpu_type_index: Option<usize>) -> bool {
         let same_sort = self.node_reservations.iter().filter(|reservation| {
             reservation.is_firm == is_firm
@@ -177,12 +180,13 @@ impl<'a> SchedulingCycle<'a> {
     ) -> Option<GangPlacement<'b>> {
         let shape = &candidate.request.shape;
         let mut placement = GangPlacement::unassigned(shape, choice);
-        // With only one node, every replica is on it already.
+        // `unassigned` puts every replica on node 0, which is the answer if there is only one node.
         if self.node_usage.len() <= 1 {
             return Some(placement);
         }
 
-        // A preemptible task outranks only tasks of its own virtual cluster, so it matters where those run.
+        // A preemptible task outranks only tasks of its own virtual cluster, so it can preempt only on the nodes where
+        // those tasks run.
         let is_preemptible = candidate.request.demand.is_preemptible;
         let mut nodes_of_own_vc = HashSet::default();
         if is_preemptible {
@@ -194,15 +198,17 @@ impl<'a> SchedulingCycle<'a> {
         for (group, eligible) in self.node_index.groups_in_placement_order(shape, choice) {
             let per_replica = Resources::from(group.requested);
             let replica_count = group.ranks.len();
-            // The best places so far, one for each replica, with the worst of them on top.
-            let mut best_places = BinaryHeap::new();
+            // The best slots so far, at most one for each replica, with the worst slot on top. A slot is room for one
+            // replica on one node.
+            let mut best_slots = BinaryHeap::new();
             for &node in &self.node_index.all_nodes {
                 let Some(score) = eligible.score(node) else { continue };
                 let mut need = taken_by_node.get(&node).copied().unwrap_or_default();
 
-                // Once every replica has a place at a known time, a node that is not free by then needs no forecast.
-                if best_places.len() == replica_count
-                    && let Some(&((FREE_AT_KNOWN_TIME, latest_start, _), _, _)) = best_places.peek()
+                // Once every replica has a slot that is free at a known time, a node that is not free by the latest of
+                // those times needs no forecast.
+                if best_slots.len() == replica_count
+                    && let Some(&((FREE_AT_KNOWN_TIME, latest_start, _), _, _)) = best_slots.peek()
                 {
                     let can_preempt_nothing = is_preemptible && !nodes_of_own_vc.contains(&node);
                     if !self.node_fits_by_time(candidate, node, need + per_replica, latest_start, can_preempt_nothing) {
@@ -214,17 +220,17 @@ impl<'a> SchedulingCycle<'a> {
                 for _ in 0..replica_count {
                     need += per_replica;
                     let Some(wait_rank) = self.node_wait_rank(candidate, node, &forecast, need) else { break };
-                    best_places.push((wait_rank, -score, node));
-                    if best_places.len() > replica_count {
-                        best_places.pop();
+                    best_slots.push((wait_rank, -score, node));
+                    if best_slots.len() > replica_count {
+                        best_slots.pop();
                     }
                 }
             }
-            if best_places.len() < replica_count {
+            if best_slots.len() < replica_count {
                 return None;
             }
 
-            for (rank, (.., node)) in group.ranks.iter().zip(best_places) {
+            for (rank, (.., node)) in group.ranks.iter().zip(best_slots) {
                 placement.nodes[*rank] = node;
                 *taken_by_node.entry(node).or_default() += per_replica;
             }
@@ -232,10 +238,10 @@ impl<'a> SchedulingCycle<'a> {
         Some(placement)
     }
 
-    /// Ranks a node by how soon `need` is free on it. Returns `None` if it never is.
+    /// Ranks a node by how soon `need` is free on it. Returns `None` if `need` never comes free there.
     ///
-    /// Where no run-time limit says when, the node that lacks the least ranks best. What a reserved node lacks only
-    /// shrinks, so later cycles keep choosing the same node.
+    /// Among nodes for which no run-time limit gives a time, the node that lacks the least ranks best. What a reserved
+    /// node lacks only shrinks, so later cycles keep choosing the same node.
     fn node_wait_rank(
         &self,
         candidate: &Candidate,

@@ -2,9 +2,9 @@
 //!
 //! A scan gives each of a VC's queued tasks its turn to start, in the order of `fair_share_order.rs`. With a thousand
 //! VCs, most queues are as blocked as they were in the last cycle. So when a scan starts none of a VC's tasks, the
-//! cache keeps the requests that had their quota and lacked only nodes. Later cycles scan that queue again once the VC
-//! has changed, the result has expired, or the nodes have what one of those requests lacked. Each cycle also drops the
-//! results of one VC, in rotation.
+//! cache keeps the requests that had enough quota and lacked only room on the nodes. Later cycles scan that queue again
+//! once the VC has changed, the result has expired, or the nodes have what one of those requests lacked. Each cycle
+//! also drops the results of one VC, in rotation.
 
 use std::{hash::BuildHasher, sync::Arc};
 
@@ -19,7 +19,7 @@ use crate::{
 /// With up to this many VCs nothing is cached, and every cycle scans every queue.
 const MAX_VCS_WITHOUT_SCAN_CACHE: usize = 16;
 
-/// A request that had its quota, but did not fit the nodes of one GPU type.
+/// A request that had enough quota, but did not fit the nodes of one GPU type.
 pub struct BlockedRequest {
     /// A hash of the request's shape, run-time limit and GPU type, and of whether it may reserve or reclaim. Blocked
     /// requests with equal hashes share one check, even if they belong to different VCs.
@@ -30,9 +30,10 @@ pub struct BlockedRequest {
     /// The request's place in the order between VCs. It is the largest turn key of the scan up to this request, because
     /// a scan reaches the request only after the VC's earlier turns.
     pub turn_key: VcTurnKey,
-    /// Whether the request's reservation of nodes would be firm, or `None` if it would make no reservation.
+    /// Whether the request's reservation of nodes would be firm, which means that it holds back all later tasks. It is
+    /// `None` if it would make no reservation.
     reservation_firmness: Option<bool>,
-    /// Whether the request could take back its VC's quota from borrowers.
+    /// Whether the request may preempt the tasks of VCs that are past their quotas, to get its own VC's quota back.
     may_reclaim: bool,
 }
 
@@ -83,6 +84,7 @@ impl QueueScanCache {
         Self { results_by_vc: std::iter::repeat_with(Default::default).take(size).collect(), last_invalidated_vc: 0 }
     }
 
+    /// The cached result for a VC's preemptible tasks or for its tasks within quota, unless the result has expired.
     pub fn get(&self, vc_index: usize, preemptible: bool, now: Millis) -> Option<&QueueScanResult> {
         self.results_by_vc.get(vc_index)?[usize::from(preemptible)].as_ref().filter(|result| now < result.valid_until)
     }
@@ -110,13 +112,14 @@ impl QueueScanCache {
     }
 }
 
-/// The feasibility hashes of the requests that this cycle has found to be still blocked. They get no second check in
-/// the same pass over the queues. Only a preemption could add to the available resources meanwhile, and a later cycle
-/// sees what it has freed.
+/// The feasibility hashes of the requests that this cycle has found to be still blocked. A request with one of these
+/// hashes is not checked again in the same pass over the queues. Only a preemption could add to the available resources
+/// meanwhile, and a later cycle sees what the preemption has freed.
 pub type InfeasibleRequestHashes = HashSet<u64>;
 
 impl SchedulingCycle<'_> {
-    /// The turn of the first request in a cached result that might now succeed.
+    /// The turn key of the first request in a cached result that might now start, preempt or reserve nodes. The hashes
+    /// of the requests before that one are added to `infeasible`.
     pub(super) fn first_feasible_turn(
         &self,
         cached: &QueueScanResult,

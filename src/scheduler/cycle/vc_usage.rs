@@ -1,7 +1,9 @@
 //! This module counts what one virtual cluster (VC) holds during a scheduling cycle, and compares that with its quota.
 //!
 //! A VC has two limits. Its tasks within quota count against the quota itself, and its preemptible tasks count against
-//! its cap, `preemptible_gpus`. A function that takes a request uses whichever limit applies to that request.
+//! its cap, `preemptible_gpus`. A function that takes a request uses whichever limit applies to that request. A quota
+//! may have a separate GPU limit for each GPU type, and a quota key names one such limit: it is the type's name, or the
+//! key for any type.
 
 use std::{cell::OnceCell, collections::BTreeMap};
 
@@ -21,6 +23,7 @@ use crate::{
 pub struct UsageByGpuType<'a>(SmallVec<[(&'a str, Resources); 2]>);
 
 impl<'a> UsageByGpuType<'a> {
+    /// The resources that are recorded for a GPU type. A new type starts at zero.
     pub fn entry_for_type(&mut self, gpu_type: &'a str) -> &mut Resources {
         // Live tasks share one copy of each type's name, so comparing pointers usually finds the entry.
         let existing = self.0.iter().position(|(name, _)| std::ptr::eq(*name, gpu_type) || *name == gpu_type);
@@ -31,7 +34,7 @@ impl<'a> UsageByGpuType<'a> {
         &mut self.0[index].1
     }
 
-    /// A copy that accepts GPU type names which do not live as long as those of the original.
+    /// A copy with a shorter lifetime, so that the caller can add GPU type names that it has borrowed only briefly.
     pub fn clone_with_shorter_lifetime<'b>(&self) -> UsageByGpuType<'b>
     where
         'a: 'b,
@@ -39,6 +42,7 @@ impl<'a> UsageByGpuType<'a> {
         UsageByGpuType(self.0.iter().copied().collect())
     }
 
+    /// The part of these resources that counts against the quota with this key.
     pub fn counted_against_quota(&self, quota_key: &str) -> Resources {
         self.0.iter().map(|(gpu_type, resources)| part_counted_against_quota(quota_key, gpu_type, *resources)).sum()
     }
@@ -57,7 +61,7 @@ pub fn part_counted_against_quota(quota_key: &str, gpu_type: &str, resources: Re
 #[derive(Default)]
 pub struct VcUsage<'a> {
     pub vc: VcId,
-    /// This is `None` only in the entry that stands for all unknown VCs.
+    /// The VC's policy. It is `None` only in the entry that stands for all unknown VCs.
     policy: Option<&'a VcPolicy>,
     /// What the VC's tasks hold or are promised: at index 0 its tasks within quota, and at 1 its preemptible tasks.
     pub allocated: [UsageByGpuType<'a>; 2],
@@ -89,6 +93,7 @@ impl<'a> VcUsage<'a> {
         self.policy.filter(|policy| !policy.is_drained).map(|policy| &policy.quota)
     }
 
+    /// Counts a task against the VC's limits. `task_index` is the task's index in the cycle's `admitted_tasks`.
     pub fn add_admitted_task(&mut self, task_index: usize, task: &AdmittedTask<'a>, is_preemptible_now: bool) {
         *self.allocated[usize::from(task.preemptible)].entry_for_type(task.gpu_type) += task.resources;
         if task.is_releasing_resources() {
@@ -101,6 +106,7 @@ impl<'a> VcUsage<'a> {
         self.admitted_tasks.push(task_index);
     }
 
+    /// Records that a task which is already counted in `allocated` is stopping or about to end.
     pub fn count_as_releasing(&mut self, task: &AdmittedTask<'a>) {
         *self.releasing[usize::from(task.preemptible)].entry_for_type(task.gpu_type) += task.resources;
     }
@@ -110,7 +116,7 @@ impl<'a> VcUsage<'a> {
         self.policy.map_or(gpu_type, |policy| policy.quota.quota_key(preemptible, gpu_type))
     }
 
-    /// The VC's quota, or for a preemptible request its cap.
+    /// The VC's quota or, if the request is preemptible, the VC's cap.
     pub fn quota_limit(&self, request: &SchedulingRequest, gpu_type: &str) -> Resources {
         match self.policy {
             Some(policy) => policy.quota.limit(request.demand.is_preemptible, gpu_type).into(),
@@ -125,8 +131,8 @@ impl<'a> VcUsage<'a> {
             - self.allocated[usize::from(preemptible)].counted_against_quota(self.quota_key(preemptible, gpu_type))
     }
 
-    /// Like `remaining_quota`, but a preemptible request also counts on what stopping tasks release of the cap. A task
-    /// within quota is never promised quota that another task still holds.
+    /// Like `remaining_quota`, but for a preemptible request it includes the part of the cap that tasks are about to
+    /// release. A task within quota is never promised quota that another task still holds.
     pub fn remaining_quota_soon(&self, request: &SchedulingRequest, gpu_type: &str) -> Resources {
         let remaining = self.remaining_quota(request, gpu_type);
         if request.demand.is_preemptible {
@@ -137,7 +143,8 @@ impl<'a> VcUsage<'a> {
     }
 
     /// The GPUs that all the VC's tasks, preemptible or not, hold past its quota. The result is negative while the VC
-    /// is below its quota. A VC with no GPU quota borrows all its GPUs.
+    /// is below its quota. A VC with no GPU quota borrows all its GPUs. Tasks that are stopping or about to end count
+    /// only with `include_releasing`.
     pub fn borrowed_gpus(&self, gpu_type: &str, include_releasing: bool) -> i64 {
         let quota_key = self.quota_key(false, gpu_type);
         let gpus_in = |usages: &[UsageByGpuType; 2]| {
@@ -148,8 +155,8 @@ impl<'a> VcUsage<'a> {
         gpus_in(&self.allocated) - excluded_gpus - quota_gpus
     }
 
-    /// How many GPUs of the VC's quota none of its tasks holds. If a request for `gpu_type` could count against the
-    /// quotas of several types, this is the largest such number.
+    /// How many GPUs of the VC's quota are not held by any of its tasks. If a request for `gpu_type` could count
+    /// against the quotas of several types, this is the largest such number.
     pub fn unused_quota_gpus(&self, gpu_type: &str) -> i64 {
         let quota_keys = self.policy.iter().flat_map(|policy| policy.quota.gpus.keys());
         let matching_keys = quota_keys.filter(|key| counts_against(key, gpu_type));
@@ -166,8 +173,8 @@ impl<'a> VcUsage<'a> {
         self.policy.is_some_and(|policy| policy.quota.total_gpus() > 0)
     }
 
-    /// The GPUs that the VC holds, first in millionths of its quota and then as a count. The VC with the smaller ratio
-    /// borrows first, and a VC without a GPU quota comes last.
+    /// The key that orders VCs for borrowing: the GPUs that the VC holds in millionths of its quota, and then their
+    /// count to break a tie. The VC with the smaller key borrows first, and a VC without a GPU quota comes last.
     pub fn fair_share_ratio(&self) -> (i64, i64) {
         let held_gpus = self.allocated[0].total_gpus() + self.allocated[1].total_gpus();
         let quota_gpus = self.policy.map_or(0, |policy| policy.quota.total_gpus());

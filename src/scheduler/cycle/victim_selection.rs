@@ -1,9 +1,11 @@
-//! This module decides how victims are chosen: which running tasks are preempted to make room for one waiting task.
+//! This module decides how victims are chosen: which running tasks are preempted to make room for one waiting task, the
+//! preemptor.
 //!
-//! A victim may lose all its work so far, so the search wants enough victims for the whole preemptor to fit, none that
-//! it could do without, and the least lost work. A victim's cost is its GPUs times how long it has run. Only a
-//! preemptible task that has had its `min_run_time` is eligible, and only if the preemptor outranks it or reclaims
-//! quota from its virtual cluster (VC). A task that could in turn preempt another is a last resort.
+//! A victim may lose all its work so far, so the search has three aims: the whole preemptor fits, no victim is
+//! needless, and the least work is lost. A victim's cost is its GPUs times how long it has run. Only a preemptible task
+//! that has had its `min_run_time` is eligible, and only if the preemptor outranks that task or may reclaim GPUs that
+//! the task's virtual cluster (VC) holds past its quota. A task that, once requeued, could in turn preempt another task
+//! is a last resort.
 //!
 //! For example, a task needs 4 GPUs of a full node that runs three eligible tasks. A has held 4 GPUs for 60 minutes, so
 //! it costs 240 GPU-minutes. B has held 2 for 10 minutes, and costs 20. C has held 2 for 30 minutes, and costs 60. The
@@ -37,7 +39,8 @@ use crate::{
 
 /// The extra cost of a victim that is a last resort. It is more than any lost work can cost.
 const LAST_RESORT_COST: u64 = 1 << 50;
-/// The run time of a task without GPUs is divided by this, so the task costs that fraction of a task with one GPU.
+/// The run time of a task without GPUs is divided by this, so the task costs a sixteenth as much as a task with one
+/// GPU.
 const CPU_TASK_COST_DIVISOR: i64 = 16;
 /// How many replicas share one search for victims when the cluster has only one node.
 const REPLICAS_PER_SINGLE_NODE_SEARCH: usize = 64;
@@ -56,10 +59,10 @@ pub struct VictimSearch<'r, 'a, 'b> {
     pub cycle: &'r SchedulingCycle<'a>,
     pub preemptor: &'r Candidate<'b>,
     pub gpu_choice: GpuTypeChoice<'b>,
-    /// The reservations whose backfill limits apply to all that the preemptor takes.
+    /// The reservations whose backfill limits (see `backfill.rs`) cap all that the preemptor takes of a node.
     pub blocking_reservations: ReservationMask,
-    /// The reservations of other VCs' preemptible tasks. These keep free GPUs from the preemptor, but not the resources
-    /// of its victims.
+    /// The reservations of other VCs' preemptible tasks. These limit only how many free GPUs the preemptor takes, and
+    /// not what it takes from its victims.
     pub free_gpu_only_reservations: ReservationMask,
     /// Whether a preemptible preemptor may also take what other VCs hold past their quotas.
     pub may_reclaim: bool,
@@ -79,7 +82,7 @@ enum VictimCostMode {
 struct VictimSet<'a> {
     victims: BTreeSet<usize>,
     freed_by_node: BTreeMap<usize, Resources>,
-    /// The victims' GPUs, by VC index and quota key.
+    /// The victims' GPUs, by VC index and quota key. The key is a GPU type, or the key for any type.
     preempted_gpus_by_quota: BTreeMap<(usize, &'a str), i64>,
 }
 
@@ -96,7 +99,7 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
     }
 
     /// Makes a plan from a placement that fits once every eligible task on its nodes is preempted. This is the fallback
-    /// for when the greedy search fails, because the cheapest node for one replica is the only node for another.
+    /// for the greedy search, which can fail if the cheapest node for one replica is the only node for another.
     pub fn plan_for_placement(&self, placement: GangPlacement<'b>) -> Option<PreemptionPlan<'b>> {
         let mut chosen = VictimSet::default();
         for node in &placement.nodes {
@@ -107,6 +110,7 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
         self.finalize_victims(chosen, placement)
     }
 
+    /// Whether the preemptor may preempt the task now, either because it outranks the task or to reclaim quota.
     pub fn is_eligible_victim(&self, task: &AdmittedTask) -> bool {
         self.cycle.is_preemptible_now(task)
             && (may_preempt_by_priority(self.preemptor, task.vc_index, task.queue_key.priority.0)
@@ -121,8 +125,8 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
             && self.cycle.vc_usage[task.vc_index].borrowed_gpus(task.gpu_type, false) > 0
     }
 
-    /// The cost of preempting a task, which is the GPU-milliseconds that it loses. A task that could in turn preempt
-    /// another is a last resort, because then both would lose their work.
+    /// The cost of preempting a task, which is the GPU-milliseconds that it loses. A task that, once requeued, could in
+    /// turn preempt another task is a last resort, because then two tasks would lose their work.
     fn preemption_cost(&self, task: &AdmittedTask) -> u64 {
         let gpus = task.resources.gpus();
         let run_time = task.started_at.map_or(0, |start| (self.cycle.now - start).max(0));
@@ -136,10 +140,10 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
         1 + lost_work.unsigned_abs().min(LAST_RESORT_COST / 2) + penalty
     }
 
-    /// What a victim costs on top of its own cost, given the victims in `chosen` and `also_chosen`.
+    /// What a victim costs on top of its `preemption_cost`, given the victims in `chosen` and `also_chosen`.
     ///
     /// Once those victims have brought another VC down to its quota, a further task of that VC is a last resort. A
-    /// preemptor that reclaims may not take such a task at all, and gets `None`.
+    /// preemptor that reclaims may not take such a task at all, so the result is then `None`.
     fn extra_victim_cost(
         &self,
         victim: &VictimCandidate,
@@ -190,7 +194,8 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
             if is_added { task.resources.gpus() } else { -task.resources.gpus() };
     }
 
-    /// What is free on a node once the chosen victims have stopped, less the GPUs that lenient reservations keep.
+    /// What is free on a node once the chosen victims have stopped, less the free GPUs that
+    /// `free_gpu_only_reservations` keep.
     fn free_after_preemption(&self, chosen: &VictimSet, node: usize) -> Resources {
         let unreserved_gpus = self.cycle.node_backfill_limit(node, self.free_gpu_only_reservations).gpus().max(0);
         let free = self.cycle.node_usage[node].free_soon().with_gpus_at_most(unreserved_gpus);
@@ -227,14 +232,14 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
     fn cost_lower_bound(&self, chosen: &VictimSet, node: usize, need: Resources, mode: VictimCostMode) -> Option<u64> {
         let free = self.free_after_preemption(chosen, node);
         let lacking_gpus = (need - free).gpus().max(0).unsigned_abs();
-        let mut preemptible = Resources::default();
+        let mut held_by_victims = Resources::default();
         let mut lowest_cost_per_gpu = u64::MAX;
         for victim in self.victim_candidates_on_node(chosen, node, mode) {
-            preemptible += victim.resources;
+            held_by_victims += victim.resources;
             let cost_per_gpu = victim.cost.checked_div(victim.resources.gpus().unsigned_abs()).unwrap_or(u64::MAX);
             lowest_cost_per_gpu = lowest_cost_per_gpu.min(cost_per_gpu);
         }
-        (free + preemptible).covers(need).then_some(lowest_cost_per_gpu.saturating_mul(lacking_gpus))
+        (free + held_by_victims).covers(need).then_some(lowest_cost_per_gpu.saturating_mul(lacking_gpus))
     }
 
     /// The cheapest further victims that leave `need` free on a node, with their cost.
@@ -253,7 +258,7 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
     }
 
     /// The cheapest of `candidates` that bring `free` up to `need`, with their cost. Between victims of equal cost, the
-    /// one that was submitted later goes first.
+    /// victim that was submitted later is preferred.
     fn cheapest_victims_among(
         &self,
         chosen: &VictimSet,
@@ -308,10 +313,11 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
                     placement.nodes[*rank] = node;
                 }
 
-                // The cost has changed on this node and on every node of the victims, so these go back on top.
-                let freed =
+                // The cost has changed on this node and on every node of the victims, so these nodes enter the heap
+                // again with a lower bound of 0.
+                let freed_allocations =
                     victims.iter().flat_map(|victim| self.cycle.admitted_tasks[victim.task_index].allocations.iter());
-                let changed_nodes = BTreeSet::from_iter(freed.map(|(node, _)| *node).chain([node]));
+                let changed_nodes = BTreeSet::from_iter(freed_allocations.map(|(node, _)| *node).chain([node]));
                 nodes_by_cost.extend(
                     changed_nodes
                         .into_iter()
@@ -323,8 +329,8 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
     }
 
     /// By how many GPUs the preemptor would still exceed its VC's remaining quota, or `max_growth_by_preemption`, once
-    /// the chosen victims have stopped. The result is 0 or less if it exceeds neither.
-    fn gpus_over_cap(&self, chosen: &VictimSet) -> i64 {
+    /// the chosen victims have stopped. The result is 0 or less if the preemptor exceeds neither limit.
+    fn gpus_over_vc_limits(&self, chosen: &VictimSet) -> i64 {
         let preemptor = self.preemptor;
         let freed_in_own_vc = chosen
             .preempted_gpus_by_quota
@@ -342,10 +348,10 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
         }
     }
 
-    /// Adds the victims that the VC's limits require, and spares those that the preemptor can do without. Returns
+    /// Adds the victims that the VC's limits require, and spares the victims that the preemptor can do without. Returns
     /// `None` if the limits cannot be met, or if no victim is left.
     fn finalize_victims(&self, mut chosen: VictimSet<'a>, placement: GangPlacement<'b>) -> Option<PreemptionPlan<'b>> {
-        let excess_gpus = self.gpus_over_cap(&chosen);
+        let excess_gpus = self.gpus_over_vc_limits(&chosen);
         if excess_gpus > 0 {
             for victim in self.cheapest_victims_in_own_vc(&chosen, excess_gpus.unsigned_abs())? {
                 self.toggle_victim(&mut chosen, victim.task_index);
@@ -379,8 +385,8 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
         Some(victims)
     }
 
-    /// Removes each victim that the preemptor can do without, the most costly first. Returns the placement, which moves
-    /// to other nodes where that spares a victim.
+    /// Removes each victim that the preemptor can do without, the most costly first. Returns the preemptor's placement,
+    /// which is moved to other nodes if the move spares a victim.
     fn spare_needless_victims(
         &self,
         chosen: &mut VictimSet<'a>,
@@ -407,7 +413,7 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
             let has_too_few_gpus =
                 free_gpus + chosen.preempted_gpus_by_quota.values().sum::<i64>() < self.preemptor.resources().gpus();
             let usable_on = |node| self.usable_after_preemption(chosen, node);
-            if has_too_few_gpus || self.gpus_over_cap(chosen) > 0 {
+            if has_too_few_gpus || self.gpus_over_vc_limits(chosen) > 0 {
                 self.toggle_victim(chosen, victim);
             } else if !allocations.iter().all(|(node, need)| usable_on(*node).covers(*need)) {
                 match cycle.node_index.place_gang(shape, self.gpu_choice, &nodes, usable_on) {

@@ -1,14 +1,14 @@
 //! This module finds the cheapest set of preemption victims that frees enough of one node, or of one quota.
 //!
 //! Taking the cheapest victims first is not enough. Suppose that 4 GPUs are needed, and three tasks hold 1, 2 and 4
-//! GPUs at costs of 10, 20 and 25. The two cheap tasks free too little, and the third alone is the best set. So the
-//! search is a branch and bound: it tries sets depth first, and leaves a branch that cannot free enough or beat the
-//! best set.
+//! GPUs at costs of 10, 20 and 25. The two cheap tasks together free too little, and the third task alone is the best
+//! set. So the search is a branch and bound: it tries sets depth first, and abandons a branch that cannot free enough
+//! or beat the best set.
 
 use crate::scheduler::resources::Resources;
 
-/// How many steps the search may take beyond one for each victim, which is enough to reach a first set. With eight
-/// victims there are only 256 sets, so the result is exact.
+/// The limit on the search's steps. The search also gets one step for each victim, so that it has enough steps to reach
+/// a first set. Up to eight victims have at most 256 sets, so for them the result is exact.
 const MAX_SUBSETS_TRIED: usize = 1024;
 
 /// A task that could be preempted.
@@ -36,8 +36,8 @@ struct SubsetSearchFrame {
 
 /// The cheapest subset of `victims` that brings `free` up to `need`, with its cost. `victims` must be sorted by cost.
 ///
-/// `extra_cost` says how much more a victim costs next to those already chosen, or with `None` that it may not join
-/// them.
+/// `extra_cost` takes a victim and the victims that are already chosen. It returns what that victim costs on top of its
+/// own `cost`, or `None` if the victim may not be added.
 pub fn cheapest_victim_subset(
     victims: &[VictimCandidate],
     free: Resources,
@@ -62,7 +62,7 @@ pub fn cheapest_victim_subset(
             best = Some((cost, chosen.clone()));
         }
 
-        // The victims are sorted by cost, so if the next one cannot lead to a better set, no later one can.
+        // The victims are sorted by cost, so if the next victim cannot lead to a better set, no later victim can.
         let could_improve = |victim: &&VictimCandidate| {
             !is_enough
                 && tries_left > 0

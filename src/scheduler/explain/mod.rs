@@ -1,7 +1,8 @@
 //! The explainer says why a task waits, from the state that a scheduling cycle has left.
 //!
-//! It asks the same questions as the cycle did, so an explanation agrees with the decisions. `shortage.rs` says what
-//! the task lacks, `start_estimate.rs` when it would start, and `remedies.rs` which changes would start it sooner.
+//! The explainer runs the same checks as the cycle did, so an explanation agrees with the decisions. `shortage.rs` says
+//! what the task lacks, `start_estimate.rs` says when the task would start, and `remedies.rs` says which changes would
+//! start it sooner.
 
 mod remedies;
 mod shortage;
@@ -27,7 +28,8 @@ use crate::{
     proto::{Blocker, Explanation, Shortage, Wait},
 };
 
-/// The limit on the different brief answers that one query gets about queued tasks, because answers hold up the cycle.
+/// How many different brief answers about queued tasks one query may get. There is a limit because the cycle's
+/// decisions are not returned until all answers are worked out.
 const MAX_DISTINCT_BRIEF_ANSWERS: usize = 32;
 
 /// The task to explain.
@@ -41,9 +43,11 @@ pub enum ExplainSubject {
 /// How much an explanation says.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum ExplainDepth {
-    /// Only the wait, the summary and the shortage, and only for the first few different kinds of task in the query.
+    /// Only the `wait`, `summary` and `shortage` of an `Explanation`. Queued tasks that are alike share an answer, and
+    /// those past `MAX_DISTINCT_BRIEF_ANSWERS` get none.
     Brief,
-    /// Everything. The number is the highest priority that the caller could give the task, which limits the remedies.
+    /// The whole explanation. The number is the highest priority that the caller may give the task. No remedy suggests
+    /// a higher one.
     Full(i32),
 }
 
@@ -52,11 +56,12 @@ pub enum ExplainDepth {
 pub struct ExplainAnswer {
     /// The explanation, which names no other task.
     pub explanation: Explanation,
-    /// The tasks that are in the way. The API adds to the explanation those that its reader may see.
+    /// The tasks that are in the way. The API adds each of them to the explanation only if the caller may see that
+    /// task.
     pub blockers: Vec<(TaskIdentity, Blocker)>,
 }
 
-/// A request to explain some tasks. It gets one answer for each subject, in the same order.
+/// A request to explain some tasks. The request gets one answer for each subject, in the same order.
 pub struct ExplainQuery {
     pub subjects: Vec<ExplainSubject>,
     pub depth: ExplainDepth,
@@ -83,6 +88,8 @@ impl WaitDiagnosis<'_> {
 }
 
 impl<'a> WaitExplainer<'_, 'a> {
+    /// Returns one entry for each subject of the query. The entry is `None` for a task that is not waiting in the
+    /// scheduler, and for a brief answer past `MAX_DISTINCT_BRIEF_ANSWERS`.
     pub fn answer_query(&self, query: &ExplainQuery) -> Vec<Option<ExplainAnswer>> {
         let cycle = self.0;
         let depth = query.depth;
@@ -102,7 +109,7 @@ impl<'a> WaitExplainer<'_, 'a> {
                 .gpu_choices(&candidate)
                 .into_iter()
                 .map(|choice| cycle.blocking_quota_reservation(&candidate, choice).is_some());
-            let key = (
+            let answer_key = (
                 candidate.request.shape.id,
                 &candidate.request.demand,
                 candidate.queue_key.priority,
@@ -111,7 +118,7 @@ impl<'a> WaitExplainer<'_, 'a> {
             );
             let is_within_limit = brief_answers.len() < MAX_DISTINCT_BRIEF_ANSWERS;
             let new_answer = || if is_within_limit { self.explain_subject(subject, depth) } else { None };
-            brief_answers.entry(key).or_insert_with(new_answer).clone()
+            brief_answers.entry(answer_key).or_insert_with(new_answer).clone()
         };
         query.subjects.iter().map(explain).collect()
     }
@@ -192,8 +199,8 @@ impl<'a> WaitExplainer<'_, 'a> {
             return WaitDiagnosis::new(Wait::Nothing, "It is starting.");
         }
         let mut blocking_tasks = self.tasks_releasing_nodes(task.allocations.iter().map(|(node, _)| *node));
-        // If its nodes are clear, the task waits for tasks elsewhere to release their part of its virtual cluster's
-        // limit.
+        // If no task on its nodes is stopping, the task waits for tasks on other nodes to release their part of the
+        // virtual cluster's limit.
         if blocking_tasks.is_empty() {
             let tasks_of_vc = cycle.vc_usage[task.vc_index].admitted_tasks.iter();
             blocking_tasks.extend(tasks_of_vc.filter(|index| cycle.admitted_tasks[**index].is_releasing_resources()));
@@ -222,8 +229,8 @@ impl<'a> WaitExplainer<'_, 'a> {
         let was_just_requeued = || cycle.decisions.contains(&SchedulingDecision::ReturnToQueue(candidate.task));
         match cycle.evaluate_candidate(candidate) {
             CandidateVerdict::Wait => self.explain_shortage(candidate),
-            // The task was queued and could start, so the cycle stopped reading its subqueue before it reached the
-            // task.
+            // The task was queued and could start, so the cycle must have given up on that part of the queue before
+            // reaching the task.
             _ if !is_proposed && !was_just_requeued() => {
                 WaitDiagnosis::new(Wait::Turn, "There is room for it, but too many tasks ahead of it cannot start.")
             }
@@ -246,8 +253,8 @@ impl<'a> WaitExplainer<'_, 'a> {
         }
     }
 
-    /// Each class in the subqueues of the candidate's virtual cluster, with the keys of the tasks in that class that go
-    /// before the candidate.
+    /// The queued tasks of the candidate's virtual cluster that go before the candidate. Each item is a class of tasks
+    /// with equal requests, and the keys of the class's tasks that are ahead, which may be none.
     fn queued_tasks_ahead<'s>(
         &'s self,
         candidate: &'s Candidate,
@@ -292,8 +299,8 @@ impl<'a> WaitExplainer<'_, 'a> {
         (position as i64, length as i64)
     }
 
-    /// Describes the tasks that are in the way: first those with a reservation, and then those that hold resources, in
-    /// the order in which they end.
+    /// Describes the tasks that are in the way: first the tasks with a reservation, and then the tasks that hold
+    /// resources, earliest end first.
     fn describe_blockers(&self, diagnosis: &WaitDiagnosis) -> Vec<(TaskIdentity, Blocker)> {
         let cycle = self.0;
         let describe = |task: TaskId, request: &SchedulingRequest, vc_index: usize| {
@@ -331,8 +338,8 @@ impl<'a> WaitExplainer<'_, 'a> {
                 task.queue_key.submission_order,
             )
         });
-        let reserving = diagnosis.blocking_reservations.iter().map(describe_reservation);
-        reserving.chain(admitted.into_iter().map(describe_admitted)).collect()
+        let with_reservation = diagnosis.blocking_reservations.iter().map(describe_reservation);
+        with_reservation.chain(admitted.into_iter().map(describe_admitted)).collect()
     }
 }
 

@@ -1,7 +1,7 @@
 //! This module suggests changes that would let a waiting task start.
 //!
 //! Each change is tried against the finished scheduling cycle, as a candidate that differs from the task in one thing.
-//! It is suggested only if that candidate would start now, or once other tasks have stopped.
+//! A change is suggested only if that candidate would start now, or once other tasks have stopped.
 
 use std::{cmp::Reverse, sync::Arc, time::Duration};
 
@@ -20,11 +20,12 @@ use crate::{
     },
 };
 
-/// The limit on the smaller GPU counts that are tried for one task.
+/// How many smaller GPU counts are tried for one task.
 const MAX_GPU_COUNTS_TRIED: usize = 16;
 
 impl WaitExplainer<'_, '_> {
-    /// One sentence for each change that would start the candidate. None suggests a priority above `max_priority`.
+    /// One sentence for each change that would start the candidate. No sentence suggests a priority above
+    /// `max_priority`.
     pub(super) fn suggest_remedies(
         &self,
         candidate: &Candidate,
@@ -57,14 +58,15 @@ impl WaitExplainer<'_, '_> {
             demand: TaskDemand { is_preemptible: !demand.is_preemptible, ..demand.clone() },
             ..candidate.request.clone()
         };
-        // While any virtual cluster has a GPU quota, all GPU tasks of a virtual cluster without a quota are
-        // preemptible, so its users have no such choice.
+        // A virtual cluster without a quota can only borrow GPUs if any other has a GPU quota. All its GPU tasks are
+        // then scheduled as preemptible, so its users cannot choose.
         let only_borrows = quota.is_some_and(VcQuota::is_unlimited)
             && self.0.scheduler.vc_policies.iter().any(|policy| policy.quota.total_gpus() > 0);
         self.try_resubmission(change, candidate, &flipped).filter(|_| !only_borrows)
     }
 
-    /// Tries a `max_run_time` that ends before the reservations in the way are due, so that the task can backfill.
+    /// Tries a `max_run_time` that ends before the reservations in the way are due, so that the task can start ahead of
+    /// the tasks that have those reservations.
     fn suggest_shorter_run_time(&self, candidate: &Candidate, diagnosis: &WaitDiagnosis) -> Option<String> {
         let reservations = diagnosis.blocking_reservations.iter();
         let gap_seconds =
@@ -83,7 +85,8 @@ impl WaitExplainer<'_, '_> {
         )
     }
 
-    /// Tries a priority above that of every reservation and preemptible task of the same virtual cluster in the way.
+    /// Tries a priority that outranks the tasks of the candidate's virtual cluster that are in its way, and that either
+    /// have a reservation or are preemptible.
     fn suggest_higher_priority(
         &self,
         candidate: &Candidate,
@@ -109,6 +112,7 @@ impl WaitExplainer<'_, '_> {
         self.try_candidate(&format!("With a priority above {highest}"), &Candidate { queue_key, ..*candidate })
     }
 
+    /// Finds another GPU type with which a task that names its type would start.
     fn suggest_other_gpu_type(&self, candidate: &Candidate) -> Option<String> {
         let demand = &candidate.request.demand;
         if demand.gpu_type.is_empty() || demand.requested.gpus == 0 {
@@ -126,13 +130,13 @@ impl WaitExplainer<'_, '_> {
         if demand.requested.replicas != 1 {
             return None;
         }
-        let too_many = match &diagnosis.shortage {
+        let smallest_count_too_large = match &diagnosis.shortage {
             Some(shortage) if shortage.resource() == ResourceKind::Gpus => {
                 demand.requested.gpus.min(shortage.available.unsigned_abs() + 1)
             }
             _ => demand.requested.gpus,
         };
-        (1..too_many).rev().take(MAX_GPU_COUNTS_TRIED).find_map(|gpus| {
+        (1..smallest_count_too_large).rev().take(MAX_GPU_COUNTS_TRIED).find_map(|gpus| {
             self.try_other_gpus(&format!("With {}", format_gpus(gpus)), candidate, Some(gpus), &demand.gpu_type)
         })
     }
@@ -153,8 +157,8 @@ impl WaitExplainer<'_, '_> {
         self.try_candidate(change, &Candidate { request, queue_key, ..*candidate })
     }
 
-    /// A sentence that begins with `change` and says when the changed candidate would start, or `None` if it would
-    /// wait.
+    /// A sentence that begins with `change` and says when the changed candidate would start, or `None` if that
+    /// candidate would wait.
     fn try_candidate(&self, change: &str, changed: &Candidate) -> Option<String> {
         let when = match self.0.evaluate_candidate(changed) {
             CandidateVerdict::Start(_) => "now",

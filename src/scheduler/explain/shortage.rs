@@ -1,5 +1,6 @@
-//! This module explains what a task that cannot start is short of, and which tasks have it. The answer is the first of
-//! these that applies: too little quota, a reservation for another task, or too little room on the nodes.
+//! This module explains what a task that cannot start is short of, and which tasks hold what it needs. The answer is
+//! the first of these causes that applies: too little quota, a reservation for another task, or too little room on the
+//! nodes.
 
 use std::collections::BTreeSet;
 
@@ -16,6 +17,7 @@ use crate::{
     },
 };
 
+/// The API's form of a shortage. It names `gpu_type` only if the lacking resource is GPUs.
 fn build_shortage(
     resource: ResourceDimension,
     gpu_type: &str,
@@ -28,13 +30,13 @@ fn build_shortage(
     Some(Shortage { resource: resource.to_proto().into(), gpu_type, needed, available, on_one_node })
 }
 
-/// The first resource of which `need` asks for any, which is the one that a message names.
+/// The resource that a message names for `need`: the first in `ResourceDimension::ALL` whose amount is not 0.
 fn main_resource(need: ResourceAmount) -> ResourceDimension {
     ResourceDimension::ALL.into_iter().find(|resource| need.get(*resource) > 0).unwrap_or(ResourceDimension::Gpus)
 }
 
 impl<'a> WaitExplainer<'_, 'a> {
-    /// Explains what the candidate lacks, on the GPU type where it comes closest to starting.
+    /// Explains what the candidate lacks, for the GPU type on which the candidate comes closest to starting.
     pub(super) fn explain_shortage(&self, candidate: &Candidate) -> WaitDiagnosis<'a> {
         let cycle = self.0;
         let request = candidate.request;
@@ -70,6 +72,7 @@ impl<'a> WaitExplainer<'_, 'a> {
             .unwrap_or_default()
     }
 
+    /// Explains what the candidate lacks of its virtual cluster's quota. Returns `None` if enough quota is left.
     fn explain_quota_shortage(&self, candidate: &Candidate, choice: GpuTypeChoice) -> Option<WaitDiagnosis<'a>> {
         let cycle = self.0;
         let vc = &cycle.vc_usage[candidate.vc_index];
@@ -134,9 +137,10 @@ impl<'a> WaitExplainer<'_, 'a> {
             .collect()
     }
 
+    /// Explains a candidate that has enough quota, but does not fit the nodes.
     fn explain_node_shortage(&self, candidate: &Candidate, mut shortfall: NodeShortfall) -> WaitDiagnosis<'a> {
         let cycle = self.0;
-        // The GPU type is worth naming only if the task asks for one, or could have had another.
+        // The GPU type is worth naming only if the task asks for one, or could run on more than one type.
         if candidate.request.demand.gpu_type.is_empty() && cycle.gpu_choices(candidate).len() <= 1 {
             shortfall.gpu_type.clear();
         }
@@ -160,7 +164,7 @@ impl<'a> WaitExplainer<'_, 'a> {
         WaitDiagnosis { shortage, blocking_tasks, ..WaitDiagnosis::new(Wait::Nodes, summary) }
     }
 
-    /// The resource that the nodes lack, a clause that says so, and the same as numbers for the API.
+    /// The resource that the nodes lack, a clause that describes the shortage, and the shortage as numbers for the API.
     fn describe_shortfall(&self, shortfall: &NodeShortfall) -> (ResourceDimension, String, Option<Shortage>) {
         let of_type = shortfall.node_qualifier(ResourceDimension::Gpus);
 
@@ -182,7 +186,7 @@ impl<'a> WaitExplainer<'_, 'a> {
             return (lacking, text, build_shortage(lacking, &shortfall.gpu_type, needed, free, false));
         }
 
-        // There is enough in all, but no single node has enough for a replica.
+        // The nodes together have enough, but no single node has enough for a replica.
         if let Some(lacking) = shortfall.need_per_replica.first_lacking_resource(shortfall.free_on_best_node) {
             let needed = shortfall.need_per_replica.get(lacking);
             let free = shortfall.free_on_best_node.get(lacking);
@@ -208,7 +212,8 @@ impl<'a> WaitExplainer<'_, 'a> {
         (main_resource(shortfall.need_per_replica), text, shortage)
     }
 
-    /// A sentence on how much of the lacking resource other people's pods hold. It is empty if they hold none.
+    /// A sentence that says how much of the lacking resource is held by pods outside Marshalyard. It is empty if those
+    /// pods hold none.
     fn other_pods_sentence(
         &self,
         candidate: &Candidate,
@@ -235,8 +240,8 @@ impl<'a> WaitExplainer<'_, 'a> {
         )
     }
 
-    /// A sentence that counts the blocking tasks which only `min_run_time` keeps the candidate from preempting. It is
-    /// empty if there are none.
+    /// A sentence that counts the blocking tasks which the candidate could preempt if they had had their
+    /// `min_run_time`. It is empty if there are no such tasks.
     fn protected_tasks_sentence(&self, candidate: &Candidate, blocking_tasks: &BTreeSet<usize>) -> String {
         let cycle = self.0;
         let protected = blocking_tasks.iter().map(|index| &cycle.admitted_tasks[*index]).filter(|task| {

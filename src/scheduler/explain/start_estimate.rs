@@ -2,7 +2,8 @@
 //!
 //! The simulation places those tasks in order, and then the task itself. Whenever the next task does not fit, the clock
 //! jumps to the next time at which a task releases its resources. For example, a job holds a node's 8 GPUs until 12:00,
-//! and a job with 8 GPUs and a `max_run_time` of an hour is first in the queue. The job behind it starts at 13:00.
+//! and a job with 8 GPUs and a `max_run_time` of an hour is first in the queue. A second such job, which is next in the
+//! queue, starts at 13:00.
 
 use std::{borrow::Cow, cmp::Reverse, collections::BinaryHeap};
 
@@ -15,9 +16,9 @@ use crate::scheduler::{
     resources::Resources,
 };
 
-/// A task that has more tasks of its virtual cluster ahead of it than this gets no estimate.
+/// A task gets no estimate if more than this many competing tasks of its virtual cluster are ahead of it.
 const MAX_SIMULATED_TASKS_AHEAD: usize = 200;
-/// The simulation gives up once a placement fails after this many tries.
+/// Once the simulation has tried more than this many placements in all, it gives up at the next task that does not fit.
 const MAX_PLACEMENT_TRIES: usize = 2000;
 
 /// What a simulated task holds, and gives back when it ends.
@@ -27,7 +28,8 @@ struct SimulatedAllocation<'a> {
     quota_charge: Option<(&'a str, Resources)>,
 }
 
-/// Whether two requests could be after the same resources: both need GPUs or neither does, and their types may match.
+/// Whether two requests could compete for the same resources: both need GPUs or neither does, and their types may
+/// match.
 fn compete_for_resources(one: &SchedulingRequest, other: &SchedulingRequest) -> bool {
     let (one, other) = (&one.demand, &other.demand);
     let may_share_type = one.gpu_type.is_empty() || other.gpu_type.is_empty() || one.gpu_type == other.gpu_type;
@@ -35,8 +37,9 @@ fn compete_for_resources(one: &SchedulingRequest, other: &SchedulingRequest) -> 
 }
 
 impl<'a> WaitExplainer<'_, 'a> {
-    /// The competing tasks that start before the candidate, in order: those of other virtual clusters that have a
-    /// reservation, and then those of its own. Returns `None` if they are too many to simulate.
+    /// The competing tasks that start before the candidate, in order: the tasks of other virtual clusters that have a
+    /// reservation, and then the tasks of the candidate's own virtual cluster. Returns `None` if there are too many to
+    /// simulate.
     fn competing_candidates_ahead(&self, candidate: &Candidate) -> Option<Vec<Candidate<'a>>> {
         let cycle = self.0;
         let could_ever_start = |request| {
@@ -74,8 +77,8 @@ impl<'a> WaitExplainer<'_, 'a> {
         Some(of_other_vcs.chain(of_own_vc).collect())
     }
 
-    /// When the candidate would start, at `not_before` or later. Returns `None` if that depends on a task without a
-    /// `max_run_time`, or if the simulation would be too long.
+    /// When the candidate would start, at `not_before` or later. Returns `None` if the start depends on a task without
+    /// a `max_run_time`, or if the simulation would be too long.
     pub(super) fn estimate_start_time(&self, candidate: &Candidate, not_before: Millis) -> Option<Millis> {
         let cycle = self.0;
         let vc = &cycle.vc_usage[candidate.vc_index];
@@ -102,7 +105,7 @@ impl<'a> WaitExplainer<'_, 'a> {
         let mut tries = 0;
         for next in self.competing_candidates_ahead(candidate)?.iter().chain([candidate]) {
             let shape = &next.request.shape;
-            let is_charged = shares_quota(next.vc_index, next.request.demand.is_preemptible);
+            let uses_same_quota = shares_quota(next.vc_index, next.request.demand.is_preemptible);
             if next.task == candidate.task {
                 now = now.max(not_before);
             }
@@ -124,8 +127,10 @@ impl<'a> WaitExplainer<'_, 'a> {
                     let used = used_quota.counted_against_quota(vc.quota_key(preemptible, gpu_type));
                     (vc.quota_limit(next.request, gpu_type) - used).covers(next.resources())
                 };
-                let mut choices =
-                    cycle.gpu_choices(next).into_iter().filter(|choice| !is_charged || fits_quota(choice.gpu_type));
+                let mut choices = cycle
+                    .gpu_choices(next)
+                    .into_iter()
+                    .filter(|choice| !uses_same_quota || fits_quota(choice.gpu_type));
                 let found = choices.find_map(|choice| {
                     tries += 1;
                     cycle
@@ -145,7 +150,7 @@ impl<'a> WaitExplainer<'_, 'a> {
 
             let started = SimulatedAllocation {
                 allocations: placement.allocations(shape).into_vec().into(),
-                quota_charge: is_charged.then_some((placement.gpu_choice.gpu_type, next.resources())),
+                quota_charge: uses_same_quota.then_some((placement.gpu_choice.gpu_type, next.resources())),
             };
             for (node, resources) in started.allocations.iter() {
                 free_by_node[*node] -= *resources;

@@ -9,13 +9,14 @@
 //! and 16 are free, but only three of its replicas fit, so none starts. A job of three such replicas starts: one goes
 //! to the node with 6 free, because partly used nodes are filled first, and two go to the empty node.
 //!
-//! Replicas that are alike form a group. The groups are placed one after another without backtracking, those with the
-//! fewest eligible nodes first, so a gang that would fit only in another order does not start.
+//! Replicas that are alike form a group. The groups are placed one after another without backtracking, starting with
+//! the group that has the fewest eligible nodes. So a gang that would fit only in another order does not start.
 //!
-//! Three other steps keep the gang together. While it waits, a reservation keeps smaller tasks from taking its nodes
-//! one by one (`cycle/backfill.rs`). After admission to Kubernetes, no replica's program starts until all replicas have
-//! their nodes (`control/attempt_reconciler/code_delivery.rs`). And if Kubernetes leaves a replica without a node
-//! past a deadline, the whole attempt ends and frees its resources (`control/attempt_reconciler/deadlines.rs`).
+//! Three other steps keep the gang together. While the gang waits, a reservation keeps smaller tasks from taking its
+//! nodes one by one (`cycle/backfill.rs`). After admission to Kubernetes, no replica's program starts until all
+//! replicas have their nodes (`control/attempt_reconciler/code_delivery.rs`). And if Kubernetes leaves a replica
+//! without a node past a deadline, the whole attempt ends and frees its resources
+//! (`control/attempt_reconciler/deadlines.rs`).
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
@@ -29,7 +30,8 @@ use crate::{
 #[derive(Debug, Clone)]
 pub struct GangPlacement<'a> {
     pub gpu_choice: GpuTypeChoice<'a>,
-    /// The node of each replica, indexed by the replica's rank.
+    /// The node of each replica, as a position in `NodeIndex::nodes`. The list is indexed by the replica's rank, which
+    /// is its number in the gang.
     pub nodes: Vec<usize>,
 }
 
@@ -82,8 +84,8 @@ impl NodeIndex {
 
     /// Chooses a node for every replica, or fails if any replica does not fit.
     ///
-    /// `available_on` gives the resources that the task may use on a node. `nodes_with_gpus` must list at least the
-    /// nodes where those include a GPU, each once.
+    /// `available_on` gives the resources that the task may use on a node. `nodes_with_gpus` must list every node on
+    /// which the task may use a GPU. It may list other nodes too, but no node twice.
     pub fn place_gang<'a, 's>(
         &'s self,
         shape: &'s TaskShape,
@@ -108,11 +110,13 @@ impl NodeIndex {
                 if fitting == 0 {
                     return None;
                 }
-                // The preferred affinity decides first. The rest keeps whole nodes free for large jobs: a partly used
-                // node wins, then the fewest free GPUs, then a node that has no GPUs at all, then the least free CPU.
-                let is_whole = self.has_all_gpus_free(node, available);
+                // The preferred affinity decides first. The rest of the key keeps whole nodes free for large jobs: a
+                // partly used node wins, then the fewest free GPUs, then a node that has no GPUs at all, then the least
+                // free CPU.
+                let has_all_gpus_free = self.has_all_gpus_free(node, available);
                 let has_gpus = self.allocatable[node].gpus() > 0;
-                let sort_key = (Reverse(score), is_whole, available.gpus(), has_gpus, available.cpu_millis(), node);
+                let sort_key =
+                    (Reverse(score), has_all_gpus_free, available.gpus(), has_gpus, available.cpu_millis(), node);
                 Some((sort_key, fitting))
             };
             let nodes = if need.gpus() > 0 { nodes_with_gpus } else { &self.all_nodes };

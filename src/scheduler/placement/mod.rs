@@ -1,5 +1,5 @@
 //! The node index is the scheduler's view of the nodes: their capacity, their GPU types, and which replicas may use
-//! which of them.
+//! which nodes.
 //!
 //! Throughout the scheduler, a node is a `usize`: its position in `NodeIndex::nodes`. `gang.rs` chooses the nodes for a
 //! task, and `shortfall.rs` says why a task does not fit.
@@ -50,7 +50,7 @@ pub struct GpuTypeChoice<'a> {
     pub type_index: Option<usize>,
 }
 
-/// A task's shape, and the index of a GPU type.
+/// A task's shape, which is what its replicas need of the nodes, and the index of a GPU type.
 type ShapeAndGpuType = (Arc<TaskShape>, Option<usize>);
 
 /// How well each node suits a replica group, whatever the node's GPU type and free resources are.
@@ -58,6 +58,7 @@ struct NodeScores {
     /// How well each node matches the group's preferred affinity, or `None` if the group may not use the node.
     score_by_node: Vec<Option<i16>>,
     eligible_node_count: usize,
+    /// How many nodes the group may not use, for each reason.
     excluded_node_counts: BTreeMap<NodeRejection, u64>,
 }
 
@@ -79,7 +80,7 @@ impl EligibleNodes<'_> {
     }
 }
 
-/// The cluster's nodes, with caches of what has been worked out about them.
+/// The cluster's nodes, with caches of which replica groups and which tasks the nodes suit.
 #[derive(Default)]
 pub struct NodeIndex {
     pub capacity: ClusterCapacity,
@@ -91,8 +92,9 @@ pub struct NodeIndex {
     pub all_nodes: Vec<usize>,
     /// The nodes' GPU types, sorted. A type index is a position in this list.
     gpu_types: Vec<String>,
-    /// The GPU type of each node. A node with `None` matches every type.
+    /// The type index of each node. A node with `None` matches every type.
     type_index_by_node: Vec<Option<usize>>,
+    /// The types for which at least one node has GPUs.
     type_indexes_with_gpus: BTreeSet<usize>,
     /// The node scores of replica groups, by each group's `placement_hash`.
     score_cache: RefCell<HashMap<u128, Arc<NodeScores>>>,
@@ -119,7 +121,8 @@ impl NodeIndex {
     }
 
     /// Replaces the nodes with those of `capacity`. Returns whether a node was added or removed, or has changed in a
-    /// way that `ClusterNode::is_equivalent_for_placement` compares. The usage of other people's pods does not count.
+    /// way that `ClusterNode::is_equivalent_for_placement` compares. A change in what pods outside Marshalyard use does
+    /// not count.
     pub fn update_nodes(&mut self, capacity: &ClusterCapacity) -> bool {
         let old_capacity = std::mem::replace(&mut self.capacity, capacity.clone());
         let nodes = capacity.nodes();
@@ -157,8 +160,8 @@ impl NodeIndex {
 
     /// Like `update_nodes`, but treats the cluster as one pool, for a cluster that grows on demand.
     ///
-    /// The pool has the sum of all GPU quotas, or the GPUs of the schedulable nodes if those are more. If no virtual
-    /// cluster has a GPU quota, the pool is unlimited.
+    /// The pool's GPU count is the sum of all GPU quotas or the GPU count of the schedulable nodes, whichever is
+    /// larger. If no virtual cluster has a GPU quota, the pool is unlimited.
     pub fn update_single_pool<'a>(
         &mut self,
         capacity: &ClusterCapacity,
@@ -184,7 +187,8 @@ impl NodeIndex {
         GpuTypeChoice { gpu_type, type_index: (!gpu_type.is_empty()).then(find_index) }
     }
 
-    /// The GPU types that a request may start on. Each is tried separately, because all GPUs of a task are of one type.
+    /// The GPU types that a request may start on. Each type is tried separately, because all GPUs of a task are of one
+    /// type.
     pub fn gpu_choices<'a>(&'a self, request: &'a SchedulingRequest, quota: &'a VcQuota) -> Vec<GpuTypeChoice<'a>> {
         let demand = &request.demand;
         if demand.requested.gpus == 0 || !demand.gpu_type.is_empty() {
@@ -206,6 +210,7 @@ impl NodeIndex {
         }
     }
 
+    /// The nodes that a group of replicas may use with the GPU type `choice`, whether or not they have room.
     pub fn eligible_nodes(&self, shape: &TaskShape, group: &ReplicaGroup, choice: GpuTypeChoice) -> EligibleNodes<'_> {
         let mut cache = self.score_cache.borrow_mut();
         if cache.len() > MAX_CACHED_NODE_SCORES {
@@ -234,8 +239,8 @@ impl NodeIndex {
         NodeScores { eligible_node_count: score_by_node.iter().flatten().count(), score_by_node, excluded_node_counts }
     }
 
-    /// A task's replica groups in the order in which they are placed: those with the fewest eligible nodes first, and
-    /// then those with the largest replicas.
+    /// A task's replica groups in the order in which they are placed. The group with the fewest eligible nodes is
+    /// first, and in a tie the group with the larger replicas is.
     pub fn groups_in_placement_order<'a>(
         &'a self,
         shape: &'a TaskShape,
@@ -265,7 +270,7 @@ impl NodeIndex {
     }
 
     /// Empties the cache of `fits_empty_cluster` after the nodes have changed, and works out the cached answers again.
-    /// Returns true only if every earlier answer is known to hold still.
+    /// Returns true only if it is certain that no earlier answer has changed.
     pub fn revalidate_fit_cache(&mut self, have_gpu_types_changed: bool) -> bool {
         let old_answers = self.empty_cluster_fit_cache.take();
         let still_holds = |((shape, type_index), fits): (&ShapeAndGpuType, &bool)| {
@@ -293,7 +298,7 @@ impl NodeIndex {
         Assignment { gpu_type: placement.gpu_choice.gpu_type.to_owned(), nodes }
     }
 
-    /// Converts a stored assignment back. Returns `None` if a replica's node is gone or no longer eligible.
+    /// Converts a stored assignment to a placement. Returns `None` if a replica's node is gone or no longer eligible.
     pub fn assignment_to_placement<'a>(
         &self,
         shape: &TaskShape,
@@ -309,7 +314,8 @@ impl NodeIndex {
     }
 }
 
-/// Adds up what a task's replicas request on each node. `node_of` gives a replica's node by its rank, if it has one.
+/// Adds up what a task's replicas request on each node. `node_of` gives a replica's node by the replica's rank, or
+/// `None` if the replica has no node.
 fn sum_allocations_by_node(shape: &TaskShape, node_of: impl Fn(usize) -> Option<usize>) -> NodeAllocations {
     let mut sums = BTreeMap::<_, Resources>::new();
     for group in &shape.groups {

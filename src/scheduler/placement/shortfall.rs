@@ -11,7 +11,8 @@ use crate::{
     scheduler::resources::Resources,
 };
 
-/// What the first replica group that does not fit needs, and what its eligible nodes have.
+/// Why a task does not fit the nodes. It describes the first of the task's groups of alike replicas that found no room:
+/// what that group needs, and what is free on its eligible nodes, which are the nodes that it may use.
 #[derive(Clone)]
 pub struct NodeShortfall {
     pub need_per_replica: ResourceAmount,
@@ -23,7 +24,8 @@ pub struct NodeShortfall {
     pub total_free: ResourceAmount,
     /// How many of the group's replicas would fit.
     pub fitting_replicas: u64,
-    /// The eligible nodes that could hold a replica if they were empty. Those closest to fitting one now come first.
+    /// The eligible nodes that could hold a replica if they were empty. The nodes that are closest to fitting a replica
+    /// now come first.
     pub large_enough_nodes: Vec<usize>,
     pub eligible_node_count: usize,
     /// The GPU type that the group needs. It is empty if any type will do.
@@ -50,7 +52,8 @@ impl NodeIndex {
             (available_on(node) - taken).to_amount()
         };
 
-        // A node is closer to fitting if the first resource that it lacks comes later, or if it has more of that.
+        // A node is closer to fitting if the first resource that it lacks comes later in `ResourceDimension`. Between
+        // nodes that lack the same resource, the node with more of that resource is closer.
         let closeness = |node: usize| match group.requested.first_lacking_resource(free_on(node)) {
             Some(lacking) => (lacking as usize, free_on(node).get(lacking)),
             None => (usize::MAX, 0),
@@ -104,7 +107,8 @@ impl NodeShortfall {
         }
     }
 
-    /// A clause in brackets that counts the nodes which the task may not use. It is empty if there are none.
+    /// A clause in parentheses that counts the nodes which the group may not use. It is empty if there are no such
+    /// nodes.
     pub fn excluded_nodes_clause(&self) -> String {
         let clause = |(rejection, count): (&NodeRejection, &u64)| {
             let why = match rejection {
