@@ -1,4 +1,4 @@
-//! Describes a task's endpoints for the API: their states and their URLs.
+//! Describes a task's endpoints for the API: their states and their URLs. An endpoint is a named port of a task.
 
 use futures::future::try_join_all;
 
@@ -31,12 +31,14 @@ impl Gateway {
 
     /// Describes one endpoint. `port_index` is the position of `port` among the task's ports.
     pub async fn describe_endpoint(&self, task: &Task, port_index: usize, port: &Port) -> Result<Endpoint> {
+        // The built-in endpoint, which is Jupyter or TensorBoard, counts as running only once the task is ready.
         let is_builtin = task.kind().http_program().is_some_and(|program| program.endpoint_name == port.name());
         let running_replica = ReplicaHandle::in_latest_attempt(task, port.replica())
             .filter(|replica| replica.is_running_in(task) && (task.ready || !is_builtin));
 
         let gateway_url = self.endpoint_url(&task.id, port.name());
         let exposure = ExposedPort::from_port(port_index, port);
+        // A port that is not exposed through a Kubernetes Service is reached through the gateway.
         let address = match (&running_replica, &exposure) {
             (_, None) => ExposedAddress::Url(gateway_url.clone()),
             (None, _) => ExposedAddress::Pending,

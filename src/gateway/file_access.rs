@@ -1,5 +1,5 @@
-//! Reaches a task's files: in its running replica, or else in a temporary file-access replica that mounts the same
-//! folders.
+//! Runs commands that read a task's files. A command runs in the task's replica if that is running, and otherwise in a
+//! temporary file-access replica that mounts the same folders.
 
 use futures::{StreamExt, stream};
 
@@ -27,7 +27,8 @@ pub enum FileAccessRoute {
 }
 
 impl Gateway {
-    /// Chooses the route to `path`, and returns it with the path as a command on that route must write it.
+    /// Chooses where a command that reads `path` runs. Returns that route, and the path that the command must use
+    /// there.
     pub async fn resolve_file_access(
         &self,
         permit: Permit<ExecAccess>,
@@ -38,7 +39,8 @@ impl Gateway {
         let directory = self.store.directory().await?;
         let mut plan = plan::plan_file_access(&task, replica, &directory, self.store.server_id(), fastrand::u16(..));
         if let Ok(plan) = &mut plan {
-            // The reader's rights count too: a user who is not a cluster admin may be reading a cluster admin's task.
+            // A cluster admin's task is not confined, which means that as a local process it can reach the whole
+            // machine. A user who is not a cluster admin may be reading such a task, and must be confined all the same.
             plan.inputs.needs_confinement |= !directory.is_cluster_admin(permit.user());
         }
 

@@ -1,8 +1,9 @@
-//! Authenticates HTTP requests to endpoints: a program by its bearer token, and a browser by its session cookie.
+//! Authenticates HTTP requests to endpoints, which are the named ports of tasks. A program sends a bearer token, and a
+//! browser sends a session cookie.
 //!
 //! A browser cannot add a token to its requests. So `yard open ID` asks the API for a login link, such as
 //! `http://NAME-TASK.DOMAIN/.yard/open?SECRET`. The link works once, and the gateway exchanges it for a cookie that is
-//! valid only at that endpoint's origin. The store keeps only the hashes of both secrets.
+//! valid only at that endpoint's origin. The store keeps only hashes of the link's secret and the cookie's secret.
 //!
 //! An endpoint runs its owner's code, so it is not trusted. The gateway removes Marshalyard's credentials from every
 //! request, and keeps the endpoint from setting the session cookie. All endpoints share a domain, so browsers send the
@@ -35,8 +36,8 @@ use crate::{
 /// The only path of an endpoint's origin that the gateway answers itself.
 pub const LOGIN_LINK_PATH: &str = "/.yard/open";
 const SESSION_COOKIE_NAME: &str = "yard-pass";
-/// The most session cookies of one request that are looked up. A sibling host can set cookies of the same name for the
-/// whole domain, and these arrive beside the real one.
+/// How many of one request's session cookies are looked up. A sibling host, which is another endpoint under the same
+/// domain, can set cookies of the same name for the whole domain, and those arrive beside the real session cookie.
 const MAX_COOKIES_TRIED: usize = 8;
 
 const LOGIN_REQUIRED_MESSAGE: &str =
@@ -89,6 +90,7 @@ fn remove_session_cookies(headers: &mut HeaderMap) {
 }
 
 impl EndpointOrigin {
+    /// The key under which the store keeps the login link or the cookie that has `secret`, for this endpoint.
     fn browser_session_key(&self, secret: &str) -> BrowserSessionKey<'_> {
         BrowserSessionKey { secret_hash: token_id(secret), task: self.task, endpoint: &self.endpoint }
     }
@@ -118,8 +120,8 @@ impl Gateway {
         Ok(CreateOpenLinkResponse { url, expire_time: Some(time::to_proto(expiry)) })
     }
 
-    /// Returns the session cookie's name. Under HTTPS it has the prefix `__Host-`, with which a browser lets no other
-    /// host set it.
+    /// Returns the session cookie's name. Under HTTPS the name has the prefix `__Host-`, so that a browser lets no
+    /// other host set the cookie.
     fn session_cookie_name(&self) -> String {
         format!("{}{SESSION_COOKIE_NAME}", if self.settings.https { "__Host-" } else { "" })
     }
@@ -191,8 +193,8 @@ impl Gateway {
         Ok(None)
     }
 
-    /// Refuses a request that a page of another origin made, unless it only navigates to this origin. Browsers send the
-    /// cookie with requests from pages of sibling hosts too.
+    /// Refuses a request that a page of another origin made, unless the request only navigates to this origin. The
+    /// check is needed because browsers also send the session cookie with requests from pages of sibling hosts.
     fn check_cross_origin_request(&self, origin: &EndpointOrigin, request: &Parts) -> Result<()> {
         let header = |name: &str| request.headers.get(name).map(|value| value.to_str().unwrap_or_default());
         let is_same_origin = |url: &str| {
@@ -203,11 +205,12 @@ impl Gateway {
         let is_read = [Method::GET, Method::HEAD].contains(&request.method);
 
         let is_allowed = match (header(ORIGIN.as_str()), header("sec-fetch-site")) {
-            // The endpoint's own form has the origin `null` if its page sends no referrer.
+            // A form on the endpoint's own page is sent with the origin `null` if that page sends no referrer.
             (Some("null") | None, Some("same-origin" | "none")) => true,
             (Some(sender_origin), _) => is_same_origin(sender_origin),
             (None, Some(_)) => is_read && header("sec-fetch-dest") == Some("document"),
-            // Without TLS a browser sends no `Sec-Fetch-*` headers, except to `localhost`, so weaker signs must do.
+            // Without TLS a browser sends no `Sec-Fetch-*` headers, except to `localhost`, so the decision rests on
+            // less reliable headers.
             (None, None) => {
                 let is_navigation = is_read && header("upgrade-insecure-requests").is_some();
                 is_navigation || header(REFERER.as_str()).is_none_or(is_same_origin)

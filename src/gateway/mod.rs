@@ -1,5 +1,5 @@
-//! The gateway gives users access to running tasks. It runs commands in them, connects to their ports, serves SSH, and
-//! proxies HTTP to their endpoints. An endpoint is a named port of a task, and has a web origin of its own.
+//! The gateway gives users access to running tasks. It runs commands in the tasks, connects to their ports, serves SSH,
+//! and proxies HTTP to their endpoints. An endpoint is a named port of a task, and has a web origin of its own.
 
 mod endpoints;
 mod file_access;
@@ -35,11 +35,12 @@ use crate::{
 /// How long after a replica's end its last output may take to arrive.
 const FINAL_OUTPUT_GRACE_PERIOD: Duration = Duration::from_secs(1);
 
-/// How many file descriptors are reserved for a command. With the local launcher, a command takes three pipes and one
-/// more descriptor that reports its exit.
+/// How many file descriptors are reserved for a command. With the local launcher, a command takes three pipes, and one
+/// more descriptor reports its exit.
 const FILE_DESCRIPTORS_PER_COMMAND: u32 = 4;
 
-/// Connects users to the replicas of tasks, through the launcher.
+/// Connects users to the replicas of tasks, through the launcher, which runs the replicas as pods or as local
+/// processes.
 pub struct Gateway {
     store: Store,
     launcher: Arc<dyn Launcher>,
@@ -54,7 +55,7 @@ pub struct Gateway {
 pub struct AuthorizedReplica {
     permit: Permit<ExecAccess>,
     handle: ReplicaHandle,
-    /// The public key that the task was launched with, if it is a shell.
+    /// The public key that the task was launched with, if the task is a shell.
     ssh_public_key: String,
     privilege: SessionPrivilege,
 }
@@ -87,16 +88,18 @@ impl Gateway {
 
     /// Runs a command in the replica, or connects to one of its ports.
     ///
-    /// For the idle timeout, a command counts as use of the task for as long as it runs, and a port only while it
-    /// carries data.
+    /// Use of the task postpones its idle timeout. A command counts as use for as long as it runs, and a port
+    /// connection counts only while it carries data.
     pub async fn open_session(
         &self,
         replica: &AuthorizedReplica,
         target: SessionTarget,
         inputs: SessionInputStream,
     ) -> Result<SessionOutputStream> {
-        let file_count = if matches!(target, SessionTarget::Port(_)) { 1 } else { FILE_DESCRIPTORS_PER_COMMAND };
-        let file_permits = self.access.user_limiter.acquire_session_files(replica.permit.user(), file_count)?;
+        let descriptor_count =
+            if matches!(target, SessionTarget::Port(_)) { 1 } else { FILE_DESCRIPTORS_PER_COMMAND };
+        let descriptor_permits =
+            self.access.user_limiter.acquire_session_files(replica.permit.user(), descriptor_count)?;
 
         let activity = self.store.task_activity(replica.handle.attempt.task);
         let use_guard = matches!(target, SessionTarget::Command { .. }).then(|| activity.clone().begin_use());
@@ -107,7 +110,7 @@ impl Gateway {
         let outputs = outputs.inspect_ok(move |_| {
             activity.record_use();
             // The closure owns the guard and the permits, so they last as long as the stream.
-            let _held = (&use_guard, &file_permits);
+            let _held = (&use_guard, &descriptor_permits);
         });
         Ok(outputs.boxed())
     }

@@ -1,5 +1,5 @@
-//! Maps endpoints to web origins and back. Each endpoint has its own host, `NAME-TASK.DOMAIN`, so that browsers isolate
-//! endpoints from each other.
+//! Maps endpoints, which are the named ports of tasks, to web origins and back. Each endpoint has its own host,
+//! `NAME-TASK.DOMAIN`, so that browsers isolate endpoints from each other.
 
 use std::time::Duration;
 
@@ -21,17 +21,20 @@ use crate::domain::{
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct GatewaySettings {
-    /// The address of a port that serves only endpoints. The main port serves them too, together with gRPC.
+    /// The address of a port that serves only endpoints. The main port serves endpoints too, together with gRPC.
     pub listen: Option<String>,
     /// The domain under which each endpoint gets its host.
     pub apps_domain: String,
     /// Whether browsers use TLS, either to this server or to a proxy in front of it.
     pub https: bool,
-    /// The port that browsers connect to. It is 0 until it is configured or `with_default_public_port` fills it in.
+    /// The port that browsers connect to. If the configuration does not set it, it is 0 until
+    /// `with_default_public_port` fills it in.
     #[serde(deserialize_with = "yaml::count")]
     pub public_port: u16,
+    /// How long a login link to an endpoint can be used after it is created.
     #[serde(deserialize_with = "yaml::duration")]
     pub link_lifetime: Duration,
+    /// How long a browser stays logged in to an endpoint.
     #[serde(deserialize_with = "yaml::duration")]
     pub cookie_lifetime: Duration,
 }
@@ -50,8 +53,8 @@ impl Default for GatewaySettings {
 }
 
 impl GatewaySettings {
-    /// Checks `apps_domain`. The forms of DNS records and certificates, `example.com.` and `*.example.com`, are
-    /// accepted and normalized.
+    /// Checks `apps_domain`. It accepts the spellings that DNS records and certificates use, `example.com.` and
+    /// `*.example.com`, and changes both to `example.com`.
     pub fn normalize_and_validate(&mut self) -> Result<()> {
         self.apps_domain = self.apps_domain.trim_start_matches("*.").trim_matches('.').to_ascii_lowercase();
         let is_name = self.apps_domain.parse::<std::net::IpAddr>().is_err();
@@ -61,7 +64,7 @@ impl GatewaySettings {
     }
 
     /// Fills in `public_port` if it is not set: 443 if a proxy terminates TLS, and otherwise the `port` that the server
-    /// listens on.
+    /// listens on. `has_tls` says whether the server itself serves TLS.
     pub fn with_default_public_port(self, port: u16, has_tls: bool) -> Self {
         let default_port = if self.https && !has_tls { 443 } else { port };
         Self { public_port: if self.public_port == 0 { default_port } else { self.public_port }, ..self }

@@ -1,4 +1,5 @@
-//! Probes whether a notebook, TensorBoard or shell responds. A probe does not count as use of the task.
+//! Probes whether a notebook, TensorBoard or shell responds. A probe does not count as use of the task, so it does not
+//! postpone the task's idle timeout.
 
 use async_trait::async_trait;
 use axum::body::{Body, to_bytes};
@@ -26,7 +27,8 @@ struct JupyterKernelOrTerminal {
 }
 
 impl Gateway {
-    /// Fetches `path` from the task's built-in server. Returns `None` if the server answers 404.
+    /// Fetches `path` from the task's built-in server, which is Jupyter or TensorBoard. Returns `None` if the server
+    /// answers 404.
     async fn fetch_probe_path(
         &self,
         task: &Task,
@@ -47,6 +49,7 @@ impl Gateway {
         }
     }
 
+    /// Fetches and parses the list that Jupyter serves at `path`. Returns `None` if the server answers 404.
     async fn list_kernels_or_terminals(
         &self,
         task: &Task,

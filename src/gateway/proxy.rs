@@ -1,4 +1,5 @@
-//! Proxies HTTP and WebSockets between a client and an endpoint. Bodies are streamed, and paths keep their encoding.
+//! Proxies HTTP and WebSockets between a client and an endpoint, which is a named port of a task. Bodies are streamed,
+//! and paths keep their encoding.
 
 use std::sync::Arc;
 
@@ -43,18 +44,22 @@ const HOP_BY_HOP_HEADERS: [&str; 9] = [
     "upgrade",
 ];
 
-/// The state of an authorized request. It lives as long as either body or the WebSocket is being relayed.
+/// The state of an authorized request. It lives as long as the request's body, the response's body or the WebSocket is
+/// being relayed.
 #[derive(Clone)]
 struct ProxiedRequest {
+    /// Records use of the task, which postpones its idle timeout.
     activity: Arc<TaskActivity>,
-    /// Resolves to the reason when the request must be cut off.
+    /// Resolves when the request must be cut off, with the reason: the caller has lost access, the replica has stopped,
+    /// or the server is shutting down.
     termination: Shared<BoxFuture<'static, Error>>,
-    /// The user's stream slot, and the file descriptor of the connection to the endpoint.
+    /// What the request takes of the limits: one of the user's open streams, and one file descriptor from both the
+    /// user's share and the server's.
     _permits: Arc<(OwnedSemaphorePermit, [OwnedSemaphorePermit; 2])>,
 }
 
-/// Lets only cluster admins open a local notebook that is not confined, because whoever uses such a notebook can read
-/// everything that the server can.
+/// Lets only cluster admins open an unconfined notebook: one that runs as a local process, and is not kept from the
+/// rest of the machine. Whoever uses such a notebook can read everything that the server can.
 fn require_admin_for_unconfined_notebook(caller: &Caller, task: &Task) -> Result<()> {
     if task.kind() != TaskKind::Notebook || caller.directory().is_cluster_admin(caller.user()) {
         return Ok(());
@@ -81,6 +86,7 @@ impl Gateway {
         response.unwrap_or_else(error_response)
     }
 
+    /// Exchanges a login link for a session cookie, and redirects the browser to the endpoint's root.
     async fn handle_login_link(&self, origin: &EndpointOrigin, request: Request<Body>) -> Result<Response> {
         // A client that only inspects the link, with HEAD for example, must not use it up.
         if request.method() != Method::GET {
@@ -92,6 +98,7 @@ impl Gateway {
         Ok((StatusCode::SEE_OTHER, headers).into_response())
     }
 
+    /// Authenticates and authorizes a request, forwards it to the endpoint's replica, and relays the response.
     async fn proxy_to_endpoint(&self, origin: &EndpointOrigin, request: Request<Body>) -> Result<Response> {
         let (mut request, body) = request.into_parts();
         let caller = self.authenticate_request(origin, &mut request).await?;
@@ -112,8 +119,8 @@ impl Gateway {
             .wait_for_access_loss(move |caller| caller.authorize_endpoint_access(&identity).map(drop));
         let replica_stopped = self.wait_for_replica_stop(permit, replica.clone());
         let shutdown = self.shutdown.clone();
-        // The watcher is a separate Tokio task because it reads the store, and a body is not polled while its client is
-        // stalled.
+        // The watcher is a separate Tokio task because it reads the store. If a body polled the watcher, a stalled
+        // client could suspend the watcher in the middle of a read.
         let watcher = tokio::spawn(async move {
             tokio::select! {
                 error = access_lost => error,
@@ -131,8 +138,9 @@ impl Gateway {
             termination: termination.boxed().shared(),
             _permits: Arc::new((stream_slot, file_permits)),
         };
+        // The response counts against the limit on output that is buffered for slow clients.
         let reply_reset = request.extensions.remove().unwrap_or_default();
-        let output = limiter.output_budget.open_account(caller.user(), reply_reset);
+        let output_account = limiter.output_budget.open_account(caller.user(), reply_reset);
 
         let wants_websocket =
             request.headers.get(UPGRADE).is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"));
@@ -174,7 +182,7 @@ impl Gateway {
         }
         let (mut response, body) = response.into_parts();
         response.version = Default::default();
-        Ok(Response::from_parts(response, output.meter_body(proxied.relay_body(Body::new(body)))))
+        Ok(Response::from_parts(response, output_account.meter_body(proxied.relay_body(Body::new(body)))))
     }
 }
 

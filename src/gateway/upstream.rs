@@ -28,11 +28,11 @@ use crate::{
 
 /// Two HTTP clients, which differ in how long they keep an idle connection.
 pub struct UpstreamClients {
-    /// The client for Jupyter. Jupyter leaves an idle connection open for an hour, so this client can safely keep one
-    /// for 90 seconds.
+    /// The client for Jupyter. Jupyter leaves an idle connection open for an hour, so this client can safely keep an
+    /// idle connection for 90 seconds.
     long_keepalive: Client<ReplicaConnector, Body>,
-    /// The client for all other servers. A forwarded port reports late that it was closed, so this client drops an idle
-    /// connection before any common server would.
+    /// The client for all other servers. Through a forwarded port, the client learns late that the server has closed a
+    /// connection. So this client drops an idle connection before any common server would close it.
     short_keepalive: Client<ReplicaConnector, Body>,
 }
 
@@ -72,7 +72,7 @@ impl Gateway {
         }
 
         // The pool keys its connections by the authority, and `ReplicaConnector` reads the replica and the port from
-        // it.
+        // the authority too.
         let authority = format!("{}.{}:{port}", replica.object_name(), replica.namespace);
         let path = request.uri().path_and_query().map_or("/", |path| path.as_str());
         let uri = Uri::builder().scheme("http").authority(authority).path_and_query(path).build();

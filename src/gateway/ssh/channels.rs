@@ -33,17 +33,19 @@ const MAX_ENV_VARIABLES: usize = 64;
 /// How long the replica has to receive the remaining input after the client closes a channel.
 const INPUT_DRAIN_PERIOD: Duration = Duration::from_secs(1);
 
-/// Starts the user's shell. Its arguments are the terminal's rows and columns, `NAME=value` variables, `--`, and the
-/// shell's own arguments.
+/// The script that starts the user's shell. Its arguments are the terminal's rows and columns, `NAME=value` variables,
+/// `--`, and the shell's own arguments.
 ///
-/// The script sets the terminal's size because Kubernetes does so only after the start. The shell is not a login shell,
-/// whose profile would replace the image's PATH.
+/// The script sets the terminal's size because Kubernetes does so only after the command has started. The shell is not
+/// started as a login shell, because a login profile would replace the image's PATH.
 const SHELL_SCRIPT: &str = include_str!("start_shell.sh");
 
-/// Connects its standard input and output to a TCP port. Its arguments are the path of busybox, which the replica may
-/// lack, a host and a port.
+/// The script that connects its standard input and output to a TCP port. Its arguments are the path of busybox, a host
+/// and a port. It also works if the replica has no busybox.
 const TCP_CONNECT_SCRIPT: &str = include_str!("tcp_connect.sh");
 
+/// The script that serves the original `scp` protocol, even if the image has no `scp`. Its arguments are the path of
+/// busybox and the client's command line.
 const SCP_SCRIPT: &str = include_str!("scp.sh");
 
 /// Serves the channels of one SSH connection.
@@ -125,6 +127,7 @@ impl SshChannelServer {
         relay_channel(from_client, input_sender, &to_client, started.await, true).await;
     }
 
+    /// Starts the script that operates on the replica's files, and serves the SFTP `requests` with it.
     async fn start_sftp(&self, requests: SessionInputStream) -> Result<SessionOutputStream> {
         let (script_stdin, inputs) = input_pipe();
         let delimiter = crate::auth::new_secret()?;
@@ -159,8 +162,9 @@ impl SshChannelServer {
     }
 }
 
-/// Relays between a channel and the replica until either ends. Only a session channel (`is_session`) has an exit code
-/// and a standard error.
+/// Relays between a channel and the replica until either side ends. `opened` is the replica's output, or the reason why
+/// the command or port could not be opened. Only a session channel (`is_session`) has an exit code and a standard
+/// error.
 async fn relay_channel(
     from_client: ChannelReadHalf,
     input_sender: mpsc::Sender<SessionInput>,
@@ -168,7 +172,7 @@ async fn relay_channel(
     opened: Result<SessionOutputStream>,
     is_session: bool,
 ) {
-    let write = async {
+    let relay_output = async {
         let outcome = async { relay_replica_output(opened?, to_client, is_session).await }.await;
         if is_session {
             if let Err(error) = &outcome {
@@ -180,11 +184,11 @@ async fn relay_channel(
         let _ = to_client.eof().await;
         let _ = to_client.close().await;
     };
-    let read = async {
+    let relay_input = async {
         relay_client_input(from_client, input_sender).await;
         tokio::time::sleep(INPUT_DRAIN_PERIOD).await;
     };
-    tokio::select! { () = write => {}, () = read => {} }
+    tokio::select! { () = relay_output => {}, () = relay_input => {} }
 }
 
 /// Passes the client's input to the replica until the client closes the channel.
@@ -202,8 +206,8 @@ async fn relay_client_input(mut from_client: ChannelReadHalf, mut input_sender: 
             Some(ChannelMsg::Close) | None => return,
             Some(_) => continue,
         };
-        // Input that the replica no longer reads is dropped, so that the client is not blocked and receives the exit
-        // code.
+        // Input that the replica no longer reads is dropped, so that the client is not blocked, and can still receive
+        // the exit code.
         let _ = input_sender.send(input).await;
     }
 }

@@ -15,9 +15,10 @@ use tokio_util::sync::CancellationToken;
 use crate::launcher::session::CHUNK_BYTES;
 
 pub const FILE_OPERATIONS_SCRIPT: &str = include_str!("file_shell.sh");
-/// The largest reply. It limits a folder's listing to a few hundred thousand names.
+/// The limit on the size of a reply. It limits a folder's listing to a few hundred thousand names.
 const MAX_REPLY_BYTES: usize = 16 << 20;
 
+/// The result of an SFTP request. The error is the status that the client receives.
 pub type SftpResult<T> = Result<T, StatusReply>;
 
 /// The connection to a running `file_shell.sh`.
@@ -25,7 +26,7 @@ pub struct RemoteFileShell {
     /// The script's input and output. They are `None` once an exchange has broken off, because the start of the next
     /// reply is then unknown.
     pipes: Option<(DuplexStream, Box<dyn AsyncRead + Send + Unpin>)>,
-    /// A random string that no file contains, so it can mark the parts of a reply.
+    /// A random string that no file contains, so it can separate the parts of a reply.
     delimiter: String,
     /// Cancelled when the SFTP session ends, which aborts a request that the replica does not answer.
     pub closed: CancellationToken,
@@ -35,7 +36,7 @@ pub fn sftp_failure(message: impl Into<String>) -> StatusReply {
     StatusCode::Failure.with_message(message)
 }
 
-/// Prefixes a relative path with `./`, so that no program takes it for a flag.
+/// Prefixes a relative path with `./`, so that no program takes the path for a flag.
 pub fn path_as_argument(path: &str) -> String {
     if path.starts_with('/') { path.to_owned() } else { format!("./{path}") }
 }
@@ -58,6 +59,7 @@ impl RemoteFileShell {
         if words.iter().any(|word| word.contains('\0')) {
             return Err(StatusCode::BadMessage.into());
         }
+        // The script reads one word from each line, so backslashes and line feeds are escaped.
         let request: String = words.map(|word| word.replace('\\', r"\\").replace('\n', r"\n") + "\n").concat();
 
         let disconnected = || sftp_failure("the connection to the task's files has ended");
@@ -67,9 +69,10 @@ impl RemoteFileShell {
         let mut is_truncated = false;
         let exchange = async {
             stdin.write_all(&[request.as_bytes(), data].concat()).await.ok()?;
+            // A reply is complete once it ends with the delimiter and the status digit.
             while !matches!(reply.as_slice(), [rest @ .., b'0' | b'1'] if rest.ends_with(delimiter)) {
                 if reply.len() > MAX_REPLY_BYTES {
-                    // Keep reading to the reply's end, but hold only enough bytes to recognize it.
+                    // Keep reading to the reply's end, but keep only enough bytes to recognize the end.
                     reply = reply.split_off(reply.len() - delimiter.len());
                     is_truncated = true;
                 }
@@ -93,7 +96,7 @@ impl RemoteFileShell {
         let errors = String::from_utf8_lossy(&reply[output_end + delimiter.len() + 1..errors_end]).into_owned();
         reply.truncate(output_end);
 
-        // A listing is still good if one of the files disappeared while it was made.
+        // A listing is still good if one of the files disappeared while the folder was being listed.
         let is_partial_listing = operation == "list" && !reply.is_empty();
         if !has_failed || is_partial_listing {
             return Ok(reply);

@@ -1,5 +1,5 @@
-//! Serves SSH for one replica, at the end of a tunnel. The SSH server runs in this process and not in the task: each
-//! channel becomes a command or a port connection in the replica.
+//! Serves SSH for one replica of a task, over a byte stream that the client has tunnelled through the API. The SSH
+//! server runs in this process and not in the task: each channel becomes a command or a port connection in the replica.
 
 mod channels;
 mod file_shell;
@@ -25,7 +25,7 @@ use crate::{
     },
 };
 
-/// The most channels of one SSH connection. Each channel may hold a connection to the cluster.
+/// The limit on the channels of one SSH connection. Each channel may hold a connection to the cluster.
 const MAX_CHANNELS: usize = 1024;
 
 type SshResult<T = ()> = Result<T, russh::Error>;
@@ -39,13 +39,13 @@ impl Gateway {
         ssh::key_from_seed(&self.store.keys().ssh_host_seed())
     }
 
-    /// Returns the public key that clients should expect of the SSH server, for every task.
+    /// Returns the SSH server's public host key, which is the same for every task.
     pub fn public_host_key(&self) -> String {
         ssh::format_public_key(self.host_key().public_key())
     }
 
-    /// Serves one SSH connection: `inputs` are the client's bytes, and the result has the server's. The connection
-    /// counts as use of the task even while it is silent.
+    /// Serves one SSH connection: `inputs` carries the bytes from the client, and the returned stream carries the bytes
+    /// to the client. Even a silent connection counts as use of the task, and so postpones the task's idle timeout.
     pub fn serve_ssh(
         self: &Arc<Self>,
         replica: AuthorizedReplica,
@@ -88,6 +88,7 @@ impl Gateway {
     }
 }
 
+/// The state of one SSH connection, on which russh calls the `Handler` methods.
 struct SshConnection {
     channel_server: SshChannelServer,
     caller: Caller,
@@ -95,7 +96,7 @@ struct SshConnection {
 }
 
 impl SshConnection {
-    /// Accepts the key that the shell was launched with, and any key that the caller has registered.
+    /// Accepts the key that the task was launched with if it is a shell, and any key that the caller has registered.
     fn authenticate_key(&self, key: &PublicKey) -> Auth {
         let is_shell_key = ssh::parse_public_key(&self.channel_server.replica.ssh_public_key)
             .is_ok_and(|shell_key| shell_key.key_data() == key.key_data());
@@ -113,8 +114,8 @@ impl SshConnection {
     }
 }
 
-/// These methods only acknowledge a channel's requests. The channel's own Tokio task receives the requests too, in
-/// order with the channel's data, and acts on them.
+/// The methods named `*_request` only accept or refuse a channel's requests. The channel's own Tokio task receives the
+/// requests too, in sequence with the channel's data, and acts on them.
 impl Handler for SshConnection {
     type Error = russh::Error;
 

@@ -1,13 +1,15 @@
 # shellcheck shell=sh disable=SC2086,SC2317
-# Runs the command line $2, which an scp from before OpenSSH 9.0 has sent. If the image has no scp, this is one, made of
-# the busybox $1 if that is there, or else of the image's own programs.
+# Runs the command line that an scp client from before OpenSSH 9.0 has sent. Usage: BUSYBOX COMMAND_LINE
+# If the image has no scp, this script speaks the scp protocol itself. It uses busybox ($box) if the replica has it, and
+# otherwise the image's own programs.
 box=$1 failed=0
 command -v scp >/dev/null && exec /bin/sh -c "$2"
 [ -x "$box" ] || box=
 
+# `agree` tells the client that a step has succeeded, and `complain` sends it an error.
 agree() { printf '\000'; }
 complain() { printf '\001scp: %s\n' "$(echo "$1" | $box tr '\n' ' ')" && failed=1; }
-# The other side answers with a zero, or with a line that says what is wrong.
+# Reads the client's answer: a zero byte for success, or a line that says what is wrong.
 agreed() {
   case $($box dd bs=1 count=1 status=none | $box tr '\000' 0) in
     0) ;;
@@ -15,7 +17,9 @@ agreed() {
     *) read -r _ && failed=1 && return 1 ;;
   esac
 }
+# Copies $1 bytes from standard input to standard output.
 bytes() { [ "$1" = 0 ] || $box dd bs=1M count="$1" iflag=count_bytes,fullblock status=none; }
+# Sets the mode of the received $path and, with -p, its modification time.
 finish() {
   if [ -n "$preserve" ]; then
     $box chmod "$mode" "$path" && $box touch -c -d "@${time:-$($box date +%s)}" "$path"
@@ -69,12 +73,13 @@ send() {
     echo E && agreed
   else
     printf 'C%04d %s %s\n' "$2" "$3" "${1##*/}" && agreed || return
-    # Without all of its bytes the other side cannot find what follows.
+    # Exit if fewer bytes were sent than announced, because the client could not find the start of the next message.
     bytes "$3" <"$1" && [ "$($box stat -L -c %s "$1")" -ge "$3" ] || exit 1
     agree && agreed
   fi
 }
 
+# $way is f to send files to the client, and t to receive files.
 scp() {
   while getopts dfprtv flag; do
     case $flag in f | t) way=$flag ;; p) preserve=yes ;; r) recursive=yes ;; d) needs_folder=yes ;; *) ;; esac

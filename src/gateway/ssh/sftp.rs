@@ -1,4 +1,5 @@
-//! Serves SFTP, which current versions of `scp` use too, on top of a `RemoteFileShell`.
+//! Serves SFTP, which current versions of `scp` use too. The file operations run in a `RemoteFileShell`, which is a
+//! long-running shell in the task's replica.
 //!
 //! Clients move 32 KiB at a time, and each operation starts a program in the replica. So reads and writes are batched
 //! into blocks of `BLOCK_BYTES`.
@@ -21,7 +22,7 @@ use crate::launcher::session::{
 };
 
 const BLOCK_BYTES: usize = 2 << 20;
-/// The most data in one reply. With its header, the reply then fits the 256 KiB that OpenSSH accepts.
+/// The limit on the data in one reply to a read. With its header, the reply then fits the 256 KiB that OpenSSH accepts.
 const MAX_READ_BYTES: usize = 255 << 10;
 const FOLDER_ENTRIES_PER_REPLY: usize = 100;
 const MAX_BUFFERED_FOLDER_ENTRIES: usize = 100_000;
@@ -59,13 +60,14 @@ pub async fn serve_sftp(file_shell: RemoteFileShell, mut requests: SessionInputS
     )
 }
 
-/// What an SFTP handle stands for. It is only a path: nothing is held open in the replica.
+/// The file or folder that an SFTP handle stands for. The handle keeps only its path: nothing is held open in the
+/// replica.
 #[derive(Default)]
 struct SftpOpenFile {
     path: String,
     is_append: bool,
-    /// The final mode of a new file that its owner may not both read and write. It is set on close, so that the writes
-    /// succeed.
+    /// The mode that a new file gets when it is closed, if that mode would not let the owner both read and write.
+    /// Setting such a mode at once could make the writes fail.
     mode_on_close: Option<u32>,
     /// The error of a buffered write. Every later write reports it, and so does the close.
     deferred_write_error: Option<StatusReply>,
@@ -81,6 +83,7 @@ struct SftpBuffer {
     data: Vec<u8>,
 }
 
+/// The state of one SFTP session.
 struct SftpSession {
     file_shell: RemoteFileShell,
     handles: HashMap<String, SftpOpenFile>,
@@ -100,6 +103,7 @@ impl SftpSession {
         self.handles.get_mut(handle).ok_or_else(|| sftp_failure("there is no such handle"))
     }
 
+    /// Gives `file` a new handle, and returns the reply to the request with this `id`.
     fn register_handle(&mut self, id: u32, file: SftpOpenFile) -> SftpResult<Handle> {
         if self.handles.len() >= MAX_HANDLES {
             return Err(sftp_failure(format!("the limit of {MAX_HANDLES} open files is reached")));
@@ -126,6 +130,7 @@ impl SftpSession {
         &mut self.file_shell
     }
 
+    /// Runs an operation whose reply says only whether it succeeded.
     async fn run_status_operation(
         &mut self,
         id: u32,
@@ -168,10 +173,10 @@ impl Handler for SftpSession {
         flags: OpenFlags,
         attributes: FileAttributes,
     ) -> SftpResult<Handle> {
-        let letters =
+        let letter_by_flag =
             [(OpenFlags::WRITE, 'w'), (OpenFlags::CREATE, 'c'), (OpenFlags::TRUNCATE, 't'), (OpenFlags::EXCLUDE, 'x')];
         let letters: String =
-            letters.iter().filter(|(flag, _)| flags.contains(*flag)).map(|(_, letter)| letter).collect();
+            letter_by_flag.iter().filter(|(flag, _)| flags.contains(*flag)).map(|(_, letter)| letter).collect();
         let requested_mode = (attributes.permissions.unwrap_or(0o666) & 0o7777).to_string();
         let output = self.flushed_shell().await.run_text_operation("open", &path, [&letters, &requested_mode]).await?;
 
@@ -198,8 +203,8 @@ impl Handler for SftpSession {
         let SftpBuffer { offset: start, data, .. } = &self.read_ahead_buffer;
         // A short block reaches the end of the file, so it answers any read from its start on. A full block must
         // contain the whole read, because clients take a short read for the end of the file.
-        let fits = |skipped| data.len() < BLOCK_BYTES || skipped <= (BLOCK_BYTES - length) as u64;
-        let is_buffered = offset.checked_sub(*start).is_some_and(fits);
+        let block_answers_read = |skipped| data.len() < BLOCK_BYTES || skipped <= (BLOCK_BYTES - length) as u64;
+        let is_buffered = offset.checked_sub(*start).is_some_and(block_answers_read);
         if self.read_ahead_buffer.handle != handle || !is_buffered {
             let path = self.lookup_handle(&handle)?.path.clone();
             let from = offset.to_string();
@@ -245,15 +250,16 @@ impl Handler for SftpSession {
 
     async fn setstat(&mut self, id: u32, path: String, attributes: FileAttributes) -> SftpResult<Status> {
         let FileAttributes { size, uid, gid, permissions, mtime, .. } = attributes;
+        // Each change is an operation, its value if the client has set one, and a group id that only `chown` reads.
         let changes = [
             ("truncate", size, 0),
             ("chown", uid.map(u64::from), gid.unwrap_or(0)),
             ("touch", mtime.map(u64::from), 0),
             ("chmod", permissions.map(|mode| (mode & 0o7777).into()), 0),
         ];
-        for (operation, first, second) in changes {
-            if let Some(first) = first {
-                self.run_status_operation(id, operation, &path, [&first.to_string(), &second.to_string()]).await?;
+        for (operation, value, group_id) in changes {
+            if let Some(value) = value {
+                self.run_status_operation(id, operation, &path, [&value.to_string(), &group_id.to_string()]).await?;
             }
         }
         Ok(ok_status(id))
@@ -262,8 +268,8 @@ impl Handler for SftpSession {
     async fn fsetstat(&mut self, id: u32, handle: String, attributes: FileAttributes) -> SftpResult<Status> {
         self.flushed_shell().await;
         let file = self.lookup_handle(&handle)?;
-        // `scp` sets the size that it believes it has written. After a failed write, that would fill the gap with
-        // zeros.
+        // `scp` sets the size that it believes it has written. After a failed write, setting that size would pad the
+        // file with zeros in place of the lost data.
         if let Some(error) = &file.deferred_write_error {
             return Err(error.clone());
         }
