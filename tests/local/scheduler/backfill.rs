@@ -1,10 +1,15 @@
 //! Tests reservations and backfill: which tasks may start ahead of a task that cannot start yet.
+//!
+//! `Scenario::new` takes the GPUs of each node and the quota of each virtual cluster. `submit` and `start` take a
+//! virtual cluster's number, the GPUs of each replica, and spec fields. Jobs are numbered from 0, in the order of
+//! submission. A team is a virtual cluster.
 
 use super::*;
 
 #[test]
 fn a_large_job_starts_while_small_ones_keep_coming() {
-    // The large job lacks nodes, lacks quota, or borrows. The small jobs come from its own team or from another.
+    // The large job lacks room on the nodes, lacks quota, or is preemptible. The small jobs come from its own team or
+    // from another.
     for (nodes, vc, fields) in [
         (&[8][..], 1, plain()),
         (&[8], 2, plain()),
@@ -31,7 +36,8 @@ fn a_large_job_starts_while_small_ones_keep_coming() {
     }
 }
 
-/// Returns a node of 8 GPUs on which job 0 holds 4 for another hour, and job 1, which needs `gpus`, has a reservation.
+/// Returns a scenario with one node of 8 GPUs. Job 0 holds 4 of the GPUs for another hour. Job 1 needs `gpus`, and has
+/// a reservation.
 fn scenario_with_reservation(gpus: u64) -> Scenario {
     let mut scenario = Scenario::new(&[8], &[json!({}), json!({})]);
     scenario.start(1, 4, json!({"maxRunTime": "61m"}));
@@ -129,7 +135,8 @@ fn jobs_of_mixed_sizes_share_in_proportion_to_quota_over_time_too() {
         scenario.cluster.jobs[job].run_duration = HOUR + index * 7919 % HOUR;
     }
 
-    // Sample the GPUs of both virtual clusters every hour for a day.
+    // Every hour for a day, add up the GPUs of the virtual cluster with the small quota, and of the one with the large
+    // quota.
     let mut small = 0;
     let mut large = 0;
     for _ in 0..24 {

@@ -1,4 +1,8 @@
-//! Tests the scheduler's explanations of why a task waits, and that their estimates come true.
+//! Tests the scheduler's explanations of why a task waits, and that the estimated start times come true.
+//!
+//! `Scenario::new` takes the GPUs of each node and the quota of each virtual cluster. `submit` and `start` take a
+//! virtual cluster's number, the GPUs of each replica, and spec fields. Jobs are numbered from 0, in the order of
+//! submission.
 
 use marshalyard::{
     domain::base::time,
@@ -20,7 +24,7 @@ pub fn explain_subjects(
 }
 
 impl Scenario {
-    /// Returns the explanation of the job's wait, and the jobs that it waits for.
+    /// Returns the explanation of the job's wait, and the numbers of the jobs that are in its way.
     fn explain(&mut self, job: usize) -> (Explanation, Vec<usize>) {
         self.run_for(0);
         let subjects = [ExplainSubject::Existing(job_task_id(job))];
@@ -154,7 +158,7 @@ fn a_proposal_gets_the_answer_that_it_gets_once_it_is_submitted() {
     };
     let (when_submitted, _) = scenario.explain(job);
 
-    // Withdraw the job, and ask about the same job as a proposal.
+    // Withdraw the job, and ask about the same job as a proposal, which is a task that has not been submitted.
     scenario.cluster.stop(job, false);
     let subjects = [ExplainSubject::Proposed(waiting_task)];
     let answer = explain_subjects(&mut scenario.cluster, &subjects, ExplainDepth::Full(200)).pop().unwrap().unwrap();

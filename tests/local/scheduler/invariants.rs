@@ -46,7 +46,7 @@ fn preemptor_assignments(cluster: &SimulatedCluster) -> impl Iterator<Item = (&S
     })
 }
 
-/// Returns the resources that `tasks` and foreign pods together use on each node.
+/// Returns the resources that `tasks` and pods outside Marshalyard together use on each node.
 pub fn load_by_node<'a>(
     cluster: &'a SimulatedCluster,
     tasks: impl Iterator<Item = (&'a SchedulingRequest, &'a Assignment)>,
@@ -89,16 +89,17 @@ fn fits(
     let quota_key = quota.quota_key(is_preemptible, &assignment.gpu_type);
     let peers = all_tasks()
         .filter(|(other, _)| other.demand.vc == request.demand.vc && other.demand.is_preemptible == is_preemptible);
-    let charge = |(peer, peer_assignment): (&SchedulingRequest, &Assignment)| ResourceAmount {
+    let quota_use_of = |(peer, peer_assignment): (&SchedulingRequest, &Assignment)| ResourceAmount {
         gpus: if counts_against(quota_key, &peer_assignment.gpu_type) { peer.demand.requested.gpus } else { 0 },
         ..peer.demand.requested
     };
-    let charged = peers.map(charge).fold(ResourceAmount::default(), ResourceAmount::saturating_add);
+    let used_quota = peers.map(quota_use_of).fold(ResourceAmount::default(), ResourceAmount::saturating_add);
 
-    fits_nodes && is_within(request.demand.requested, charged, quota.limit(is_preemptible, &assignment.gpu_type))
+    fits_nodes && is_within(request.demand.requested, used_quota, quota.limit(is_preemptible, &assignment.gpu_type))
 }
 
-/// Checks that every replica has a node that it may run on, with the assigned GPU type if it needs GPUs.
+/// Checks that every replica has a node that it may run on, and that the node has the assigned GPU type if the replica
+/// needs GPUs.
 fn check_gang(cluster: &SimulatedCluster, shape: &TaskShape, assignment: &Assignment) {
     assert_eq!(assignment.nodes.len() as u64, shape.requested.replicas, "a gang is not whole");
     assert!(shape.gpu_type.is_empty() || shape.gpu_type == assignment.gpu_type);
@@ -114,7 +115,8 @@ fn check_gang(cluster: &SimulatedCluster, shape: &TaskShape, assignment: &Assign
     }
 }
 
-/// Checks that a preemption makes the preemptor fit, that each victim may be preempted, and that none could be spared.
+/// Checks that a preemption makes the preemptor fit, that each victim may be preempted, and that no victim could be
+/// spared.
 fn check_preemption(cluster: &SimulatedCluster, Preemption { preemptor, assignment, victims }: &Preemption) {
     let preemptor = &cluster.jobs[job_index(*preemptor)];
     let min_run_time = cluster.settings.min_run_time.as_millis() as i64;
@@ -139,7 +141,7 @@ fn check_preemption(cluster: &SimulatedCluster, Preemption { preemptor, assignme
     assert!(fits_sparing(None), "the eviction is in vain");
 
     // The scheduling states do not show two kinds of promise: the resources promised to tasks that wait for others to
-    // leave, and the free GPUs that a preemptible task must leave to another team's preemptible task.
+    // leave, and the free GPUs that a preemptible task must leave to a preemptible task of another virtual cluster.
     let demand = &preemptor.request.demand;
     let has_rival = cluster.jobs.iter().any(|job| {
         let is_queued = matches!(
@@ -160,7 +162,8 @@ fn check_preemption(cluster: &SimulatedCluster, Preemption { preemptor, assignme
                 && millis_since_start(attempt.admitted_at) + min_run_time <= cluster.now
         );
 
-        // A preemptible task preempts only a lower priority of its own team, or a team that is past its quota.
+        // A preemptible task preempts only a lower priority in its own virtual cluster, or a task of a virtual cluster
+        // that is past its quota.
         if demand.is_preemptible && demand.vc == victim_vc {
             assert!(victim.priority < preemptor.priority);
         } else if demand.is_preemptible {
@@ -262,7 +265,7 @@ pub fn restarted_scheduler(cluster: &SimulatedCluster, order: &[usize]) -> Sched
 
 /// Runs cycles until the scheduler has rechecked its whole queue, and returns the decisions of one more cycle.
 ///
-/// The earlier cycles' decisions are dropped, and with them the notices that set tasks aside.
+/// The earlier cycles' decisions are dropped, including the decisions that set tasks aside.
 pub fn settled_decisions(scheduler: &mut Scheduler, capacity: &ClusterCapacity, now: i64) -> Vec<SchedulingDecision> {
     loop {
         let outcome = scheduler.run_cycle(capacity, timestamp_at(now));

@@ -1,8 +1,8 @@
 //! Tests the scheduler alone, in simulated time: its rules case by case, its explanations, and random histories.
 //!
 //! This file holds `Scenario`, in which the tests are written. For example, `Scenario::new(&[8], &[gpu_quota(4)])` is
-//! one node with 8 GPUs, and virtual cluster 1 with a quota of 4. `submit(1, 2, plain())` queues job 0 there, which
-//! needs 2 GPUs, and `run_for(0)` then returns the scheduler's decisions as text: `["start 0"]`.
+//! one node with 8 GPUs, and virtual cluster 1 with a quota of 4. `submit(1, 2, default_fields())` queues job 0 there,
+//! which needs 2 GPUs. `run_for(0)` then returns the scheduler's decisions as text: `["start 0"]`.
 
 mod backfill;
 mod explanations;
@@ -46,7 +46,8 @@ impl Scenario {
         )
     }
 
-    /// Creates a scenario in which a task is safe from preemption for 10 seconds, and may reserve after a minute.
+    /// Creates a scenario in which a task is safe from preemption for 10 seconds, and a waiting task gets a reservation
+    /// against all later tasks after a minute.
     fn with_nodes(nodes: impl IntoIterator<Item = ClusterNode>, quotas: &[Value]) -> Self {
         let settings = SchedulerSettings {
             min_run_time: Duration::from_secs(10),
@@ -81,7 +82,8 @@ impl Scenario {
         self.cluster.capacity = ClusterCapacity::from_nodes(nodes);
     }
 
-    /// Queues a job that runs for a day and takes a second to stop, and returns its number.
+    /// Queues a job in the virtual cluster `vc`, and returns the job's number. Each replica needs `gpus` GPUs. The job
+    /// runs for a day, and takes a second to stop.
     ///
     /// `fields` holds the fields of a spec, and may name an `owner` other than `ana`.
     fn submit(&mut self, vc: i64, gpus: u64, mut fields: Value) -> usize {
@@ -107,7 +109,8 @@ impl Scenario {
         job
     }
 
-    /// Advances the clock by `duration`, and returns the decisions that are made now and until then, as text.
+    /// Advances the clock by `duration`, and returns as text the decisions that are made from now until then. `aside`
+    /// stands for `SetAside`, and `restore` for `ReturnToQueue`.
     fn run_for(&mut self, duration: Millis) -> Vec<String> {
         let mut decisions = Vec::new();
         self.cluster.run_until(self.cluster.now + duration, |_, decision| {

@@ -1,4 +1,8 @@
-//! Tests how the scheduler places the replicas of a gang on nodes.
+//! Tests how the scheduler places a gang, which is all the replicas of one task, on nodes.
+//!
+//! `Scenario::new` takes the GPUs of each node and the quota of each virtual cluster. `submit` and `start` take a
+//! virtual cluster's number, the GPUs of each replica, and spec fields. Jobs are numbered from 0, in the order of
+//! submission. A foreign pod is a pod that Marshalyard did not start.
 
 use std::sync::Arc;
 
@@ -76,7 +80,7 @@ fn foreign_pods_cordons_taints_and_selectors_all_count() {
 
 #[test]
 fn a_task_that_no_nodes_could_hold_is_told_both_numbers() {
-    for (gpus, fields, words) in [
+    for (gpus, fields, expected_message) in [
         (9, plain(), "it needs 9 GPUs, and the largest node with GPU type a100 has 8 GPUs. Wait"),
         (
             1,
@@ -102,8 +106,9 @@ fn a_task_that_no_nodes_could_hold_is_told_both_numbers() {
     ] {
         let mut scenario = Scenario::new(&[8, 8], &[json!({"preemptibleGpus": 4})]);
         scenario.submit(1, gpus, fields);
-        assert_contains(scenario.run_for(HOUR).concat(), words);
+        assert_contains(scenario.run_for(HOUR).concat(), expected_message);
 
+        // The job that was set aside blocks nothing: another job can take the whole cluster.
         scenario.start(1, 8, json!({"pytorch": {"nodes": 2}}));
     }
 }

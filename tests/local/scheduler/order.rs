@@ -1,4 +1,8 @@
 //! Tests quotas, and the order in which waiting tasks start.
+//!
+//! `Scenario::new` takes the GPUs of each node and the quota of each virtual cluster. `submit` and `start` take a
+//! virtual cluster's number, the GPUs of each replica, and spec fields. Jobs are numbered from 0, in the order of
+//! submission. A team is a virtual cluster.
 
 use super::*;
 use crate::support::{assert_contains, world::timestamp_at};
@@ -18,9 +22,9 @@ fn priority_goes_before_age_within_a_virtual_cluster_and_is_never_compared_acros
 
 #[test]
 fn the_owner_who_has_lately_used_less_goes_first_and_old_use_fades() {
-    for (pause, first) in [(0, "ben"), (5 * 24 * HOUR, "ana")] {
+    for (pause_after_ana, first) in [(0, "ben"), (5 * 24 * HOUR, "ana")] {
         let mut scenario = Scenario::new(&[8], &[gpu_quota(8)]);
-        for (owner, run_time, pause) in [("ana", 4 * HOUR, pause), ("ben", HOUR, 0)] {
+        for (owner, run_time, pause) in [("ana", 4 * HOUR, pause_after_ana), ("ben", HOUR, 0)] {
             let job = scenario.start(1, 8, json!({"owner": owner}));
             scenario.run_for(run_time);
             scenario.end(job);

@@ -1,4 +1,8 @@
 //! Tests preemption: which tasks become victims, when, and for which preemptor.
+//!
+//! `Scenario::new` takes the GPUs of each node and the quota of each virtual cluster. `submit` and `start` take a
+//! virtual cluster's number, the GPUs of each replica, and spec fields. Jobs are numbered from 0, in the order of
+//! submission. A team is a virtual cluster, and a borrower is a preemptible task.
 
 use marshalyard::{domain::cluster::shape::TaskShape, scheduler::SchedulingRequest};
 
@@ -23,11 +27,11 @@ fn the_victims_are_on_one_node_and_lose_the_least_work_there_is_to_lose() {
     // The work that each job would lose, in GPU-minutes, is 240 and 40 on n0, and 150, 20, 20 and 10 on n1.
     for (need, victims) in [(1, "[5]"), (2, "[4]"), (3, "[4, 5]"), (4, "[2]"), (5, "[3, 4, 5]"), (8, "[1, 3, 4, 5]")] {
         let mut scenario = Scenario::new(&[8, 8], &[gpu_quota(0), gpu_quota(8)]);
-        for (gpus, node, pause) in
+        for (gpus, node, minutes_until_next_job) in
             [(4, "n0", 10), (3, "n1", 40), (4, "n0", 0), (2, "n1", 0), (2, "n1", 0), (1, "n1", 10)]
         {
             scenario.start(1, gpus, merged(preemptible(), pinned_to(node)));
-            scenario.run_for(pause * MINUTE);
+            scenario.run_for(minutes_until_next_job * MINUTE);
         }
 
         let preemptor = scenario.submit(2, need, plain());

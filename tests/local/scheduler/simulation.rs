@@ -35,11 +35,12 @@ struct History {
     rng: Rng,
     /// The jobs that were paused, and that a later step may resume.
     paused: Vec<usize>,
-    /// The preemptors that were waiting when a quota or a node last changed. Only they may lose their assignment.
+    /// The preemptors that were waiting when a quota or a node last changed. Only these preemptors may be returned to
+    /// the queue, because the change may have taken away what they were promised.
     excused_preemptors: Vec<usize>,
     /// How many admissions, preemptions, reservations and decisions to set a task aside there were, in this order.
     decision_counts: [usize; 4],
-    /// The upper bound of a job's run time. Long jobs give preemptions the time to go in circles.
+    /// The upper bound of a job's run time. Long jobs leave time for an endless loop of preemptions to show.
     max_job_duration: Millis,
 }
 
@@ -92,7 +93,7 @@ impl History {
         let nodes = Vec::from_iter((0..rng.usize(1..6)).map(|index| random_node(&mut rng, index)));
         let mut scenario = Scenario::with_settings(settings, nodes, &[]);
 
-        // Some histories have many virtual clusters, because a scheduling cycle then does not scan all of them.
+        // Some histories have many virtual clusters, because the scheduler then caches its scans of their queues.
         let vc_count = if seed.is_multiple_of(3) { 20 } else { ACTIVE_VCS };
         for vc in 1..=vc_count {
             scenario.set_vc(vc, random_vc(&mut rng));
@@ -128,7 +129,7 @@ impl History {
             },
         });
 
-        // Five jobs in nine get the plain layout.
+        // Five jobs in nine get the first layout, which is one replica with no placement rules.
         let layout = layouts[rng.usize(..9).saturating_sub(4)].clone();
         let job =
             self.scenario.submit(rng.i64(1..=ACTIVE_VCS), pick(rng, &[0, 1, 1, 1, 2, 2, 4, 8]), merged(fields, layout));
@@ -136,12 +137,14 @@ impl History {
         self.scenario.cluster.jobs[job].stop_duration = pick(rng, &[0, SECOND, 30 * SECOND]);
     }
 
+    /// Records the jobs that now wait for their victims to stop, as `excused_preemptors`.
     fn excuse_current_preemptors(&mut self) {
         let jobs = &self.scenario.cluster.jobs;
         self.excused_preemptors = (0..jobs.len()).filter(|job| is_preemptor(&jobs[*job].scheduling_state)).collect();
     }
 
-    /// Toggles a random node's cordon or readiness, changes what foreign pods use on it, or replaces it if it is idle.
+    /// Toggles a random node's cordon or readiness, changes what pods outside Marshalyard (foreign pods) use on the
+    /// node, or replaces the node if it is idle.
     fn change_a_node(&mut self) {
         let cluster = &self.scenario.cluster;
         let index = self.rng.usize(..cluster.capacity.nodes().len());
@@ -168,7 +171,8 @@ impl History {
         }
     }
 
-    /// Changes one of the last 30 jobs, a virtual cluster or a node, or most often submits a new job.
+    /// Makes one random change. Most often it submits a new job. Otherwise it changes one of the last 30 jobs, a
+    /// virtual cluster or a node.
     fn make_random_change(&mut self) {
         let cluster = &mut self.scenario.cluster;
         let rng = &mut self.rng;
@@ -212,21 +216,23 @@ impl History {
         }
     }
 
-    /// Checks that a restarted scheduler decides the same as the running one. The history goes on with a restarted one.
+    /// Checks that a restarted scheduler decides the same as the running scheduler. The history then goes on with a
+    /// restarted scheduler.
     fn compare_with_a_restart(&mut self) {
         let mut order = Vec::from_iter(0..self.scenario.cluster.jobs.len());
         let cluster = &mut self.scenario.cluster;
         self.rng.shuffle(&mut order);
-        let mut fresh = restarted_scheduler(cluster, &order);
+        let mut restarted = restarted_scheduler(cluster, &order);
 
         let subjects = Vec::from_iter(order.iter().map(|job| ExplainSubject::Existing(job_task_id(*job))));
         explain_subjects(cluster, &subjects, ExplainDepth::Brief);
         assert_eq!(
-            settled_decisions(&mut fresh, &cluster.capacity, cluster.now),
+            settled_decisions(&mut restarted, &cluster.capacity, cluster.now),
             settled_decisions(&mut cluster.scheduler, &cluster.capacity, cluster.now)
         );
 
-        // `settled_decisions` has dropped the notices that set tasks aside. A restarted scheduler sends them again.
+        // `settled_decisions` has dropped the decisions that set tasks aside. A restarted scheduler makes those
+        // decisions again.
         cluster.scheduler = restarted_scheduler(cluster, &order);
     }
 
@@ -308,7 +314,7 @@ impl History {
             self.scenario.edit_node(index, |node| node.used_by_other_pods = ResourceAmount::default());
         }
 
-        // With no new jobs, preemptions must come to rest: only a job that ends may cause more of them.
+        // With no new jobs, preemptions must come to rest: only a job that ends may cause more preemptions.
         for _ in 0..10 {
             let ended = |cluster: &SimulatedCluster| cluster.jobs.iter().filter(|job| job.ended_at.is_some()).count();
             let ended_before = ended(&self.scenario.cluster);
@@ -320,8 +326,8 @@ impl History {
             );
         }
 
-        // In the end, only jobs that were set aside may remain. A job with one group of replicas must be unable to
-        // start.
+        // In the end, only jobs that were set aside may remain. If all its replicas are alike, such a job must really
+        // be unable to start. Other jobs may fit in a way that the scheduler does not try.
         self.run_until(Millis::MAX);
         let cluster = &self.scenario.cluster;
         for (index, job) in cluster.jobs.iter().enumerate() {
@@ -353,7 +359,7 @@ impl History {
         for vc in 1..=ACTIVE_VCS {
             self.scenario.set_vc(vc, json!({"quota": {"gpus": {"any": 8}, "cpu": "64", "preemptibleGpus": 8}}));
             let jobs = [plain(), preemptible()]
-                .map(|class| self.scenario.start(vc, 8, merged(class, json!({"resources": {"cpu": "64"}}))));
+                .map(|fields| self.scenario.start(vc, 8, merged(fields, json!({"resources": {"cpu": "64"}}))));
             for job in jobs {
                 self.scenario.cluster.end_attempt(job);
             }
