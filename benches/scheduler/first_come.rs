@@ -18,7 +18,7 @@ pub fn run(nodes: usize, arrivals: &[Arrival]) -> Replay {
         let replicas = request.demand.requested.replicas as usize;
         let gpus_per_replica = gpus / replicas as i64;
 
-        // Move the clock on until enough nodes have room for a replica.
+        // Move the clock on until each replica can have a node of its own with enough free GPUs.
         now = now.max(*time);
         let mut fitting_nodes = loop {
             while let Some(&Reverse((end, node, gpus))) = replica_ends.peek()

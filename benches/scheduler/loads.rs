@@ -17,7 +17,8 @@ use crate::{
 
 const MINUTE: Millis = 60_000;
 
-/// Returns `count` virtual clusters with uids from 1. Each has a quota of `quota_gpus` GPUs of any type, if given.
+/// Returns `count` virtual clusters with uids from 1. If `quota_gpus` is given, each has a quota of that many GPUs of
+/// any type.
 pub fn vcs(count: i64, quota_gpus: Option<i32>) -> impl Iterator<Item = VirtualCluster> {
     let quota = quota_gpus.map(|gpus| Quota { gpus: [("any".into(), gpus)].into(), ..Quota::default() });
     (1..=count).map(move |uid| VirtualCluster {
@@ -95,13 +96,15 @@ pub fn day(is_full_size: bool) {
         let mut arrivals = Vec::new();
         let mut total_gpu_millis = 0;
         while total_gpu_millis < nodes * 8 * length_of_day * 105 / 100 {
-            // Each pair is a cumulative percentage of the jobs, and their number of GPUs.
+            // Each pair is a cumulative percentage and a GPU count: 40% of the jobs have 1 GPU, the next 15% have 2,
+            // and so on.
             let sizes = [(40, 1), (55, 2), (70, 4), (85, 8), (93, 16), (98, 32), (100, 64)];
             let draw = rng.u8(..100);
-            let gpus = sizes.into_iter().find(|(below, _)| draw < *below).map_or(1, |(_, gpus)| gpus);
+            let drawn_size = sizes.into_iter().find(|(cumulative_percent, _)| draw < *cumulative_percent);
+            let gpus = drawn_size.map_or(1, |(_, gpus)| gpus);
             // Run times are log-uniform between 5 minutes and 4 hours.
             let run_duration = (5.0 * 48f64.powf(rng.f64()) * MINUTE as f64) as Millis;
-            // People ask for up to three times what they need, and one in ten names no limit.
+            // A job's `max_run_time` is up to three times its real run time, and one job in ten has no limit.
             let max_run_time = (rng.u8(..10) > 0).then(|| (run_duration as f64 * (1.0 + 2.0 * rng.f64())) as Millis);
             let spec = spec(gpus, 8, rng.f64() < preemptible_share, max_run_time);
             let request =

@@ -17,7 +17,7 @@ pub struct Arrival {
     pub stop_duration: Millis,
 }
 
-/// The time during which one attempt ran, for an attempt whose work was not lost.
+/// The time during which one attempt ran. An attempt whose work was lost to a preemption has no interval.
 pub struct WorkInterval {
     pub job: usize,
     pub gpus: i64,
@@ -84,7 +84,7 @@ pub fn report(
     cluster_gpus: i64,
     (unit_millis, unit): (Millis, &str),
 ) -> (Millis, f64) {
-    // By how much the number of waiting jobs and the number of busy GPUs change at each time.
+    // For each time, the change in the number of waiting jobs and the change in the number of busy GPUs.
     let mut changes = BTreeMap::<Millis, (i64, i64)>::new();
     // How long each job waited in all, grouped by the job's number of GPUs.
     let mut waits_by_size = BTreeMap::<i64, BTreeMap<usize, Millis>>::new();

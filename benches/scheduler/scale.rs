@@ -23,12 +23,13 @@ const HOUR: Millis = 3_600_000;
 
 /// Submits random jobs from ten users in each virtual cluster.
 ///
-/// The jobs have 1 to 64 GPUs, three CPU requests, four run-time limits and three priorities. Half are preemptible, and
-/// a fifth name one of the two GPU types.
+/// The jobs have 1 to 64 GPUs, three CPU requests, four run-time limits and three priorities. About half are
+/// preemptible, and a fifth name one of the two GPU types.
 struct JobGenerator {
     rng: Rng,
     vc_count: i64,
-    /// A request for each combination of GPUs, preemptibility, limit, CPUs and GPU type. Similar jobs share its shape.
+    /// A request for each combination of GPUs, preemptibility, run-time limit, CPUs and GPU type. All jobs with one
+    /// combination share that request's `TaskShape`.
     templates: HashMap<(i32, bool, usize, u8, u8), Arc<SchedulingRequest>>,
 }
 
@@ -113,7 +114,7 @@ fn measure(queued: usize, vc_count: i64, changes: usize) -> f64 {
                     node.used_by_other_pods.cpu_millis = rng.u64(..2000);
                 }
                 cluster.capacity = ClusterCapacity::from_nodes(nodes);
-                // Building the capacity is the launcher's work, so it is not timed.
+                // In the server, the launcher builds the `ClusterCapacity` and not the scheduler, so that is not timed.
                 started_at = Instant::now();
             }
             _ => continue,
@@ -138,7 +139,7 @@ fn measure(queued: usize, vc_count: i64, changes: usize) -> f64 {
     p99
 }
 
-/// Measures with both lengths of queue, and prints the ratio of their 99th percentiles.
+/// Measures with the short queue and with the long queue, and prints the ratio of the two 99th percentiles.
 pub fn run(is_full_size: bool) {
     let (queued, vc_count, changes) = if is_full_size { (100_000, 1000, 3000) } else { (200, 8, 20) };
     println!(

@@ -49,7 +49,7 @@ pub fn training_spec() -> Value {
     })
 }
 
-/// Starts `server`, and returns it with the client of a new user who is not an admin.
+/// Starts `server`, and returns it with a client for a new user who is not an admin.
 pub async fn start_with_user(mut server: Server) -> (Server, Client) {
     let client = server.start().await.add_member("ana", "USER", "default").await;
     (server, client)
@@ -102,8 +102,8 @@ impl Environment {
 }
 
 impl Cluster {
-    /// Runs `work` with the name of an empty namespace. Afterwards it deletes the namespace and waits until it is gone,
-    /// so that the deletion disturbs no later measurement.
+    /// Runs `work` with the name of an empty namespace. Afterwards it deletes the namespace and waits until the
+    /// namespace is gone, so that the deletion disturbs no later measurement.
     pub async fn with_namespace<T>(&self, work: impl AsyncFnOnce(&str) -> T) -> T {
         let name = unique_name();
         let namespaces = Api::<Namespace>::all(self.client.clone());
@@ -141,7 +141,8 @@ impl Cluster {
         start_with_user(server).await
     }
 
-    /// Returns the `spec` of a bare pod that takes one GPU and has shared memory, as a job's pod does.
+    /// Returns the `spec` of a bare pod, which is created without Marshalyard. Like a job's pod, it takes one GPU and
+    /// has shared memory.
     pub fn pod_spec(&self, command: &[&str]) -> Value {
         let resources = json!({"limits": {"nvidia.com/gpu": "1"}});
         let container = json!({

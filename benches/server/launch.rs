@@ -1,5 +1,6 @@
-//! This module compares jobs with bare pods: how soon a pod exists, and how soon many pods have run. It also measures
-//! how much CPU the server uses while jobs are running.
+//! This module compares Marshalyard's jobs with bare pods, which are created directly in Kubernetes. It measures how
+//! soon one pod exists, and how long many pods take to finish. It also measures how much CPU the server uses while jobs
+//! are running.
 
 use std::{
     collections::HashSet,
@@ -55,15 +56,16 @@ async fn force_delete_pods(pods: &Api<Pod>) {
         .await;
 }
 
-/// Awaits `call`, which must cause one pod to be created, and waits for that pod to succeed. Returns the call's result,
-/// and the milliseconds from the call until a watch shows the pod and until it shows the pod bound to a node.
+/// Awaits `call`, which must cause one pod to be created, and waits for that pod to succeed. Returns the call's result
+/// and two times, in milliseconds from the start of the call: until a watch shows the pod, and until the watch shows
+/// the pod bound to a node.
 async fn time_one_pod<T>(pods: &Api<Pod>, call: impl Future<Output = T>) -> (T, [f64; 2]) {
     let mut changes = watch_pods(pods).await;
 
     // The watch starts only when it is polled. This pause also lets the kubelet finish with the previous pod.
     assert!(timeout(Duration::from_millis(500), changes.next()).await.is_err());
 
-    // The watch has taken the client's open connection. Open another now, so that connecting is not timed.
+    // The watch has taken the client's open connection. Open another connection now, so that connecting is not timed.
     pods.get_opt("none").await.unwrap();
 
     let started_at = Instant::now();
@@ -183,7 +185,8 @@ pub async fn drain(environment: &Environment, cluster: &Cluster) {
     print_figure("  to bare pods", job_times.median() / bare_times.median(), "times");
 }
 
-/// Measures the server's CPU use while many silent jobs run. `replica_kind` says in the label what they run as.
+/// Measures the server's CPU use while many silent jobs run. `replica_kind` is the word for their replicas in the
+/// printed label: processes or pods.
 async fn idle_cpu(environment: &Environment, replica_kind: &str, (server, client): (Server, Client)) {
     let count = environment.size(200, 2);
     let duration = Duration::from_secs(environment.size(60, 1) as u64);

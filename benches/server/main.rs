@@ -56,7 +56,7 @@ struct Arguments {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
-    // `cargo test` passes its filters and flags on to every target.
+    // `cargo test` passes its filters and flags on to every target, and this benchmark's parser would reject them.
     let is_for_benchmark = std::env::args().any(|argument| ["--bench", "--kubeconfig", "--help"].contains(&&*argument));
     if !is_for_benchmark && std::env::args().len() > 1 {
         return eprintln!("not run: these arguments are for the tests");

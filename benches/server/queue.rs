@@ -1,5 +1,6 @@
-//! This module measures a long queue on SQLite, made of ten sweeps: how fast it fills, how fast it is read, how much
-//! memory it takes, and how long the server takes to restart with it.
+//! This module measures a long queue on SQLite: how fast the queue fills, how fast it is read, how much memory it
+//! takes, and how long the server takes to restart with it. The queue is made of ten sweeps, and a sweep is a set of
+//! jobs that one request submits.
 
 use std::time::{Duration, Instant};
 
@@ -17,7 +18,7 @@ const PAGE_SIZE: i32 = 100;
 /// The three kinds of read that `measure_reads` times, in the order of its results.
 const READ_LABELS: [&str; 3] = ["get", "a page of queued jobs", "a page of the oldest sweep's"];
 
-/// Submits a sweep of `jobs` jobs, which must be a multiple of `PAGE_SIZE`, and returns the sweep's id.
+/// Submits a sweep, and returns its id. `jobs` is the number of jobs, and must be a multiple of `PAGE_SIZE`.
 pub async fn submit_sweep(client: &Client, jobs: usize) -> String {
     let values = |count: usize| Value::from_iter((0..count).map(|value| value.to_string()));
     let mut spec = training_spec();
@@ -52,8 +53,8 @@ async fn queue_length(client: &Client, id: &str) -> usize {
     explained.unwrap().into_inner().explanation.unwrap().queue_length as usize
 }
 
-/// Times a get and a page at random places in a queue of `task_count` jobs, and the first page of `sweep`. Prints the
-/// figures, and returns the p99 of each in the order of `READ_LABELS`.
+/// Times three kinds of read in a queue of `task_count` jobs: getting a random job, listing a random page, and listing
+/// the first page of `sweep`. Prints the figures, and returns the p99 of each kind in the order of `READ_LABELS`.
 async fn measure_reads(environment: &Environment, client: &Client, task_count: usize, sweep: &str) -> [f64; 3] {
     let mut rng = fastrand::Rng::with_seed(1);
     let mut ids = Vec::new();
@@ -88,7 +89,7 @@ async fn measure_reads(environment: &Environment, client: &Client, task_count: u
 }
 
 /// Crashes and restarts the server, and kills `running_job`. Returns the time from the start of the process until the
-/// head of the queue is given the freed GPU. That job becomes the new `running_job`.
+/// head of the queue is given the freed GPU. The job that gets the GPU becomes the new `running_job`.
 async fn measure_restart(server: &mut Server, client: &Client, running_job: &mut String) -> Duration {
     server.crash().await;
     let started_at = Instant::now();
@@ -106,6 +107,7 @@ async fn measure_restart(server: &mut Server, client: &Client, running_job: &mut
     started_at.elapsed()
 }
 
+/// Measures an idle server, fills its queue, reads the queue, and then restarts the server.
 pub async fn run(environment: &Environment) {
     let jobs_per_sweep = environment.size(100_000, PAGE_SIZE as usize);
     let settling_time = Duration::from_secs(environment.size(5, 0) as u64);

@@ -40,6 +40,7 @@ async fn measure(environment: &Environment, calls_per_round: usize, call: impl A
     Performance { latency_millis: latencies.median(), per_second: rates.median() }
 }
 
+/// Measures `SubmitJob` on a server with `config`. The server's only GPU is busy, so the jobs stay queued.
 async fn measure_yard(environment: &Environment, config: Value) -> Performance {
     let (_server, client, _) = start_with_busy_gpu(config).await;
     let spec = Some(spec_from_json(training_spec()));
@@ -54,6 +55,7 @@ async fn measure_yard(environment: &Environment, config: Value) -> Performance {
     measure(environment, environment.size(20_000, 100), submit).await
 }
 
+/// Measures the creation of suspended Jobs, for which Kubernetes starts no pods.
 async fn measure_kubernetes(environment: &Environment, cluster: &Cluster, namespace: &str) -> Performance {
     let template = json!({"spec": cluster.pod_spec(&["sleep", "86400"])});
     let job: Job = object_from_json(json!({"spec": {"suspend": true, "template": template}}));
@@ -66,6 +68,7 @@ async fn measure_kubernetes(environment: &Environment, cluster: &Cluster, namesp
     measure(environment, environment.size(1000, 10), create).await
 }
 
+/// Measures SQLite, PostgreSQL and Kubernetes in turn, and prints how they compare.
 pub async fn run(environment: &Environment) {
     let sqlite = Some(measure_yard(environment, json!({})).await);
     let postgres =

@@ -34,6 +34,7 @@ struct LineChecker {
 }
 
 impl LineChecker {
+    /// Checks the next message of the log stream. `is_gap` says that the message marks missing lines.
     fn check(&mut self, data: &[u8], is_gap: bool) {
         if is_gap {
             self.is_after_gap = true;
@@ -56,7 +57,7 @@ impl LineChecker {
     }
 }
 
-/// The number of bytes that a reader has received, and when the first and the last of them arrived.
+/// How many bytes a reader has received, and when the first byte and the last byte arrived.
 #[derive(Default)]
 struct Transfer {
     bytes: usize,
@@ -79,10 +80,10 @@ impl Transfer {
 }
 
 /// Runs a job that writes `line_count` lines, and follows its log with both kubectl and `StreamLogs` from before the
-/// first line. Meanwhile it adds the latency of `GetTask` calls to `get_latencies`.
+/// first line. Meanwhile this function adds the latency of `GetTask` calls to `get_latencies`.
 ///
-/// Returns four figures and the number of marked gaps. The figures are the rates of kubectl and of `StreamLogs`, and
-/// then the percentage of the log that each received.
+/// Returns four figures and the number of marked gaps. The figures are, in order, the MiB per second of kubectl and of
+/// `StreamLogs`, and the percentage of the log that kubectl and that `StreamLogs` received.
 async fn follow_large_log(
     cluster: &Cluster,
     namespace: &str,
@@ -127,10 +128,12 @@ async fn follow_large_log(
     tokio::join!(read_kubectl, read_yard, poll_task);
     assert!(lines.last_number == line_count || lines.is_after_gap, "the log ends at line {}", lines.last_number);
 
-    let since = via_kubectl.first_at.unwrap().min(via_yard.first_at.unwrap());
+    let first_byte_at = via_kubectl.first_at.unwrap().min(via_yard.first_at.unwrap());
     let written_bytes: usize = (1..=line_count).map(|number| number.to_string().len() + FILLER.len() + 2).sum();
     let share = |transfer: &Transfer| 100.0 * transfer.bytes as f64 / written_bytes as f64;
-    ([via_kubectl.rate(since), via_yard.rate(since), share(&via_kubectl), share(&via_yard)], lines.gaps)
+    let figures =
+        [via_kubectl.rate(first_byte_at), via_yard.rate(first_byte_at), share(&via_kubectl), share(&via_yard)];
+    (figures, lines.gaps)
 }
 
 /// Measures how fast a large log can be followed.

@@ -1,5 +1,5 @@
-//! This module measures how long an event takes from its commit to the stream that watches its task, while every queued
-//! task has such a stream.
+//! This module measures how long an event takes from its commit in the database until it arrives on a `WatchEvents`
+//! stream, while each queued task has a stream of its own.
 
 use std::time::Duration;
 
@@ -24,6 +24,7 @@ const CONNECTIONS: usize = 100;
 /// The time between two changes. At full size, the changes go on for longer than the streams' heartbeat interval.
 const CHANGE_INTERVAL: Duration = Duration::from_millis(2);
 
+/// Opens a stream for each job of a long queue, changes every job once, and prints how long the events took.
 pub async fn run(environment: &Environment) {
     let (server, user, _) = start_with_busy_gpu(json!({})).await;
     let count = environment.size(10_000, 100);
