@@ -24,6 +24,7 @@ use crate::{
 
 /// How much of the end of a command's output is kept.
 const KEPT_OUTPUT_BYTES: usize = 64 << 10;
+/// How often a running command's new output is stored.
 const OUTPUT_FLUSH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Starts each pending command. Runs until it is dropped.
@@ -44,8 +45,8 @@ pub async fn run(control: &Arc<Controller>) {
                 }
                 for (job, command) in pending {
                     let command = JobCommand { state: CommandState::Running.into(), ..command };
-                    // Only this loop claims commands. If the command is no longer pending, an earlier try of this very
-                    // write has succeeded, so the command is started either way.
+                    // Only this loop marks commands as running. If the command is no longer pending, an earlier try of
+                    // this very write has succeeded, so the command is started either way.
                     save_command_progress(control, job, CommandState::Pending, &command).await;
                     running.spawn(execute_and_record(control.clone(), job, command));
                 }
@@ -56,7 +57,7 @@ pub async fn run(control: &Arc<Controller>) {
     }
 }
 
-/// Marks the commands that an earlier leader had started as lost.
+/// Marks as lost the commands that an earlier leader had started.
 async fn mark_running_commands_lost(control: &Controller) -> Result<()> {
     mark_commands_lost(
         control,
@@ -66,7 +67,7 @@ async fn mark_running_commands_lost(control: &Controller) -> Result<()> {
     .await
 }
 
-/// Marks every command in `state` as lost.
+/// Marks every command in `state` as lost, with `why` as its message.
 async fn mark_commands_lost(control: &Controller, state: CommandState, why: &str) -> Result<()> {
     while let commands @ [_, ..] = control.store.commands_in_state(state).await?.as_slice() {
         for (job, command) in commands.iter().cloned() {
@@ -86,6 +87,7 @@ pub async fn mark_pending_commands_lost(control: &Controller) -> Result<()> {
     .await
 }
 
+/// Returns `command` as having ended now in `state`, with `why` as its message.
 fn with_final_state(command: JobCommand, state: CommandState, why: &str) -> JobCommand {
     JobCommand { state: state.into(), message: why.into(), end_time: Some(time::to_proto(Timestamp::now())), ..command }
 }
@@ -98,6 +100,7 @@ async fn save_command_progress(control: &Controller, job: TaskId, expected: Comm
     }
 }
 
+/// Runs a command that is stored as running, and stores its final state.
 async fn execute_and_record(control: Arc<Controller>, job: TaskId, mut command: JobCommand) {
     let (state, why) = execute_command(&control, job, &mut command).await;
     save_command_progress(&control, job, CommandState::Running, &with_final_state(command, state, &why)).await;

@@ -1,4 +1,5 @@
-//! This loop tells each job that waits for other jobs, through its `after`, what has become of those jobs.
+//! This loop resolves dependencies between jobs. A job's spec can list, in `after`, other jobs to wait for. Once the
+//! outcome of such a job is known, the loop applies that outcome to the waiting job.
 
 use tokio::time::sleep;
 

@@ -35,18 +35,19 @@ const CONCURRENT_DRY_RUNS: usize = 16;
 const MAX_ORPHANS_LISTED: usize = 1000;
 const LEADER_LOG_ADVICE: &str = "If the problem lasts, read the leader's log.";
 
-/// How the stored replicas compare with those that the launcher finds.
+/// The differences between the replicas in the store and the replicas that the launcher finds.
 #[derive(Default)]
 struct ReplicaComparison {
     /// The names of replicas that should exist but do not.
     missing: HashSet<String>,
     /// The names of replicas that exist but belong to no live attempt.
     orphaned: HashSet<String>,
+    /// How many replicas exist and belong to a live attempt.
     matching_count: usize,
 }
 
 impl Controller {
-    /// Runs every check.
+    /// Runs every check. The `Permit` proves that the caller may see the results.
     pub async fn diagnose(&self, _: &Permit<DiagnosisAccess>) -> Result<Vec<Check>> {
         let directory = self.store.directory().await?;
         let (launcher_checks, replica_checks) =
@@ -59,20 +60,21 @@ impl Controller {
         Ok([vec![database_check], restore_checks, launcher_checks, pod_checks, gpu_checks, replica_checks?].concat())
     }
 
-    /// Why the cluster would refuse the replicas of `task` however long it waited, if a dry run shows that.
+    /// Makes a dry run of the next attempt of `task`. Returns the cause if the cluster would refuse the task's replicas
+    /// however long the task waited.
     pub async fn admission_refusal(&self, task: &Task, directory: &Arc<Directory>) -> Option<Cause> {
         self.dry_run_refusal(&plan::plan_next_attempt(task, directory, &Assignment::default()).ok()?).await
     }
 
     /// The cause with which a dry run of `plan` is refused, if waiting would not help.
     async fn dry_run_refusal(&self, plan: &AttemptPlan) -> Option<Cause> {
-        let names_account = plan.vc.message().pod.as_ref().is_some_and(|pod| !pod.service_account.is_empty());
+        let names_service_account = plan.vc.message().pod.as_ref().is_some_and(|pod| !pod.service_account.is_empty());
         match timeout(DRY_RUN_TIMEOUT, self.launcher.dry_run(plan)).await.ok()?.err()? {
             // A full quota only makes a task wait.
             LaunchError::Permanent(cause) => Some(cause).filter(|cause| cause.reason != Reason::NamespaceQuota),
             // A new namespace's default ServiceAccount appears shortly. A ServiceAccount that the virtual cluster names
             // does not appear by itself.
-            LaunchError::Forbidden(why) if names_account => {
+            LaunchError::Forbidden(why) if names_service_account => {
                 Some(Cause::new(Reason::ApiRefused, format!("would be refused, since {why}")))
             }
             LaunchError::Forbidden(_) | LaunchError::Transient(_) => None,
@@ -91,6 +93,7 @@ impl Controller {
         checks.collect::<Vec<_>>().await.into_iter().flatten().collect()
     }
 
+    /// Reports a full disk and, with PostgreSQL, whether one of the connected servers is the leader.
     async fn check_database(&self) -> Result<Check> {
         if let Err(Error::DiskFull(why)) = self.store.check_disk_space() {
             let message = format!("The disk is full: {why}. No task is accepted or started, and no log is stored.");
@@ -106,19 +109,20 @@ impl Controller {
 
         let servers = self.store.connected_servers().await?;
         let leader = self.store.last_leader().await?;
-        let answers = format!("PostgreSQL answers. Servers: {}.", servers.len());
+        let summary = format!("PostgreSQL answers. Servers: {}.", servers.len());
         Ok(if servers.contains(&leader) {
-            Check::fine("database", format!("{answers} Server {leader} leads."))
+            Check::fine("database", format!("{summary} Server {leader} leads."))
         } else {
             Check::fault(
                 "database",
-                format!("{answers} No server leads."),
+                format!("{summary} No server leads."),
                 "If no server leads within ten seconds, read the servers' logs.",
             )
         })
     }
 
-    /// Reports the tokens and tasks that a restore has left for people to decide about.
+    /// Reports what still needs a person's decision after the database was restored from a backup: tokens that nobody
+    /// has confirmed, and tasks that the restore has paused.
     async fn check_restore(&self, directory: &Directory) -> Result<Vec<Check>> {
         let mut checks = Vec::new();
         if let count @ 1.. = directory.unconfirmed_tokens().count() {
@@ -210,8 +214,10 @@ impl Controller {
         Ok(checks)
     }
 
+    /// Compares the replicas of live attempts with the replicas that exist. A file-access replica, which the server
+    /// starts briefly to read a task's folders, belongs to no attempt and does not count as orphaned.
     async fn compare_store_with_launcher(&self, directory: &Directory) -> Result<ReplicaComparison> {
-        // Every replica of a live attempt may exist, and those that were created and have not exited must exist.
+        // Every replica of a live attempt may exist, and a replica that was created and has not exited must exist.
         let mut may_exist = HashSet::new();
         let mut must_exist = HashSet::new();
         for id in self.store.task_ids_in_states(&TaskState::LIVE).await? {

@@ -1,5 +1,8 @@
-//! The garbage collector removes what is left over: orphaned replicas, whose attempts are not live, the logs and
-//! folders of deleted tasks, and uploaded code that no task uses.
+//! The garbage collector removes three kinds of leftovers: orphaned replicas, the logs and folders of deleted tasks,
+//! and uploaded code that no task uses.
+//!
+//! A replica is orphaned if its attempt is not live, that is, not starting, running or stopping. A file-access replica,
+//! which a server starts briefly to read a task's folders, is removed in the same way once it is no longer in use.
 
 use std::{collections::HashSet, time::Duration};
 
@@ -13,31 +16,33 @@ use crate::{
     proto::{ReplicaState, Task},
 };
 
-/// How often the garbage collector asks whether the tasks of a restored database have been adopted.
+/// After a restore from a backup, how often the garbage collector asks whether the leader has finished matching the
+/// stored tasks with the replicas that exist.
 const ADOPTION_POLL_INTERVAL: Duration = Duration::from_millis(500);
 /// How long another server's file-access replica is left alone before it is checked again.
 const FILE_ACCESS_RECHECK_INTERVAL: Duration = Duration::from_secs(10);
 
-/// Checks each replica that is reported as a possible orphan, and removes it if it is one. Runs until it is dropped.
+/// Checks each replica that is reported as a possible orphan, and removes the replicas that really are orphaned. Runs
+/// until it is dropped.
 ///
 /// Every server runs this, not only the leader, because each server knows which replicas it may have left behind.
 pub async fn remove_orphaned_replicas(control: &Controller) {
     let possible_orphans = &control.launcher.notifications().possible_orphans;
     let mut retry = RetryBackoff::default();
-    let mut of_other_servers = HashSet::new();
+    let mut other_servers_replicas = HashSet::new();
     let mut recheck = tokio::time::interval(FILE_ACCESS_RECHECK_INTERVAL);
     loop {
         let replicas = tokio::select! {
             replicas = possible_orphans.wait_and_take() => replicas,
-            _ = recheck.tick(), if !of_other_servers.is_empty() => {
+            _ = recheck.tick(), if !other_servers_replicas.is_empty() => {
                 recheck.reset();
-                std::mem::take(&mut of_other_servers)
+                std::mem::take(&mut other_servers_replicas)
             }
         };
         for replica in replicas {
             let outcome = match is_other_servers_file_access(control, &replica).await {
                 Ok(true) => {
-                    of_other_servers.insert(replica);
+                    other_servers_replicas.insert(replica);
                     continue;
                 }
                 Ok(false) => remove_if_orphaned(control, &replica).await,
@@ -54,7 +59,7 @@ pub async fn remove_orphaned_replicas(control: &Controller) {
     }
 }
 
-/// Whether the replica exists, and gives file access to another server that is still connected.
+/// Whether the replica exists, and is a file-access replica of another server that is still connected to the database.
 async fn is_other_servers_file_access(control: &Controller, replica: &ReplicaHandle) -> Result<bool, ControlLoopError> {
     let Some(server) = plan::file_access_server(replica.attempt).filter(|server| *server != control.store.server_id())
     else {
@@ -69,7 +74,7 @@ async fn is_other_servers_file_access(control: &Controller, replica: &ReplicaHan
 async fn remove_if_orphaned(control: &Controller, replica: &ReplicaHandle) -> Result<(), ControlLoopError> {
     let mut restore = control.store.restore_status().await?;
     while restore.last_backup_event.is_some() {
-        // The leader may yet adopt this replica.
+        // The database was restored, and the leader may yet adopt this replica into one of the restored tasks.
         sleep(ADOPTION_POLL_INTERVAL).await;
         restore = control.store.restore_status().await?;
     }
@@ -92,7 +97,7 @@ async fn remove_if_orphaned(control: &Controller, replica: &ReplicaHandle) -> Re
 }
 
 /// Whether the replica still runs although the store has no record of its attempt. After a restore, such a replica is
-/// someone's work from after the backup.
+/// someone's work that began after the backup, and must be left running.
 async fn is_running_but_not_stored(
     control: &Controller,
     replica: &ReplicaHandle,
@@ -137,7 +142,8 @@ pub async fn purge_deleted_tasks(control: &Controller) {
 async fn purge_deleted_batch(control: &Controller) -> Result<usize, Error> {
     let deleted = control.store.unpurged_deleted_tasks().await?;
     for &task in &deleted {
-        // The task is purged even if its folder cannot be removed, or it would block the other tasks for ever.
+        // The task is purged even if its folder cannot be removed, because the task would otherwise hold up the other
+        // deleted tasks for ever.
         if let Err(error) = control.launcher.remove_task_data(task).await {
             tracing::warn!(%task, %error, "cannot remove a deleted task's folder; remove it by hand");
         }

@@ -1,4 +1,5 @@
-//! This loop removes an OpenID Connect provider's groups from users who have stopped presenting tokens that list them.
+//! This loop removes an OpenID Connect provider's groups from a user who has stopped presenting tokens that list those
+//! groups.
 //!
 //! A provider does not announce that it has deleted a user, so the absence of new tokens is the only sign.
 
@@ -15,13 +16,13 @@ const MIN_SCAN_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Runs until it is dropped.
 pub async fn run(control: &Controller) {
-    let mut directories = control.store.watch_directory();
+    let mut directory_changes = control.store.watch_directory();
     let mut retry = RetryBackoff::default();
     loop {
         match remove_expired_groups(control).await {
-            Ok(until_next) => {
+            Ok(until_next_expiry) => {
                 retry = RetryBackoff::default();
-                let _ = timeout(until_next, directories.changed()).await;
+                let _ = timeout(until_next_expiry, directory_changes.changed()).await;
                 sleep(MIN_SCAN_INTERVAL).await;
             }
             Err(error) => sleep(retry.delay_after_failure("remove expired group memberships", &error)).await,
@@ -33,7 +34,7 @@ pub async fn run(control: &Controller) {
 async fn remove_expired_groups(control: &Controller) -> Result<Duration> {
     let lifetime = control.session_lifetime;
     let directory = control.store.watch_directory().borrow().clone();
-    let mut until_next = Duration::MAX;
+    let mut until_next_expiry = Duration::MAX;
     for user in directory.all_users() {
         let Some(expiry) = user.provider_groups_expiry(lifetime) else { continue };
         let time_left = time::duration_until(expiry, Timestamp::now());
@@ -45,8 +46,8 @@ async fn remove_expired_groups(control: &Controller) -> Result<Duration> {
                 .edit_directory(Some(audit_entry), move |edit| edit.expire_provider_groups(&name, lifetime))
                 .await?;
         } else {
-            until_next = until_next.min(time_left);
+            until_next_expiry = until_next_expiry.min(time_left);
         }
     }
-    Ok(until_next)
+    Ok(until_next_expiry)
 }

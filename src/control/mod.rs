@@ -1,4 +1,4 @@
-//! The control loops run in the background and make what runs agree with what is stored.
+//! The control loops run in the background and make the running replicas agree with the tasks in the store.
 //!
 //! Their only inputs are the store and the launcher, so recovery from a crash takes the same path as normal work.
 //! `admission` decides which tasks start, and `attempt_reconciler` takes each admitted attempt from launch to removal.
@@ -47,7 +47,7 @@ pub struct TaskControlSettings {
     /// How long some replicas of a job may hold their resources while another has no node.
     #[serde(deserialize_with = "yaml::duration")]
     pub placement_deadline: Duration,
-    /// How long Kubernetes may leave a pod off the node that it is pinned to.
+    /// How long a pod that is pinned to one node may wait while Kubernetes cannot place it there.
     #[serde(deserialize_with = "yaml::duration")]
     pub pin_deadline: Duration,
     /// How long a replica may take to stop once its grace period is over.
@@ -86,6 +86,7 @@ impl Default for TaskControlSettings {
 }
 
 impl TaskControlSettings {
+    /// The settings that decide whether and when a task is retried.
     pub fn retry_policy(&self) -> RetryPolicy {
         RetryPolicy {
             max_faults: self.max_faults,
@@ -100,6 +101,7 @@ impl TaskControlSettings {
 pub struct Controller {
     pub store: SystemStore,
     pub launcher: Arc<dyn Launcher>,
+    /// Asks notebooks, shells and TensorBoards whether they are healthy and in use.
     pub prober: Arc<dyn TaskProber>,
     pub settings: TaskControlSettings,
     pub scheduler_settings: scheduler::SchedulerSettings,
@@ -111,17 +113,18 @@ pub struct Controller {
 }
 
 impl Controller {
-    /// Fails if a live attempt is out of this launcher's sight, because the server would take that attempt for lost and
-    /// run it again. Every start of a server makes this check, so it is enough to sample one task in each live state.
+    /// Fails if this launcher cannot find the replicas of a live attempt, as when another kind of launcher started
+    /// them. The server would otherwise count that attempt as lost, and run the task again. Every start of a server
+    /// makes this check, so it is enough to sample one task in each live state.
     pub async fn check_launcher_can_adopt(&self) -> Result<()> {
         for state in TaskState::LIVE {
             let Some(task) = self.store.task_ids_in_states(&[state]).await?.pop() else { continue };
             let number = self.store.get_task(task).await?.attempt_number();
-            let Some(intent) = self.store.admitted_attempt(AttemptId { task, number }).await? else { continue };
-            let needed_flag = if intent.launcher == self.launcher.name() {
-                intent.replicas.first().and_then(|replica| self.launcher.flag_needed_to_adopt(&replica.definition))
+            let Some(admitted) = self.store.admitted_attempt(AttemptId { task, number }).await? else { continue };
+            let needed_flag = if admitted.launcher == self.launcher.name() {
+                admitted.replicas.first().and_then(|replica| self.launcher.flag_needed_to_adopt(&replica.definition))
             } else {
-                Some(format!("--launcher {}", intent.launcher))
+                Some(format!("--launcher {}", admitted.launcher))
             };
             if let Some(flag) = needed_flag {
                 return Err(Error::internal(format!(
@@ -135,7 +138,8 @@ impl Controller {
     /// Runs all control loops, and never returns. Dropping the future stops the loops, and leaves the tasks running.
     pub async fn run(self, mut explain_queries: ExplainQueryReceiver) {
         let mut membership = self.store.watch_membership();
-        // The term in which this server has made sure that it does not act on a restored database.
+        // A term is one server's unbroken period as the leader. This variable holds the last term in which this server
+        // completed `finish_restore_check`.
         let mut restore_checked_term = None;
         let lead_or_follow = async {
             loop {
@@ -162,8 +166,8 @@ impl Controller {
         tokio::join!(lead_or_follow, remove_orphans);
     }
 
-    /// A copy whose writes commit only while `term` is the leader's term. A follower passes `None` and gets the term 0,
-    /// in which nothing can be written.
+    /// Returns a copy of the controller whose writes commit only while `term` is the current leader's term, so that a
+    /// former leader cannot write. A follower passes `None` and gets the term 0, in which nothing can be written.
     fn fenced_by_term(&self, term: Option<LeaderTerm>) -> Self {
         Self { store: self.store.fenced_by_term(term.unwrap_or_default()), ..self.clone() }
     }
@@ -176,10 +180,12 @@ impl Controller {
         restore::reconcile_restored_tasks(&control).await;
     }
 
+    /// Records that the attempt must end early because of `cause`. The attempt's reconciler then stops the replicas.
     async fn interrupt_attempt(&self, id: AttemptId, cause: Cause) -> Result<()> {
         self.store.apply_change(id.task, TaskChange::Interrupt { attempt: id.number, cause }).await.map(drop)
     }
 
+    /// Stores warnings about one replica for the task's owner to see.
     async fn record_warnings(&self, id: AttemptId, replica: &str, warnings: Vec<String>) -> Result<()> {
         let change = TaskChange::AddReplicaWarnings { attempt: id.number, replica: replica.into(), warnings };
         self.store.apply_change(id.task, change).await.map(drop)
@@ -210,7 +216,7 @@ enum ControlLoopError {
     Launcher(#[from] LaunchError),
 }
 
-/// Counts a loop's consecutive failures, so that the loop waits longer after each.
+/// Counts a loop's consecutive failures, so that the loop waits longer after each failure.
 #[derive(Default)]
 struct RetryBackoff {
     failures: u32,

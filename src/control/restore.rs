@@ -1,9 +1,11 @@
 //! This module makes sure that a database which was restored from a backup repeats no work.
 //!
 //! A backup may say that a job is queued although the job has long since finished. So the leader keeps a high-water
-//! mark outside the database, and the store notices a restore when it finds itself behind that mark. Before the leader
-//! then decides anything, it adopts each unfinished task whose replicas all exist, and pauses every other unfinished
-//! task with the reason `RESTORED`.
+//! mark outside the database: the numbers of the newest event and the newest audit record. A database that is behind
+//! that mark has been restored.
+//!
+//! After a restore, and before it decides anything, the leader adopts each unfinished task whose replicas all exist,
+//! which lets the task run on. It pauses every other unfinished task with the reason `RESTORED`.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -28,8 +30,8 @@ const HIGH_WATER_MARK_INTERVAL: Duration = Duration::from_millis(250);
 const CONCURRENT_TASKS: usize = 64;
 
 impl Controller {
-    /// Saves the high-water mark. Fails if the saved mark is ahead of the database, because that mark is the evidence
-    /// of a restore.
+    /// Saves the database's current high-water mark. Fails instead if the saved mark is ahead of the database, because
+    /// that mark is the evidence of a restore.
     pub async fn raise_high_water_mark(&self) -> Result<(), Error> {
         self.store.check_high_water_mark(self.launcher.load_high_water_mark().await?).await?;
         self.save_high_water_mark().await
@@ -42,8 +44,8 @@ impl Controller {
 
 /// Saves the high-water mark after each change. It never returns.
 pub async fn maintain_high_water_mark(control: &Controller) {
-    let mut tasks_changed = control.store.subscribe_to_task_changes(None);
-    let mut directories = control.store.watch_directory();
+    let mut task_changes = control.store.subscribe_to_task_changes(None);
+    let mut directory_changes = control.store.watch_directory();
     let mut retry = RetryBackoff::default();
     loop {
         if let Err(error) = control.save_high_water_mark().await {
@@ -53,13 +55,13 @@ pub async fn maintain_high_water_mark(control: &Controller) {
         retry = RetryBackoff::default();
         sleep(HIGH_WATER_MARK_INTERVAL).await;
         tokio::select! {
-            () = tasks_changed.notified() => {}
-            Ok(()) = directories.changed() => {}
+            () = task_changes.notified() => {}
+            Ok(()) = directory_changes.changed() => {}
         }
     }
 }
 
-/// Returns once the database is known not to be behind the launcher's mark.
+/// Returns once the database is known not to be behind the high-water mark that the launcher has saved.
 pub async fn wait_for_restore_check(control: &Controller) {
     let check = async || -> Result<(), ControlLoopError> {
         let mark = control.launcher.load_high_water_mark().await?;
@@ -79,6 +81,7 @@ pub async fn reconcile_restored_tasks(control: &Controller) {
     }
 }
 
+/// Makes one try of `reconcile_restored_tasks`. It does nothing unless a restore is still unfinished.
 async fn try_reconcile_restored_tasks(control: &Controller) -> Result<(), ControlLoopError> {
     let Some(last_backup_event) = control.store.restore_status().await?.last_backup_event else { return Ok(()) };
     let states = [[TaskState::Paused, TaskState::Unapproved, TaskState::Queued], TaskState::LIVE].concat();
@@ -120,8 +123,8 @@ async fn try_reconcile_restored_tasks(control: &Controller) -> Result<(), Contro
     Ok(())
 }
 
-/// Adopts the task's newest attempt if its replicas exist, and otherwise pauses the task. `existing` has the task's
-/// replicas that exist, of any attempt.
+/// Adopts the task's newest attempt if its replicas exist, and otherwise pauses the task. `existing` holds all of the
+/// task's replicas that exist, whichever attempt they belong to.
 async fn adopt_or_pause(control: &Controller, id: TaskId, existing: HashSet<ReplicaHandle>) -> Result<(), Error> {
     let task = control.store.get_task(id).await?;
     let newest_attempt = existing.iter().map(|replica| replica.attempt.number).max().unwrap_or(0);

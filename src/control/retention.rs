@@ -12,16 +12,18 @@ use crate::domain::{Result, base::yaml};
 /// The longest time between two checks for what has expired.
 const MAX_EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 
-/// The `retention` section of the configuration. Each period but `code` counts from a task's end, and `None` means for
-/// ever.
+/// The `retention` section of the configuration. Each period except `code` counts from a task's end. A period of `None`
+/// keeps the records for ever.
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct RetentionSettings {
+    /// How long ended tasks are kept.
     #[serde(deserialize_with = "yaml::some_duration")]
     tasks: Option<Duration>,
     /// How long events are kept. The default is the period for tasks.
     #[serde(deserialize_with = "yaml::some_duration")]
     events: Option<Duration>,
+    /// How long the logs of ended tasks are kept.
     #[serde(deserialize_with = "yaml::some_duration")]
     logs: Option<Duration>,
     /// How long uploaded code that no task uses is kept.

@@ -18,22 +18,25 @@ use crate::{
     scheduler::SchedulingDecision,
 };
 
+/// The message that a queued task shows while the scheduler reserves resources for it.
 const RESERVATION_MESSAGE: &str =
     "It has a reservation: freed resources are kept for it, unless a task ahead of it needs them.";
 
 /// Something that the admission loop has decided to do about one task.
 pub enum AdmissionAction {
-    /// Approve a task that has come to fit its owner's quota.
+    /// Approve a task that was over its owner's GPU quota, and now fits.
     Approve(TaskId),
     /// Give a job one of its sweep's `max_parallel` slots.
     TakeSweepSlot(TaskId),
-    /// Check whether a task with the reason `NOT_ALLOWED` may start by now.
+    /// Check again whether a task may start. The task waits with the reason `NOT_ALLOWED`, for example because its
+    /// owner has lost access to its virtual cluster.
     RecheckNotAllowed(TaskId),
+    /// Store a decision of the scheduler, such as an admission or a preemption.
     ApplyDecision(SchedulingDecision),
 }
 
-/// Stores an action. A task that has changed or was deleted meanwhile ignores the action, and the event of that change
-/// corrects the scheduler.
+/// Stores an action. If the task has changed or was deleted meanwhile, the action has no effect, and the scheduler
+/// learns of that change from the event log.
 pub async fn commit_action(control: &Controller, directory: &Arc<Directory>, action: AdmissionAction) -> Result<()> {
     let committed = match action {
         AdmissionAction::Approve(id) => control.store.approve_if_within_quota(id).await,
@@ -47,12 +50,15 @@ pub async fn commit_action(control: &Controller, directory: &Arc<Directory>, act
     }
 }
 
+/// Returns the task to the scheduler if it may start now, and otherwise stores the current reason why it may not.
 async fn recheck_not_allowed(control: &Controller, directory: &Arc<Directory>, id: TaskId) -> Result<()> {
     let task = control.store.get_task(id).await?;
     let refusal = plan_next_attempt(control, directory, &task, &Assignment::default()).err();
     control.store.apply_change(id, refusal.unwrap_or(TaskChange::SetWaitReason(None))).await.map(drop)
 }
 
+/// Stores one decision of the scheduler. If the task turns out not to be allowed to start, the reason is stored
+/// instead.
 async fn commit_decision(control: &Controller, directory: &Arc<Directory>, decision: SchedulingDecision) -> Result<()> {
     let id = decision.task();
     let change = match decision {
@@ -80,7 +86,7 @@ async fn commit_decision(control: &Controller, directory: &Arc<Directory>, decis
     control.store.apply_change(id, change).await.map(drop)
 }
 
-/// Stores the new attempt with all its replicas, and measures how long the task waited for it.
+/// Stores the new attempt with all its replicas, and measures how long the task waited in the queue.
 async fn commit_admission(control: &Controller, task: &Task, plan: &AttemptPlan) -> Result<()> {
     let admitted =
         control.store.apply_change(plan.attempt.task, launcher::admission_change(&*control.launcher, plan)).await?;

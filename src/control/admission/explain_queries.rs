@@ -10,6 +10,7 @@ use crate::scheduler::{ExplainAnswer, ExplainQuery};
 const MAX_QUERIES_PER_CYCLE: usize = 8;
 
 type ExplainAnswers = Vec<Option<ExplainAnswer>>;
+/// A query, and the sender through which its caller gets the answers.
 type PendingExplainQuery = (ExplainQuery, oneshot::Sender<ExplainAnswers>);
 
 /// The API's end of the channel.
@@ -29,8 +30,8 @@ impl ExplainQuerySender {
         (Self(sender), ExplainQueryReceiver { incoming, received: Vec::new() })
     }
 
-    /// Returns an answer for each of the query's subjects that waits in the scheduler. The whole result is `None` while
-    /// the scheduler does not know the nodes yet.
+    /// Returns one entry for each task that the query asks about. An entry is `None` if the scheduler does not have
+    /// that task as waiting. The whole result is `None` while the scheduler does not know the nodes yet.
     pub async fn explain(&self, query: ExplainQuery) -> Option<ExplainAnswers> {
         let (reply, answers) = oneshot::channel();
         self.0.send((query, reply)).await.ok()?;
@@ -39,7 +40,7 @@ impl ExplainQuerySender {
 }
 
 impl ExplainQueryReceiver {
-    /// Waits for one query, and keeps it for the next cycle. It is safe to cancel.
+    /// Waits for one query, and keeps it for the next cycle. No query is lost if the future is dropped.
     pub(super) async fn wait_for_query(&mut self) {
         match self.incoming.recv().await {
             Some(query) => self.received.push(query),
@@ -49,8 +50,8 @@ impl ExplainQueryReceiver {
 
     /// Keeps for the next cycle the queries that have arrived already, up to the limit for one cycle.
     pub(super) fn receive_waiting_queries(&mut self) {
-        let free_places = MAX_QUERIES_PER_CYCLE.saturating_sub(self.received.len());
-        self.received.extend(std::iter::from_fn(|| self.incoming.try_recv().ok()).take(free_places));
+        let remaining_capacity = MAX_QUERIES_PER_CYCLE.saturating_sub(self.received.len());
+        self.received.extend(std::iter::from_fn(|| self.incoming.try_recv().ok()).take(remaining_capacity));
     }
 
     /// Takes the received queries whose callers still wait, with the senders for their answers.

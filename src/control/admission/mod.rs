@@ -1,8 +1,9 @@
 //! The admission loop connects the scheduler to the store.
 //!
-//! It follows the event log, tells the scheduler about each task that has changed, runs a scheduling cycle, and commits
-//! the decisions. Those commits come back as events, which is the only way that the scheduler learns of them. The loop
-//! also keeps one attempt reconciler running for every live task.
+//! The loop follows the store's event log, tells the scheduler about each task that has changed, runs a scheduling
+//! cycle, and commits the decisions. Those commits come back as events, which is the only way that the scheduler learns
+//! that its decisions took effect. The loop also keeps one attempt reconciler running for every live task, which is a
+//! task that is starting, running or stopping.
 //!
 //! A server that is not the leader keeps a scheduler up to date too, but runs a cycle only to explain why tasks wait.
 
@@ -41,34 +42,40 @@ use crate::{
 
 /// How many decisions are committed at once. Decisions that are in flight together share a commit.
 const CONCURRENT_DECISIONS: usize = 64;
+/// How many of `AdmissionState::tasks_to_recheck` one cycle checks.
 const NOT_ALLOWED_RECHECKS_PER_CYCLE: usize = 256;
 
 /// The state that the loop derives from the store. It can be thrown away and rebuilt at any time.
 struct AdmissionState {
     scheduler: Scheduler,
+    /// Finds the unapproved tasks that now fit their owners' GPU quotas.
     approvals: ApprovalTracker,
+    /// Finds the jobs that may go ahead under their sweeps' `max_parallel`.
     sweeps: SweepLimiter,
     /// The queued tasks that their owners may not run at present. The scheduler does not know of them.
     not_allowed_tasks: HashSet<TaskId>,
-    /// The tasks in `not_allowed_tasks` that have not been checked against the current directory.
+    /// The tasks in `not_allowed_tasks` that have not been checked against the current directory, which holds the
+    /// users, the virtual clusters and their access rules.
     tasks_to_recheck: HashSet<TaskId>,
-    /// The virtual clusters whose GPU tasks are all given to the scheduler as preemptible.
+    /// The virtual clusters that have no GPU quota while others have one. Their tasks only borrow GPUs, so their GPU
+    /// tasks are all given to the scheduler as preemptible.
     borrowing_vcs: BTreeSet<VcId>,
 }
 
+/// The parts of the loop that outlast a rebuild of its `AdmissionState`.
 struct AdmissionLoop<'a> {
     control: Arc<Controller>,
     is_leader: bool,
     explain_queries: &'a mut ExplainQueryReceiver,
     /// The reconciler of each live task. A follower has an entry for each live task too, but runs no reconciler.
     reconcilers: HashMap<TaskId, Option<AbortOnDropHandle<()>>>,
-    /// The loop that watches over each queued task which its namespace's ResourceQuota has refused. Only the leader has
-    /// any.
+    /// For each queued task that its namespace's ResourceQuota has refused, the loop that waits for room in that quota.
+    /// The map is empty on a follower.
     namespace_quota_waits: HashMap<TaskId, AbortOnDropHandle<()>>,
     retry: RetryBackoff,
 }
 
-/// Runs until it is dropped. Dropping it also stops the reconcilers.
+/// Runs the admission loop until the future is dropped, which also stops the reconcilers.
 pub async fn run(control: &Arc<Controller>, explain_queries: &mut ExplainQueryReceiver, is_leader: bool) {
     let mut admission = AdmissionLoop {
         control: control.clone(),
@@ -86,7 +93,8 @@ pub async fn run(control: &Arc<Controller>, explain_queries: &mut ExplainQueryRe
 }
 
 impl AdmissionLoop<'_> {
-    /// Builds the state from all waiting and live tasks in the store. Reconcilers of tasks that are still live go on.
+    /// Builds the state from all waiting and live tasks in the store. The reconcilers of tasks that are still live keep
+    /// running.
     async fn load_state(&mut self) -> Result<AdmissionState> {
         let borrowing_vcs = self.control.store.directory().await?.borrowing_vcs();
         let mut state = AdmissionState {
@@ -137,8 +145,8 @@ impl AdmissionLoop<'_> {
             };
             store.visit_changed_tasks(&mut event_cursor, apply_change).await?;
             while may_have_new_usage {
-                let (spans, has_more) = store.read_gpu_usage(&mut usage_cursor).await?;
-                spans.iter().for_each(|span| state.scheduler.record_fair_share_usage(span));
+                let (usage_periods, has_more) = store.read_gpu_usage(&mut usage_cursor).await?;
+                usage_periods.iter().for_each(|period| state.scheduler.record_fair_share_usage(period));
                 may_have_new_usage = has_more;
             }
 
@@ -155,8 +163,8 @@ impl AdmissionLoop<'_> {
                 control.launcher.watch_namespaces(&namespaces);
             }
 
-            // The last space on a full disk is kept for stopping and deleting tasks, so nothing is decided until there
-            // is more.
+            // The last space on a full disk is kept for stopping and deleting tasks, so nothing is decided until space
+            // has been freed.
             match (store.check_disk_space(), disk_problem.take()) {
                 // The disk has space again. Returning the old error makes `run` rebuild the state, which repeats the
                 // decisions that were skipped.
@@ -241,7 +249,8 @@ impl AdmissionLoop<'_> {
     }
 }
 
-/// How a task counts against its owner's quota, if it counts or waits for approval.
+/// Returns the task's owner, and the GPUs that the task counts against the owner's quota or would count once approved.
+/// Returns `None` if the task neither counts nor waits for approval.
 fn user_quota_charge(task: &TaskSummary) -> Option<(UserInVc, UserQuotaCharge)> {
     let charge = match task.request.demand.charged_gpus() {
         gpus @ 1.. if task.state.counts_towards_user_quota(task.reason) => UserQuotaCharge::Charged(gpus),
@@ -251,7 +260,7 @@ fn user_quota_charge(task: &TaskSummary) -> Option<(UserInVc, UserQuotaCharge)> 
     Some(((task.request.demand.vc, task.request.owner.clone()), charge))
 }
 
-/// Whether a job waits for one of its sweep's slots, has one, or does neither.
+/// Whether a job waits for one of its sweep's `max_parallel` slots or holds a slot. Returns `None` if it does neither.
 fn sweep_slot(task: &TaskSummary) -> Option<SweepSlot> {
     if task.reason == Reason::AwaitingSweep {
         return Some(SweepSlot::Awaited(task.rank));

@@ -1,4 +1,5 @@
-//! This loop holds back a task that its namespace's ResourceQuota has refused, until a dry run shows that it would fit.
+//! This loop holds back a task that its namespace's ResourceQuota has refused, until a dry run shows that the task
+//! would fit.
 //!
 //! A ResourceQuota may stay full for weeks, and a real try every minute would add an attempt and its events each time.
 
@@ -22,7 +23,8 @@ use crate::{
 const INITIAL_BACKOFF: Duration = Duration::from_secs(1);
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
 
-/// Runs until it is dropped, which happens once the task no longer waits for the quota.
+/// Repeats the dry run with a growing delay. Runs until it is dropped, which happens once the task no longer waits for
+/// the quota.
 pub async fn wait_for_namespace_quota(control: Arc<Controller>, id: TaskId) {
     for checks in 1..=u32::MAX {
         if let Err(error) = requeue_if_quota_allows(&control, id).await {
@@ -32,7 +34,7 @@ pub async fn wait_for_namespace_quota(control: Arc<Controller>, id: TaskId) {
     }
 }
 
-/// Returns the task to the scheduler, unless a dry run shows that the ResourceQuota would still refuse it.
+/// Returns the task to the scheduler, unless a dry run shows that the ResourceQuota would still refuse the task's pods.
 async fn requeue_if_quota_allows(control: &Controller, id: TaskId) -> Result<()> {
     let task = control.store.get_task(id).await?;
     if task.state() != TaskState::Queued || task.reason() != Reason::NamespaceQuota {

@@ -1,8 +1,10 @@
-//! This module finds the checkpoint from which a job's later attempt resumes, before any of its replicas is launched.
+//! This module finds the checkpoint from which a job resumes in its second or a later attempt. The lookup comes before
+//! any of the attempt's replicas is launched.
 //!
 //! If the job has a checkpoint folder and has run before, that folder is listed, and the listing is compared with the
 //! stored checkpoints. The listing comes from a file-access replica, which mounts the job's folders but does not run
-//! its program. Without a checkpoint folder, the newest stored checkpoint is used if the job itself reported it.
+//! its program. Without a checkpoint folder, the newest stored checkpoint is used if the job itself reported that
+//! checkpoint.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -38,7 +40,8 @@ pub fn needs_checkpoint_lookup(task: &Task) -> bool {
         && task.attempts.last().is_some_and(|attempt| attempt.number > 1 && attempt.latest_checkpoint.is_none())
 }
 
-/// Stores the checkpoint from which the attempt resumes, or interrupts the attempt if the folder cannot be read.
+/// Stores the checkpoint from which the attempt resumes, or interrupts the attempt if the job's checkpoint folder
+/// cannot be read.
 pub async fn resolve_resume_checkpoint(control: &Controller, task: &Task, id: AttemptId) -> Result<()> {
     let stored = control.store.list_checkpoints(id.task).await?;
     let has_run = task.start_time.is_some() || !stored.is_empty();
@@ -53,7 +56,7 @@ pub async fn resolve_resume_checkpoint(control: &Controller, task: &Task, id: At
                 control.store.set_checkpoints(id.task, reconciled.checkpoints.clone()).await?;
                 reconciled
             }
-            // The job must not start from nothing, because it could overwrite all that it has saved.
+            // The job must not start from nothing, because it could overwrite the checkpoints that it has saved.
             Err(cause) => return control.interrupt_attempt(id, cause).await,
         },
     };
@@ -101,13 +104,9 @@ async fn reconcile_checkpoints(
     folder: &str,
     stored: &[Checkpoint],
 ) -> Result<ReconciledCheckpoints> {
-    let plan = &plan::plan_file_access(
-        task,
-        "",
-        &control.store.directory().await?,
-        control.store.server_id(),
-        uuid::Uuid::new_v4().as_fields().1,
-    )?;
+    let directory = control.store.directory().await?;
+    let random_id = uuid::Uuid::new_v4().as_fields().1;
+    let plan = &plan::plan_file_access(task, "", &directory, control.store.server_id(), random_id)?;
     let spec = &task.spec.clone().unwrap_or_default();
     let location = &control
         .launcher

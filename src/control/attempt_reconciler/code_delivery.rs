@@ -1,10 +1,12 @@
 //! This loop gives the replicas of a starting attempt what they wait for before their programs start.
 //!
-//! A replica may wait for its task's uploaded code. A replica of a gang may also wait for a signal, which is sent once
-//! every replica has reached that wait, so that the gang's programs start together. The server pushes the code and the
-//! signal through the launcher, so that replicas need no route back to the server.
+//! A replica may wait for its task's uploaded code. In a gang, which is an attempt with several replicas, each replica
+//! may also wait for a signal to look up its peers' names. The signal is an empty delivery. It is sent once every
+//! replica has reached that wait, so that the gang's programs start together. The server pushes the code and the signal
+//! through the launcher, so that replicas need no route back to the server.
 //!
-//! Before any replica of a job's later attempt is launched, this loop also finds the checkpoint to resume from.
+//! Before any replica of a job's second or later attempt is launched, this loop also finds the checkpoint to resume
+//! from.
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -32,12 +34,13 @@ const CODE_STALL_TIMEOUT: Duration = Duration::from_secs(120);
 /// How long the delivery of a signal may take. The limit is shorter than for code, because the other replicas of the
 /// gang wait meanwhile.
 const SIGNAL_STALL_TIMEOUT: Duration = Duration::from_secs(20);
-/// If a task has a job folder, its first replica unpacks the code there for all replicas. The others wait this long for
-/// that, plus the time that the archive takes at `UNPACK_BYTES_PER_SECOND`.
+/// If a task has a job folder (`job_path`), its first replica unpacks the code there for all replicas. The other
+/// replicas wait this long for the unpacking, plus the time that it takes to unpack the archive at
+/// `UNPACK_BYTES_PER_SECOND`.
 const SHARED_UNPACK_BASE_TIME: Duration = Duration::from_secs(3);
 const UNPACK_BYTES_PER_SECOND: u64 = 8 << 20;
 /// How long deliveries must fail before the task's owner is warned. Some failures are normal: a pod may have stopped
-/// waiting already, and a busy kubelet takes many seconds to say so.
+/// waiting already, and a busy kubelet takes many seconds to update the pod's status.
 const FAILURE_WARNING_DELAY: Duration = Duration::from_secs(45);
 
 /// Whether the task's latest attempt needs this loop while it starts.
@@ -80,7 +83,7 @@ pub async fn run(control: Arc<Controller>, id: AttemptId) {
 }
 
 /// How much longer the other replicas wait for the first replica to unpack the code in the job folder. After that time
-/// they get their own copies, because they may turn out not to share that folder.
+/// each replica is sent the code itself, because the replicas may turn out not to share that folder.
 async fn shared_unpack_time_left(
     control: &Controller,
     task: &Task,
@@ -95,8 +98,9 @@ async fn shared_unpack_time_left(
     Ok(time::duration_until(time::saturating_add(started_at, unpack_time), Timestamp::now()))
 }
 
-/// Makes every delivery that is due, and adds those that succeed to `delivered`. Returns how long to wait for the next
-/// pass if nothing changes.
+/// Makes every delivery that is due, and adds the successful deliveries to `delivered`. Returns how long to wait for
+/// the next pass if nothing changes. With `should_warn`, a failed delivery of code is recorded as a warning for the
+/// task's owner.
 async fn deliver_to_waiting_replicas(
     control: &Controller,
     id: AttemptId,
@@ -115,21 +119,21 @@ async fn deliver_to_waiting_replicas(
     let first_replica = &attempt.replicas[0];
     let shares_code = task.spec.as_ref().is_some_and(|spec| spec.job_path.is_some());
     let mut due = Vec::new();
-    let mut are_all_peers_there = true;
+    let mut have_all_reached_peer_wait = true;
     for (replica, handle) in attempt.replicas.iter().zip(ReplicaHandle::all_in_attempt(id.task, attempt)) {
         let may_wait = (ReplicaState::Created..ReplicaState::Running).contains(&replica.state());
         let awaited = if may_wait { control.launcher.awaited_delivery(&handle).await? } else { None };
         // A replica that shares the first replica's code waits for its peers before it waits for the code.
         let is_past_peer_wait = replica.start_time.is_some()
             || (awaited == Some(AwaitedDelivery::Code) && shares_code && replica != first_replica);
-        are_all_peers_there &= awaited == Some(AwaitedDelivery::ResolvePeers)
+        have_all_reached_peer_wait &= awaited == Some(AwaitedDelivery::ResolvePeers)
             || is_past_peer_wait
             || delivered.contains(&(handle.clone(), AwaitedDelivery::ResolvePeers));
         due.extend(awaited.map(|delivery| (handle, delivery)));
     }
 
     // The host name of a replica that has completed no longer resolves. But that replica had resolved the names of all
-    // its peers, so the others need not check.
+    // its peers, so the other replicas need not look up any name.
     if attempt.replicas.iter().any(|replica| replica.reason() == Reason::Completed) {
         for (_, delivery) in &mut due {
             if *delivery == AwaitedDelivery::ResolvePeers {
@@ -138,7 +142,7 @@ async fn deliver_to_waiting_replicas(
         }
     }
     due.retain(|handle_and_delivery| !delivered.contains(handle_and_delivery));
-    due.retain(|(_, delivery)| *delivery != AwaitedDelivery::ResolvePeers || are_all_peers_there);
+    due.retain(|(_, delivery)| *delivery != AwaitedDelivery::ResolvePeers || have_all_reached_peer_wait);
 
     let task = &task;
     let unpack_wait = shared_unpack_time_left(control, task, first_replica).await?;
@@ -198,6 +202,7 @@ async fn deliver_to_replica(
         let progress = progress.clone();
         move |_| progress.notify_one()
     });
+    // This future ends once no chunk has been taken from `bytes` for `stall_timeout`.
     let stalled = async { while timeout(stall_timeout, progress.notified()).await.is_ok() {} };
     tokio::select! {
         result = control.launcher.deliver_to_replica(replica, delivery, size, bytes.boxed()) => Ok(result?),

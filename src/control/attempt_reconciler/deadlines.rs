@@ -1,7 +1,7 @@
 //! This module sets how long an attempt may take to start, to run and to stop, and acts when it takes longer.
 //!
-//! An attempt that starts or runs for too long is interrupted. Replicas that take too long to stop are removed by
-//! force.
+//! An attempt that starts or runs for too long is interrupted, which stops its replicas and records the cause. Replicas
+//! that take too long to stop are removed by force.
 
 use std::time::Duration;
 
@@ -23,8 +23,8 @@ use crate::{
 const NO_DEADLINE: Duration = Duration::MAX;
 
 impl AttemptReconciler {
-    /// Finds a replica that is pinned to its assigned node, but for which Kubernetes reports an obstacle instead of
-    /// placing it there.
+    /// Finds a replica that is pinned to a node, and that Kubernetes says it cannot place there. A pinned replica may
+    /// run only on the node that Marshalyard's scheduler assigned to it.
     pub(super) fn unplaceable_pinned_replica(&self) -> Option<&Replica> {
         let attempt = self.attempt().filter(|attempt| attempt.pinned)?;
         attempt
@@ -33,20 +33,20 @@ impl AttemptReconciler {
             .find(|replica| replica.state() == ReplicaState::Created && replica.reason() != Reason::Unspecified)
     }
 
-    /// How much longer a misplaced replica may wait for its node.
+    /// How much longer a pinned replica that Kubernetes cannot place may wait for its node.
     fn pin_time_left(&self) -> Duration {
-        self.misplaced_since
+        self.unplaceable_since
             .map_or(NO_DEADLINE, |since| self.control.settings.pin_deadline.saturating_sub(since.elapsed()))
     }
 
-    /// How much longer a job whose chief has succeeded waits for its evaluator.
+    /// How much longer a TensorFlow job whose chief replica has succeeded waits for its evaluator replica.
     fn evaluator_time_left(&self) -> Duration {
         let timeout = self.spec.as_ref().map(ParsedSpec::evaluator_timeout).unwrap_or_default();
         self.chief_succeeded_at.map_or(NO_DEADLINE, |since| timeout.saturating_sub(since.elapsed()))
     }
 
-    /// How long the attempt may take to start. A gang with a replica that has no node may get less time, because its
-    /// other replicas hold their resources meanwhile.
+    /// How long the attempt may take to start. An attempt with several replicas may get less time while one of them has
+    /// no node, because the other replicas hold their resources meanwhile.
     fn start_deadline(&self) -> Duration {
         let settings = &self.control.settings;
         let is_partly_placed =
@@ -69,7 +69,7 @@ impl AttemptReconciler {
         }
     }
 
-    /// The time until the deadline that applies in the task's current state. It is zero once that has passed.
+    /// The time until the deadline that applies in the task's current state. It is zero once the deadline has passed.
     pub(super) fn time_until_deadline(&self) -> Duration {
         let stop_deadline = self.control.settings.stop_deadline;
         let grace_period = self.spec.as_ref().map(ParsedSpec::grace_period).unwrap_or_default();
@@ -104,7 +104,8 @@ impl AttemptReconciler {
                 )
             }
             TaskState::Starting => {
-                // The cause comes from a replica that has not started and says why, preferably one without a node.
+                // The cause comes from a replica that has not started and whose message says why. A replica without a
+                // node is preferred.
                 let late_replica = self
                     .replicas()
                     .map(|(_, replica, _)| replica)
@@ -149,7 +150,8 @@ impl AttemptReconciler {
             return Ok(());
         }
 
-        // The loss is stored before the removal. Afterwards, a replica's absence would look like an ordinary stop.
+        // The loss is stored before the removal, because after the removal a replica's absence would look like an
+        // ordinary stop.
         let observations = lost.iter().map(|(position, _, observation)| (*position, observation.clone())).collect();
         self.record_observations(observations).await?;
         self.control.store.confirm_term().await?;
@@ -164,7 +166,8 @@ impl AttemptReconciler {
     /// Removes the replicas that have missed the stop deadline without waiting for their nodes, because a node that is
     /// gone never confirms that its pods have stopped.
     async fn force_remove_replicas(&mut self) -> Result<(), ControlLoopError> {
-        // To a server that was frozen, every deadline seems to have passed. So it first checks that it still leads.
+        // To a server that was frozen, every deadline seems to have passed. So the server first checks that it is still
+        // the leader.
         self.control.store.confirm_term().await?;
         let unexited = self.unexited_replicas();
         let stuck: Vec<_> = match self.phase {
@@ -174,13 +177,14 @@ impl AttemptReconciler {
         for handle in stuck {
             self.control.launcher.remove_replica(handle, true).await?;
         }
+        // Entering the same phase again restarts its deadline.
         self.begin_phase(self.phase);
 
-        let forced = ReplicaObservation::ended(Cause::new(
+        let forced_end = ReplicaObservation::ended(Cause::new(
             Reason::NodeLost,
             "did not confirm that it had stopped, and was removed by force",
         ));
-        let observations = unexited.into_iter().map(|(position, _)| (position, forced.clone())).collect();
+        let observations = unexited.into_iter().map(|(position, _)| (position, forced_end.clone())).collect();
         Ok(self.record_observations(observations).await?)
     }
 }

@@ -1,4 +1,5 @@
-//! This loop keeps the exposed ports of a running attempt open for as long as its virtual cluster allows that.
+//! This loop keeps the exposed ports of a running attempt open for as long as the task's virtual cluster allows them.
+//! An exposed port is reachable from outside the cluster, without going through the server.
 //!
 //! The attempt reconciler closes the ports when the attempt stops.
 
@@ -32,7 +33,7 @@ pub async fn run(control: Arc<Controller>, id: AttemptId) {
     }
 }
 
-/// Opens each port that is allowed, and closes each that is not. A port that fails holds up no other port.
+/// Opens each port that is allowed, and closes every other port. A port that fails holds up no other port.
 ///
 /// `is_open_by_port` has an entry, by port index, for each port that is known to be open or known to be closed.
 async fn reconcile_exposed_ports(

@@ -16,13 +16,14 @@ use crate::{
     store::ReplicaLogId,
 };
 
-/// How many replicas one pass launches. A kill or a refusal is noticed between batches.
+/// How many replicas one pass launches. Between batches, the reconciler notices if the task was killed or a replica was
+/// refused.
 const LAUNCH_BATCH_SIZE: usize = 64;
-/// How long to wait, after a replica has failed, for another replica's failure that may have caused it. A kubelet
-/// checks its containers once a second, so the cause can be seen later than its effect.
+/// How long to wait, after a replica has failed, for another replica's failure that may have caused the first. A
+/// kubelet checks its containers once a second, so the cause can be seen later than its effect.
 const ROOT_CAUSE_WAIT: Duration = Duration::from_secs(2);
 
-/// What the outcome of starting a replica says about that replica.
+/// Converts the outcome of `start_replica` into an observation of the replica.
 fn observation_from_launch(outcome: &Result<(), LaunchError>) -> ReplicaObservation {
     match outcome {
         Ok(()) => ReplicaObservation { state: ReplicaState::Created, ..ReplicaObservation::default() },
@@ -68,31 +69,32 @@ impl AttemptReconciler {
             || self.task.state() != TaskState::Starting
             || checkpoint_resume::needs_checkpoint_lookup(&self.task)
         {
-            self.intent = None;
+            self.admitted_attempt = None;
             return Ok(false);
         }
         let later_batches = pending.split_off(pending.len().min(LAUNCH_BATCH_SIZE));
 
-        // Before its first batch, a gang gets the peer service through which its replicas find each other.
+        // Before its first batch, an attempt with several replicas gets the peer service through which its replicas
+        // find each other.
         let launcher = self.control.launcher.clone();
-        let is_first_batch = self.intent.is_none();
+        let is_first_batch = self.admitted_attempt.is_none();
         let peer_service_outcome = if is_first_batch && self.handles.len() > 1 {
             launcher.create_peer_service(&self.handles[0]).await
         } else {
             Ok(())
         };
         if is_first_batch && peer_service_outcome.is_ok() {
-            self.intent = Some(self.control.store.admitted_attempt(self.id).await?.unwrap_or_default());
+            self.admitted_attempt = Some(self.control.store.admitted_attempt(self.id).await?.unwrap_or_default());
         }
 
-        let outcomes = match &self.intent {
+        let outcomes = match &self.admitted_attempt {
             // The peer service could not be created. That is recorded as the outcome of the first pending replica.
             None => vec![peer_service_outcome],
-            Some(intent) => {
+            Some(admitted_attempt) => {
                 let start = |position: usize| {
                     let launcher = &launcher;
                     let handle = &self.handles[position];
-                    let definition = intent.replicas.get(position).map_or("", |replica| &replica.definition);
+                    let definition = admitted_attempt.replicas.get(position).map_or("", |replica| &replica.definition);
                     let parameters = self.start_parameters(handle);
                     async move { launcher.start_replica(handle, definition, &parameters).await }
                 };
@@ -111,7 +113,8 @@ impl AttemptReconciler {
     }
 
     /// Asks the launcher about each replica that has not exited. A pending replica is included only while the attempt
-    /// stops, because a create that seemed to fail may have taken effect.
+    /// stops, because a call to create it may have taken effect although the call seemed to fail. Each observation
+    /// comes with its replica's position in the attempt.
     async fn fetch_observations(
         &self,
         should_bypass_cache: bool,
@@ -128,11 +131,11 @@ impl AttemptReconciler {
         }
 
         let launcher = &self.control.launcher;
-        let lost = || {
+        let lost_observation = || {
             ReplicaObservation::ended(Cause::new(Reason::ReplicaLost, "was lost: its pod or process no longer exists"))
         };
         let observe = |(position, handle, options)| async move {
-            Ok((position, launcher.observe_replica(&handle, options).await?.unwrap_or_else(lost)))
+            Ok((position, launcher.observe_replica(&handle, options).await?.unwrap_or_else(lost_observation)))
         };
         map_concurrently(requests, observe).await.into_iter().collect()
     }
@@ -140,7 +143,7 @@ impl AttemptReconciler {
     /// Stores the replicas' current states, and starts a log collector for each replica that has started.
     pub(super) async fn observe_replicas(&mut self, should_bypass_cache: bool) -> Result<(), ControlLoopError> {
         let mut observations = self.fetch_observations(should_bypass_cache).await?;
-        // One replica's failure may be the effect of another's that has not been seen yet.
+        // One replica's failure may be the effect of another replica's failure that has not been seen yet.
         let may_have_root_cause = self.handles.len() > 1 && self.task.state() != TaskState::Stopping;
         if may_have_root_cause && observations.iter().any(|(_, observation)| observation.has_failed()) {
             sleep(ROOT_CAUSE_WAIT).await;

@@ -3,8 +3,8 @@
 # of TensorFlow's state file, and the subfolders to list.
 #
 # It prints the state file, and then the name of each file and non-empty folder, with a NUL after each. If the
-# checkpoint folder is missing it prints nothing, but only if the nearest folder above can be searched, which proves
-# the absence.
+# checkpoint folder is missing it prints nothing, and succeeds only if it can enter the nearest existing parent.
+# Otherwise the folder might merely be hidden by a lack of permission.
 top=$1
 until [ -e "${top:-/}" ]; do top=${top%/*}; done
 cd -- "${top:-/}" || exit

@@ -2,14 +2,15 @@
 //!
 //! A write for every line would swamp the database, and a server that restarts must neither lose nor repeat a line. So
 //! output is gathered into chunks, and each chunk is stored in one transaction with the position in the replica's
-//! output at which it ends. A collector always resumes from the stored position, and tells the launcher that it may
-//! discard output only after that output is stored.
+//! output at which the chunk ends. A collector always resumes from the stored position, and tells the launcher to
+//! discard output only once that output is stored.
 //!
 //! For example, a replica prints 1,000 short lines a second. A chunk closes 100 ms after its first output, or earlier
 //! if it is full, so the store gets about 10 writes a second, of 100 lines each. If the server crashes while it holds
 //! lines 301 to 350, the stored position is the end of line 300, and the next collector reads on from line 301.
 //!
-//! Where output is missing, because the launcher lost it or the server's disk was full, the log gets a gap notice.
+//! Where output is missing, because the launcher lost it or the server's disk was full, the log gets a gap notice: a
+//! line that says what is missing and why.
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -29,12 +30,12 @@ use crate::{
     store::{LogCollectionState, ReplicaLogId},
 };
 
-/// How long a chunk waits for more output after its first.
+/// How long a chunk waits for more output after its first output has arrived.
 const LOG_FLUSH_DELAY: Duration = Duration::from_millis(100);
 
 const DISK_FULL_MESSAGE: &str = "the rest of this log is missing: the server's disk was full";
 
-/// The log collectors of one attempt, one for each started replica. Dropping this stops them.
+/// The log collectors of one attempt, one for each started replica. Dropping this value stops them.
 #[derive(Default)]
 pub struct LogCollectors {
     started_replicas: HashSet<ReplicaHandle>,
@@ -45,12 +46,14 @@ pub struct LogCollectors {
 /// What the collectors of one attempt share, since they append to one log.
 #[derive(Default)]
 struct AttemptLog {
+    /// Lets only one collector at a time append to the log.
     append_lock: Mutex<()>,
     last_stored_at: parking_lot::Mutex<Option<Instant>>,
 }
 
 impl LogCollectors {
-    /// Starts a collector for the replica, unless one was started before. It retries until the whole log is stored.
+    /// Starts a collector for the replica, unless one was started before. The collector retries until the whole log is
+    /// stored.
     pub fn ensure_started(&mut self, control: &Arc<Controller>, replica: ReplicaHandle) {
         if !self.started_replicas.insert(replica.clone()) {
             return;
@@ -86,8 +89,8 @@ impl LogCollectors {
     }
 }
 
-/// Stores a replica's output until it ends. It starts from the stored position, so nothing is stored twice after an
-/// error or a restart.
+/// Stores a replica's output until the output ends. Reading starts from the stored position, so nothing is stored twice
+/// after an error or a restart.
 async fn collect_replica_log(control: &Controller, replica: &ReplicaHandle, log: &AttemptLog) -> Result<()> {
     let log_id = ReplicaLogId { attempt: replica.attempt, replica: replica.replica.clone() };
     let LogCollectionState { resume_position: mut position, mut is_complete } =
@@ -153,10 +156,10 @@ async fn collect_replica_log(control: &Controller, replica: &ReplicaHandle, log:
     Ok(())
 }
 
-/// Waits until the database's disk has space for more output, and returns whether it has.
+/// Waits until the database's disk has space for more output, and returns `true`.
 ///
-/// It gives up once the task is killed, or has been stopping for `tasks.stop_deadline`. A task must be able to end on a
-/// full disk, because only an ended task can be deleted to free space.
+/// It gives up, and returns `false`, once the task is killed, or has been stopping for `tasks.stop_deadline`. A task
+/// must be able to end on a full disk, because only an ended task can be deleted to free space.
 async fn wait_for_disk_space(control: &Controller, log_id: &ReplicaLogId) -> Result<bool> {
     let mut stopping_since = None;
     while control.store.check_disk_space().is_err() {

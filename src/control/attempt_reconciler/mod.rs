@@ -1,9 +1,10 @@
-//! The attempt reconciler takes one task's live attempt from admission until its last replica is gone.
+//! The attempt reconciler takes one task's live attempt from admission until its last replica is gone. An attempt is
+//! one run of a task, and is live while it is starting, running or stopping.
 //!
 //! The server may crash between any two steps, and a call to the launcher may time out and still take effect. So the
-//! reconciler follows no script. Each pass compares the stored attempt with what the launcher reports, and takes the
-//! next step: it creates missing replicas, stores what it observes, enforces deadlines, or stops and removes replicas.
-//! Every step can be repeated, so a new leader simply starts a new reconciler.
+//! reconciler does not follow a fixed sequence of steps. Each pass compares the stored attempt with what the launcher
+//! reports, and takes the next step: it creates missing replicas, stores what it observes, enforces deadlines, or stops
+//! and removes replicas. Every step can be repeated, so a new leader simply starts a new reconciler.
 //!
 //! For example, a job of 4 replicas is admitted, and the server crashes after it has created 2 of them. The next
 //! reconciler finds all 4 still stored as pending, and starts all 4, which adopts the 2 that exist. Later a replica
@@ -85,13 +86,13 @@ async fn reconcile_live_attempt(control: &Arc<Controller>, id: TaskId) -> Result
         handles: ReplicaHandle::all_in_attempt(id, attempt),
         spec: ParsedSpec::parse_partial(task.spec.clone().unwrap_or_default()).ok(),
         log_collectors: LogCollectors::default(),
-        intent: None,
+        admitted_attempt: None,
         delivery_loop: None,
         probe_loop: None,
         port_exposure_loop: None,
-        phase: ReconcilerPhase::Launching,
+        phase: ReconcilerPhase::BeforeStop,
         phase_started_at: Instant::now(),
-        misplaced_since: None,
+        unplaceable_since: None,
         chief_succeeded_at: None,
         task,
     };
@@ -106,8 +107,8 @@ async fn reconcile_live_attempt(control: &Arc<Controller>, id: TaskId) -> Result
                 wait
             }
             Err(error) => {
-                // A pass that fails may record why, and that notifies this loop too. So only a change of the task's
-                // state cuts the delay short.
+                // A failed pass may store its error in the task, and that write notifies this loop too. So the delay is
+                // cut short only if the task's state changes.
                 let retry_at = Instant::now() + retry.delay_after_failure("reconcile a task's attempt", &error);
                 let state = reconciler.task.state();
                 while reconciler.task.state() == state && timeout_at(retry_at, task_changes.notified()).await.is_ok() {
@@ -133,7 +134,7 @@ async fn reconcile_live_attempt(control: &Arc<Controller>, id: TaskId) -> Result
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum ReconcilerPhase {
     /// The replicas have not been told to stop. They are starting or running.
-    Launching,
+    BeforeStop,
     /// The replicas have been told to stop.
     StopSignalled,
     /// The replicas have exited, their logs are stored, and the launcher has been told to remove them.
@@ -152,7 +153,7 @@ struct AttemptReconciler {
     spec: Option<ParsedSpec>,
     log_collectors: LogCollectors,
     /// The attempt as it was admitted, with its replicas' definitions. It is kept only while replicas remain to launch.
-    intent: Option<Attempt>,
+    admitted_attempt: Option<Attempt>,
     /// The `code_delivery` loop, which runs while the task is STARTING if the task needs it.
     delivery_loop: Option<AbortOnDropHandle<()>>,
     /// The `probes_and_idle` loop, which runs while a task that is not a job is RUNNING.
@@ -160,18 +161,20 @@ struct AttemptReconciler {
     /// The `exposed_ports` loop, which runs while a task that exposes ports is RUNNING.
     port_exposure_loop: Option<AbortOnDropHandle<()>>,
     phase: ReconcilerPhase,
-    /// When this server began the phase. Deadlines count from here, because a server's downtime is no replica's fault.
+    /// When this server began the phase. Deadlines count from this time, because a server's downtime is no replica's
+    /// fault.
     phase_started_at: Instant,
-    /// When `unplaceable_pinned_replica` began to find a replica that Kubernetes will not place on its assigned node. It is
-    /// `None` while there is no such replica.
-    misplaced_since: Option<Instant>,
-    /// When the job's chief was seen to have succeeded. Since then the job has only been waiting for its evaluator.
+    /// Since when Kubernetes has been unable to place a replica on the node that the replica is pinned to. It is `None`
+    /// while there is no such replica.
+    unplaceable_since: Option<Instant>,
+    /// When the job's chief replica was first seen to have succeeded. Since then the job has only been waiting for its
+    /// evaluator replica.
     chief_succeeded_at: Option<Instant>,
 }
 
 impl Drop for AttemptReconciler {
-    /// Hands the replicas to the garbage collector, because a create that timed out may still take effect after the
-    /// reconciler has gone.
+    /// Hands the replicas to the garbage collector, because a call to create a replica may time out and still take
+    /// effect after the reconciler has gone.
     fn drop(&mut self) {
         for replica in self.handles.drain(..) {
             self.control.launcher.notifications().possible_orphans.add(replica);
@@ -192,6 +195,7 @@ impl AttemptReconciler {
         }
     }
 
+    /// The task's latest attempt.
     fn attempt(&self) -> Option<&Attempt> {
         self.task.attempts.last()
     }
@@ -202,6 +206,7 @@ impl AttemptReconciler {
         replicas.zip(&self.handles).enumerate().map(|(position, (replica, handle))| (position, replica, handle))
     }
 
+    /// The position and the handle of each replica that is not stored as exited.
     fn unexited_replicas(&self) -> Vec<(usize, ReplicaHandle)> {
         let unexited = self.replicas().filter(|(_, replica, _)| replica.state() != ReplicaState::Exited);
         unexited.map(|(position, _, handle)| (position, handle.clone())).collect()
@@ -213,7 +218,8 @@ impl AttemptReconciler {
         self.phase_started_at = Instant::now();
     }
 
-    /// Makes one pass. Returns how long to wait for the next pass if nothing changes.
+    /// Makes one pass: it launches and observes replicas, enforces deadlines, and takes a stopping attempt further.
+    /// Returns how long to wait for the next pass if nothing changes.
     async fn reconcile_once(&mut self) -> Result<Duration, ControlLoopError> {
         // A deadline is enforced only if it had expired before this pass began. Such a pass bypasses the launcher's
         // cache, so that no attempt is ended on stale observations.
@@ -223,8 +229,8 @@ impl AttemptReconciler {
             self.observe_replicas(is_overdue).await?;
         }
 
-        self.misplaced_since =
-            self.unplaceable_pinned_replica().map(|_| self.misplaced_since.unwrap_or_else(Instant::now));
+        self.unplaceable_since =
+            self.unplaceable_pinned_replica().map(|_| self.unplaceable_since.unwrap_or_else(Instant::now));
         if self.task.has_chief_succeeded() {
             self.chief_succeeded_at.get_or_insert_with(Instant::now);
         }
@@ -301,11 +307,12 @@ impl AttemptReconciler {
     }
 
     /// Takes a stopping attempt as far as it can go now: it signals the replicas, removes them, and releases the
-    /// attempt. A reachable replica is removed only once the outcomes and the whole logs of all replicas are stored.
+    /// attempt's resources. A reachable replica is removed only once the outcomes and the whole logs of all replicas
+    /// are stored.
     async fn stop_and_remove_replicas(&mut self) -> Result<(), ControlLoopError> {
         self.abandon_unreachable_replicas().await?;
         let unexited = self.unexited_replicas();
-        if self.phase == ReconcilerPhase::Launching {
+        if self.phase == ReconcilerPhase::BeforeStop {
             let launcher = &self.control.launcher;
             let stop = |(_, handle)| async move { launcher.stop_replica(&handle).await };
             map_concurrently(unexited.clone(), stop).await.into_iter().collect::<Result<(), _>>()?;

@@ -29,8 +29,7 @@ use crate::{
 const PROBE_TIMEOUT: Duration = Duration::from_secs(10);
 /// After this many failed probes in a row, a task is no longer ready.
 const PROBE_FAILURE_THRESHOLD: u32 = 3;
-/// The time between the warning to an idle task's owner and the stop. It is cut to half of the idle timeout if that is
-/// less.
+/// The time between the warning to an idle task's owner and the stop. It is never more than half of the idle timeout.
 const IDLE_WARNING_PERIOD: Duration = Duration::from_secs(5 * 60);
 const MIN_PROBE_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -47,7 +46,7 @@ struct InteractiveTaskMonitor {
     consecutive_failures: u32,
 }
 
-/// Runs until it is dropped.
+/// Checks the task of the attempt `id` again and again, until the future is dropped.
 pub async fn run(control: Arc<Controller>, id: AttemptId) {
     let activity = control.store.task_activity(id.task);
     let started_at = Instant::now();
@@ -70,12 +69,13 @@ pub async fn run(control: Arc<Controller>, id: AttemptId) {
             }
             Err(error) => retry.delay_after_failure("check a task's readiness and idle time", &error),
         };
-        // A change of the directory may take access from the owner, so it is checked at once.
+        // A change to users or virtual clusters may take access from the owner, so the task is checked again at once.
         let _ = timeout(wait, directory_changes.changed()).await;
     }
 }
 
 impl InteractiveTaskMonitor {
+    /// Stores what a check has found, which may change the task's readiness or stop the task.
     async fn record_finding(&self, finding: MonitorFinding) -> Result<()> {
         let change = TaskChange::RecordFinding { attempt: self.id.number, finding };
         self.control.store.apply_change(self.id.task, change).await.map(drop)
@@ -108,9 +108,11 @@ impl InteractiveTaskMonitor {
         let idle_timeout = ParsedSpec::parse_partial(task.spec.clone().unwrap_or_default())?.idle_timeout();
         let previous_result = std::mem::replace(&mut self.last_probe_result, answer.ok());
         if let Some(idle_timeout) = idle_timeout {
-            // A task that does not answer counts as used, because nobody knows what its kernels are doing.
+            // A task that does not answer counts as used, because nobody knows whether a notebook's kernels are still
+            // computing.
             let result = &self.last_probe_result;
-            let probe_shows_use = result.as_ref().is_none_or(|result| result.is_busy) || *result != previous_result;
+            let is_busy_or_silent = result.as_ref().is_none_or(|result| result.is_busy);
+            let probe_shows_use = is_busy_or_silent || *result != previous_result;
             // `was_used_since_last_check` is called even if the task is known to be in use, because the call also
             // resets the record of connections.
             let is_parent_job_active = self.is_parent_job_active(&task).await?;
@@ -122,13 +124,14 @@ impl InteractiveTaskMonitor {
         let interval = self.control.settings.probe_interval.min(idle_timeout.unwrap_or(Duration::MAX) / 10);
         Ok(match self.consecutive_failures {
             0 => interval.max(MIN_PROBE_INTERVAL),
-            // Most programs answer within a few seconds of their start, so the first probes come quickly.
+            // Most programs answer within a few seconds of their start, so the delay starts short, and grows only after
+            // every 20 failed probes.
             failures => backoff(2 * MIN_PROBE_INTERVAL, interval, failures / 20).max(MIN_PROBE_INTERVAL),
         })
     }
 
-    /// Interrupts a TensorBoard whose owner may no longer read one of the jobs that it shows. It would otherwise go on
-    /// showing what that job writes.
+    /// Interrupts a TensorBoard whose owner may no longer read one of the jobs that it shows. The TensorBoard would
+    /// otherwise go on showing what that job writes.
     async fn check_log_folder_access(&self, task: &Task) -> Result<()> {
         let owner = Caller::from_user_name(self.control.store.directory().await?, &task.owner);
         let mut jobs_of_others =
@@ -175,7 +178,7 @@ impl InteractiveTaskMonitor {
     }
 
     /// Warns about a task that has nearly reached its idle timeout, withdraws the warning if the task is used again,
-    /// and stops the task when the time in the warning has come.
+    /// and stops the task at the time that the warning announced.
     async fn enforce_idle_timeout(&mut self, task: &Task, idle_timeout: Duration, is_used: bool) -> Result<()> {
         if is_used {
             self.last_used_at = Instant::now();
