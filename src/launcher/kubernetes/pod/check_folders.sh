@@ -1,5 +1,5 @@
 # shellcheck shell=sh
-# The init container `check`. It makes sure that the folders that the task reads exist.
+# The init container `check`. It makes sure that the task's input folders exist.
 #
 # Its arguments are pairs of a path and the message to fail with if the path is missing. If the message is empty, the
 # script waits for the path instead.

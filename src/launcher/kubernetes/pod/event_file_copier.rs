@@ -1,8 +1,10 @@
-//! Builds the containers that copy event files out of a user's home for a TensorBoard.
+//! Builds the containers that copy TensorBoard's event files out of a user's home, which is the user's personal folder
+//! on a shared storage.
 //!
 //! A TensorBoard cannot mount a log folder in a home as a sub-path, because the home's owner could replace the folder
-//! with a symlink into another home. Nor may it mount the whole home, which may be a teammate's. So a helper container
-//! mounts the home, and copies the event files to an emptyDir volume that the TensorBoard mounts instead.
+//! with a symlink into another home. Nor may the TensorBoard mount the whole home, which may be a teammate's. So a
+//! helper container mounts the home, and copies the event files to an emptyDir volume that the TensorBoard mounts
+//! instead.
 
 use std::collections::BTreeMap;
 
@@ -30,7 +32,8 @@ pub struct CopierContainers {
     pub containers: Vec<Container>,
 }
 
-/// Builds the copiers of the task's volumes that lie in a home, and mounts the copies in the main container.
+/// Builds the containers that copy each of the task's log folders that lies in a home, and mounts the copies in the
+/// main container.
 pub fn copier_containers(inputs: &TaskInputs, image: &str, volumes_and_env: &mut PodVolumesAndEnv) -> CopierContainers {
     // A home is identified by the name of its storage's volume and by its folder on that storage.
     let mut log_folders_by_home = BTreeMap::<_, Vec<&TaskVolume>>::new();

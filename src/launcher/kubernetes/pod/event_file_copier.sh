@@ -1,5 +1,5 @@
 # shellcheck shell=sh disable=SC2016
-# Copies the files that TensorBoard reads, and no other files, out of some folders in a home.
+# Copies the files that TensorBoard reads, and no other files, out of some log folders in a user's home folder.
 #
 # The first argument is `once`, or `always` to repeat the copy every few seconds. Three arguments follow for each
 # folder: its path, the path of its copy, and the message to fail with if the folder is missing. The message is empty

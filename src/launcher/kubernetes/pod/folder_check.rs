@@ -1,4 +1,4 @@
-//! Builds the init container that checks that the folders that a task reads exist.
+//! Builds the init container `check`, which makes sure that a task's input folders exist.
 
 use k8s_openapi::api::core::v1::{Container, SecurityContext};
 
@@ -13,7 +13,8 @@ use crate::domain::{
 
 const CHECK_FOLDERS_SCRIPT: &str = include_str!("check_folders.sh");
 
-/// The init container that checks that the sub-paths of read-only mounts exist, or `None` if there are none.
+/// The init container that checks that the sub-paths of read-only mounts exist, or `None` if the task has no such
+/// mount.
 ///
 /// Without this check the kubelet would create a missing folder, even on a storage that is read-only, and the task
 /// would run on no data.

@@ -25,6 +25,7 @@ use crate::{
     proto::{TaskKind, User},
 };
 
+/// Builds the main container of the replica at index `rank` in the plan.
 pub fn build_main_container(
     plan: &AttemptPlan,
     rank: usize,
@@ -59,7 +60,7 @@ pub fn build_main_container(
     }
 }
 
-/// The port on which the replica serves HTTP or meets its peers, if it does either.
+/// The port on which the replica serves HTTP or listens for the attempt's other replicas, if it does either.
 fn listening_port(plan: &AttemptPlan, rank: usize) -> Option<u16> {
     if plan.kind.http_program().is_some() {
         Some(http_port(plan))
@@ -68,7 +69,8 @@ fn listening_port(plan: &AttemptPlan, rank: usize) -> Option<u16> {
     }
 }
 
-/// The program's command, wrapped in the entrypoint and then in the supervisor where the pod has them.
+/// The container's command line. The program's command is wrapped in the entrypoint, which prepares the task's folders,
+/// and then in the supervisor, which passes the output to the log sidecar. A pod may lack either wrapper.
 fn command_line(plan: &AttemptPlan, replica: &ReplicaPlan, entrypoint: Option<&Entrypoint>) -> Vec<String> {
     let mut command = match &replica.program {
         ReplicaProgram::Command(command) => {
@@ -140,8 +142,10 @@ fn resources(
     ResourceRequirements { requests: Some(requests), limits: Some(limits), ..ResourceRequirements::default() }
 }
 
-/// The user that the program runs as. The home of a user who has no uid belongs to root, so a task of theirs that has
-/// the home and is not a job runs as root, whatever its image says.
+/// The security context that sets the user that the program runs as.
+///
+/// If the task's owner has no uid, the owner's home folder belongs to root. So an interactive task that mounts that
+/// home runs as root, whatever its image says.
 fn security_context(plan: &AttemptPlan) -> Option<SecurityContext> {
     let mut security = user_security_context(&plan.owner);
     if plan.kind != TaskKind::Job && plan.owner.uid.is_none() && plan.inputs.home.is_some() {

@@ -9,7 +9,8 @@ use crate::{domain::spec::SecretSource, launcher::ReplicaHandle, plan::AttemptPl
 
 /// The finalizer that keeps a pod until the server has stored the pod's outcome.
 pub const FINALIZER: &str = "marshalyard.io/outcome";
-/// The label that ties an object to one database. The server leaves objects with another value alone.
+/// The label that ties an object to one installation, which is one database and the servers that use it. The server
+/// leaves objects with another value alone.
 pub const INSTALLATION_LABEL: &str = "marshalyard.io/installation";
 /// The label that holds the task's kind, such as job or notebook.
 pub const KIND_LABEL: &str = "marshalyard.io/kind";
@@ -19,8 +20,8 @@ pub const TASK_LABEL: &str = "marshalyard.io/task";
 pub const ATTEMPT_LABEL: &str = "marshalyard.io/attempt";
 /// The annotation that holds the name of the task's owner.
 pub const OWNER_ANNOTATION: &str = "marshalyard.io/owner";
-/// The annotation that holds the program's working folder, if the entrypoint enters that folder and so the container
-/// runtime does not know it.
+/// The annotation that holds the program's working folder, if the entrypoint script enters that folder. The container
+/// runtime then does not know the folder, so a command that is run in the pod later needs this value.
 pub const WORKING_DIR_ANNOTATION: &str = "marshalyard.io/working-dir";
 /// The annotation that lists the names of the personal secrets that the pod needs, separated by commas.
 pub const SECRETS_ANNOTATION: &str = "marshalyard.io/personal-secrets";
@@ -30,6 +31,7 @@ pub const SECRETS_ANNOTATION: &str = "marshalyard.io/personal-secrets";
 const AUTOSCALER_ANNOTATIONS: [(&str, &str); 2] =
     [("karpenter.sh/do-not-disrupt", "true"), ("cluster-autoscaler.kubernetes.io/safe-to-evict", "false")];
 
+/// Builds the metadata of the pod of `handle`. `vc_settings` are the pod settings of the task's virtual cluster.
 pub fn pod_metadata(
     plan: &AttemptPlan,
     handle: &ReplicaHandle,
@@ -74,7 +76,8 @@ fn pod_annotations(
         (SPOOL_ANNOTATION, has_log_spool(plan).then_some("true")),
         ("kubectl.kubernetes.io/default-container", Some(MAIN_CONTAINER)),
     ];
-    // The server acts on these annotations, so a virtual cluster cannot set them even where the pod has no value.
+    // The server acts on these annotations, so a virtual cluster must not set them. Its value is removed even if the
+    // server has no value of its own.
     for (key, value) in reserved_annotations {
         match value {
             Some(value) => annotations.insert(key.to_owned(), value.to_owned()),

@@ -7,11 +7,11 @@
 //! |---|---|---|---|
 //! | `check` | init | Checks that the folders to be read exist | `folder_check` |
 //! | `copy-N-once` | init | Copies a TensorBoard's event files out of a home | `event_file_copier` |
-//! | `prepare` | init | Installs busybox, and gives a new home to its owner | `entrypoint` |
+//! | `prepare` | init | Installs busybox, and `chown`s a new home folder to its user | `entrypoint` |
 //! | `pull` | init | Pulls the task's image before the pod waits for code | `entrypoint` |
 //! | `await-code`, `await-peers` | init | Wait for uploaded code and for the peers' DNS names | `startup_gates` |
 //! | `log-spool` | ordinary | Installs busybox, and keeps the program's output | `spool_sidecar` |
-//! | `main` | ordinary | Runs the supervisor, the entrypoint and the program | `main_container` |
+//! | `main` | ordinary | Runs the program, inside the supervisor and entrypoint scripts | `main_container` |
 //! | `link` | ordinary | Makes the symlinks `/job` and `/work` in `main` | `entrypoint` |
 //! | `copy-N-always` | ordinary | Keeps the copied event files current | `event_file_copier` |
 //!
@@ -63,7 +63,7 @@ pub fn define_pod(plan: &AttemptPlan, rank: usize, context: &PodContext) -> Stri
     serde_json::to_string(&build_pod(plan, rank, context)).expect("a pod can always be written as JSON")
 }
 
-/// Builds the pod of the replica at `rank` in the plan.
+/// Builds the pod of the replica at `rank`, which is its index among the plan's replicas.
 pub fn build_pod(plan: &AttemptPlan, rank: usize, context: &PodContext) -> Pod {
     let settings = context.settings;
     let helper_image = &settings.helper_image;
@@ -89,8 +89,9 @@ pub fn build_pod(plan: &AttemptPlan, rank: usize, context: &PodContext) -> Pod {
     );
 
     let link_container = entrypoint.and_then(|entrypoint| entrypoint.link_container.clone());
-    // The link container reaches `main` through `/proc`. A program with no supervisor needs a shared process namespace
-    // too: it would otherwise be process 1, which ignores SIGTERM unless it has a handler.
+    // The link container reaches `main` through `/proc`. A program that does not run under the supervisor script needs
+    // a shared process namespace too: it would otherwise be process 1, which ignores SIGTERM unless it has a handler. A
+    // pod with event file copiers never shares the namespace, because `main` could then read the copiers' mounts.
     let needs_shared_processes = link_container.is_some() || !has_log_spool(plan);
     let shares_processes = needs_shared_processes && copiers.containers.is_empty();
 
@@ -147,15 +148,16 @@ fn gate_containers(
     let mut gates = Vec::from_iter(entrypoint.and_then(|entrypoint| entrypoint.code_gate.clone()));
     gates.extend(startup_gates::peer_gate_container(plan, settings));
 
-    // In a job folder, replica 0 unpacks the code for all replicas, and only after it has passed both gates. So the
-    // other replicas wait for the code last.
+    // If the replicas share a job folder in the owner's home, replica 0 unpacks the code there for all replicas, and
+    // only after both of its waits have ended. So the other replicas wait for the code last.
     if rank > 0 && plan.inputs.home.is_some() {
         gates.reverse();
     }
     gates
 }
 
-/// Whether the pod has the log spool's sidecar and supervisor. A file-access pod does not, since nobody reads its log.
+/// Whether the pod has the sidecar and the supervisor that keep a copy of its output, the log spool. A pod that the
+/// server starts only to read a task's files has neither, since its output is not stored.
 fn has_log_spool(plan: &AttemptPlan) -> bool {
     file_access_server(plan.attempt).is_none()
 }

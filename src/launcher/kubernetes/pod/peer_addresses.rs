@@ -1,4 +1,4 @@
-//! Decides the host name and the port at which a replica's peers reach it.
+//! Decides the host name and the port at which a replica is reached by its peers, the other replicas of its attempt.
 //!
 //! `network::peer_service` creates the Service that makes the host names resolve.
 
@@ -10,6 +10,7 @@ use crate::{
 
 const DEFAULT_PEER_PORT: u16 = 29500;
 
+/// The name of the headless Service that gives each of the attempt's pods a DNS name.
 pub fn peer_service_name(attempt: AttemptId) -> String {
     format!("yard-{}-{}", attempt.task.0.simple(), attempt.number)
 }

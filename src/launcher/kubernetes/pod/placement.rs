@@ -28,8 +28,8 @@ pub fn node_selector(
     let mut selector = requirements.placement.node_selector.clone();
 
     // In a GPU job, a replica with no GPUs, such as a parameter server, need not take room on a GPU node.
-    let follows_gpu_type = requirements.requested.gpus > 0 || plan.spec.requested().gpus == 0;
-    if follows_gpu_type && !plan.gpu_type.is_empty() {
+    let needs_gpu_type_label = requirements.requested.gpus > 0 || plan.spec.requested().gpus == 0;
+    if needs_gpu_type_label && !plan.gpu_type.is_empty() {
         selector.insert(settings.gpu_type_label.clone(), plan.gpu_type.clone());
     }
     selector
@@ -68,8 +68,9 @@ fn toleration_of_any_value(key: &str, effect: &str) -> Toleration {
     }
 }
 
-/// The replica's own affinity, plus the node that the replica is pinned to. If the replica is not pinned, Kubernetes
-/// chooses the node, and gets the same hints that our scheduler had.
+/// The replica's own affinity, plus a requirement for the node that Marshalyard's scheduler chose, if the replica is
+/// pinned to that node. Otherwise Kubernetes chooses the node, and gets the same hints that Marshalyard's scheduler
+/// had.
 pub fn affinity(plan: &AttemptPlan, rank: usize) -> Option<Affinity> {
     let replica = &plan.replicas[rank];
     let mut affinity = replica.requirements.placement.affinity.as_ref().map(to_kubernetes_type);
@@ -114,7 +115,7 @@ fn prefer_nodes(affinity: &mut Option<Affinity>, requirement: NodeSelectorRequir
     preferred.get_or_insert_default().push(PreferredSchedulingTerm { weight: MAX_PREFERENCE_WEIGHT, preference });
 }
 
-/// Returns the node affinity in `affinity`, and first creates either of the two that is missing.
+/// Returns the node affinity in `affinity`, and first creates the affinity and the node affinity if they are missing.
 fn node_affinity_mut(affinity: &mut Option<Affinity>) -> &mut NodeAffinity {
     affinity.get_or_insert_default().node_affinity.get_or_insert_default()
 }
@@ -123,7 +124,8 @@ fn node_name_requirement(operator: &str, node: &str) -> NodeSelectorRequirement 
     NodeSelectorRequirement { key: "metadata.name".into(), operator: operator.into(), values: Some(vec![node.into()]) }
 }
 
-/// Converts one of the API's placement messages to the Kubernetes type that has the same JSON form.
+/// Converts one of Marshalyard's protobuf messages for placement, such as a toleration, to the Kubernetes type that has
+/// the same JSON form.
 fn to_kubernetes_type<T: DeserializeOwned>(message: &impl prost::Name) -> T {
     to_json(message, &SerializeOptions::new().stringify_64_bit_integers(false))
         .and_then(serde_json::from_value)

@@ -19,7 +19,7 @@ use crate::{
     proto::{StorageType, TaskKind},
 };
 
-/// The key of Jupyter's token in a pod's own Secret.
+/// The key of Jupyter's token in a pod's own Secret, which the server creates together with the pod.
 pub const NOTEBOOK_TOKEN_KEY: &str = "token";
 
 /// The key of the personal secret `name` in a pod's own Secret.
@@ -42,8 +42,8 @@ pub struct PodVolumesAndEnv {
 }
 
 impl PodVolumesAndEnv {
-    /// Collects the plan's storages, buckets and secrets. Folders in a home are left to `entrypoint` and
-    /// `event_file_copier`.
+    /// Collects the plan's storages, buckets and secrets. Folders in a user's home folder are left to the modules
+    /// `entrypoint` and `event_file_copier`.
     ///
     /// `pod_secret` names the Secret that will hold the replica's personal secrets and a notebook's token.
     pub fn for_plan(plan: &AttemptPlan, pod_secret: &str) -> Self {
@@ -92,7 +92,7 @@ impl PodVolumesAndEnv {
     }
 
     /// Returns the name of the pod's volume that equals `source` in all but its name, and adds the volume if the pod
-    /// has none. Volumes are shared in this way because a pod that names one claim twice never starts.
+    /// has none. Volumes are shared in this way because a pod that names one PersistentVolumeClaim twice never starts.
     pub fn find_or_add_volume(&mut self, source: Volume) -> String {
         let has_same_source = |volume: &&Volume| **volume == Volume { name: volume.name.clone(), ..source.clone() };
         match self.volumes.iter().find(has_same_source) {
@@ -138,7 +138,7 @@ impl PodVolumesAndEnv {
     }
 }
 
-/// The volume, still without a name, that mounts a storage. Returns `None` for a bucket, which cannot be mounted.
+/// Returns the volume for a storage, still without a name. Returns `None` for a bucket, which cannot be mounted.
 pub fn volume_source(location: &StorageLocation) -> Option<Volume> {
     let mut volume = Volume::default();
     match location {

@@ -5,7 +5,7 @@
 # A step is the name of a function below and two arguments, which are empty where the function needs fewer.
 # The function `link` comes from link_functions.sh. Unlike POSIX sh, the shell of busybox has `-ef`.
 #
-# Every variable starts with `yard_`, since a variable that the task also has would reach the program changed.
+# Every variable starts with `yard_`, so that the script does not overwrite one of the task's own variables.
 yard_box=$0 yard_waits=1200
 
 # fail MESSAGE: ends the container with a termination message, which the server reads from the pod's status.
@@ -37,7 +37,7 @@ name() {
   export "$1=$3"
 }
 
-# name_both JOB WORK: does that check for /job and for /work.
+# name_both JOB WORK: runs `name` for /job and for /work.
 name_both() { name YARD_JOB_DIR /job "$1"; name YARD_WORK_DIR /work "$2"; }
 
 # enter FOLDER: creates the working folder, and changes to it.
@@ -46,8 +46,8 @@ enter() { make "$1"; cd "$1" || fail "yard-folder: cannot enter $1"; }
 # logs FOLDER: creates the log folder, and makes sure that YARD_LOG_DIR leads to it.
 logs() { make "$1"; [ "$YARD_LOG_DIR" -ef "$1" ] || export "YARD_LOG_DIR=$1"; }
 
-# checkpoints FOLDER TASK_PATH: creates the checkpoint folder. The variables name it by TASK_PATH, which may pass
-# through /job or /work, if that path leads to it.
+# checkpoints FOLDER TASK_PATH: creates the checkpoint folder. The checkpoint variables name the folder by TASK_PATH,
+# which may pass through /job or /work. If TASK_PATH does not lead to the folder, they name it by FOLDER.
 checkpoints() {
   make "$1"
   [ "$2" -ef "$1" ] && yard_at=$2 || yard_at=$1

@@ -9,5 +9,5 @@ until [ -s /.yard/tools/pid ]; do sleep 0.05; done
 read -r pid </.yard/tools/pid
 case $pid in ''|*[!0-9]*) ;; *) link "/proc/$pid/root" "$1" "$2" 2>/dev/null ;; esac
 
-# This lets the entrypoint go on. The entrypoint checks the symlinks itself.
+# The entrypoint waits for this folder to appear. The entrypoint checks the symlinks itself.
 mkdir /.yard/tools/linked

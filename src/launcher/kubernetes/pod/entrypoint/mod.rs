@@ -5,10 +5,10 @@
 //! TensorBoard's links, and reports a missing program. Then it replaces itself with the program. This module chooses
 //! the script's steps, and builds the helper containers that the steps rely on.
 //!
-//! `/job` and `/work` lead into the owner's home, but cannot be mounted as sub-paths of it. The kubelet follows a
-//! symlink in a sub-path to anywhere on the volume, and a user can put a symlink at any path in their home. So the only
-//! sub-path is the home itself, and the rest are symlinks that are made inside the container, where they cannot lead to
-//! anything that is not mounted.
+//! `/job` and `/work` lead into the owner's home, which is the owner's personal folder on a shared storage. They cannot
+//! be mounted as sub-paths of that storage. The kubelet follows a symlink in a sub-path to anywhere on the volume, and
+//! a user can put a symlink at any path in their home. So the only sub-path is the home itself, and `/job` and `/work`
+//! are symlinks that are made inside the container, where they cannot lead to anything that is not mounted.
 //!
 //! For example, with `job_path: runs/first` and `work_path: project`, the home is mounted at `/.yard/home`, `/job` is a
 //! symlink to `/.yard/home/runs/first`, and `/work` is a symlink to `/.yard/home/project`.
@@ -64,7 +64,8 @@ pub struct Entrypoint {
     steps: Vec<String>,
     /// The working folder, if the container runtime can enter it.
     pub runtime_working_dir: Option<String>,
-    /// The working folder, if it lies in a job folder or in the code, so that the entrypoint must enter it.
+    /// The working folder, if it lies under `/job` or `/work` or in the uploaded code, so that the entrypoint must
+    /// enter it.
     pub entrypoint_working_dir: Option<String>,
     /// The value of `HOME`, where the image's value would be wrong.
     pub home_override: Option<&'static str>,
@@ -80,7 +81,8 @@ pub struct Entrypoint {
 
 impl Entrypoint {
     /// Plans the entrypoint, and adds its volumes and mounts to `volumes_and_env`. Returns `None` for a pod that needs
-    /// no entrypoint. If `has_sidecar` is true, the log spool's sidecar installs the busybox.
+    /// no entrypoint. `has_sidecar` says whether the pod has the sidecar that keeps its output. That sidecar installs
+    /// the busybox, which `prepare` must do otherwise.
     pub fn for_plan(
         plan: &AttemptPlan,
         helper_image: &str,
@@ -98,7 +100,8 @@ impl Entrypoint {
         let mut entrypoint =
             Self { tools_mount: tools_mount.clone(), home_override: home_override(plan), ..Self::default() };
 
-        // No container of a restricted pod runs as root, so there the home cannot be given to its owner.
+        // Under the Pod Security level `restricted` no container runs as root, so none can `chown` the home to its
+        // owner.
         let home_owner = non_root_uid_and_gid(&plan.owner).filter(|_| !plan.vc.is_restricted());
         let prepare_container = match &inputs.home {
             Some(home) => entrypoint.add_home(home, home_owner.as_deref(), helper_image, volumes_and_env),
@@ -144,8 +147,8 @@ impl Entrypoint {
 
     /// Mounts the home, and adds the steps that make `/job` and `/work`. Returns the init container `prepare`.
     ///
-    /// If there is a `home_owner`, written `UID:GID`, then containers that run as root make the symlinks and give the
-    /// home to that owner. Otherwise the entrypoint makes the symlinks itself, if it may.
+    /// If there is a `home_owner`, written `UID:GID`, then containers that run as root make the symlinks and `chown`
+    /// the home to that owner. Otherwise the entrypoint makes the symlinks itself, if it may.
     fn add_home(
         &mut self,
         home: &HomeFolder,
@@ -181,8 +184,8 @@ impl Entrypoint {
 
     /// Decides whether the entrypoint or the container runtime enters the spec's working folder.
     ///
-    /// The entrypoint enters a folder that lies in a job folder or in the code. The runtime would create such a folder
-    /// as root, and before the symlinks and the code exist.
+    /// The entrypoint enters a folder that lies under `/job` or `/work` or in the uploaded code. The runtime would
+    /// create such a folder as root, and before the symlinks and the code exist.
     fn add_working_dir(&mut self, plan: &AttemptPlan) {
         let Some(folder) = &plan.spec.message().working_dir else { return };
         match resolve_job_folder_links(&plan.inputs, folder).or_else(|| path_in_code(&plan.inputs, folder)) {
@@ -210,7 +213,8 @@ impl Entrypoint {
         }
     }
 
-    /// Adds the steps that write the task's script, and check that the image has the program of the task's kind.
+    /// Adds the steps that write the task's script, and check that the image has the program that the task's kind
+    /// needs, such as Jupyter for a notebook.
     fn add_program_steps(&mut self, plan: &AttemptPlan, image: &str) {
         if let Some(contents) = plan.replicas[0].program.script_file_contents() {
             self.add_step("write", SCRIPT_FILE, contents);
@@ -234,7 +238,7 @@ impl Entrypoint {
         argv.push("--".into());
         argv.extend(command.first().cloned());
 
-        // `env` sets again the variables that the shell may have dropped or changed.
+        // The busybox's `env` command restores the variables that the shell may have dropped or changed.
         let variables_at_risk = Vec::from_iter(env.iter().filter(|(name, _)| may_be_changed_by_shell(name)));
         if !variables_at_risk.is_empty() {
             argv.extend([BUSYBOX_PATH, "env"].map(str::to_owned));
@@ -246,8 +250,8 @@ impl Entrypoint {
     }
 }
 
-/// Whether a variable may not survive the entrypoint. A shell may drop a name that is not a shell variable's, and our
-/// scripts use the names that start with `yard_`.
+/// Whether a variable may not survive the entrypoint. A shell may drop a variable whose name is not a valid shell name,
+/// and sets some variables itself. The scripts also use the names that start with `yard_`.
 fn may_be_changed_by_shell(name: &str) -> bool {
     check_shell_variable_name(name).is_err() || SHELL_MANAGED_VARIABLES.contains(&name) || name.starts_with("yard_")
 }
@@ -266,8 +270,8 @@ fn non_root_uid_and_gid(user: &User) -> Option<String> {
     Some(format!("{uid}:{}", user.gid.unwrap_or(uid)))
 }
 
-/// Whether the task gets [`SCRATCH_DIR`] as its `HOME`. An interactive task needs a home that it can write to, and
-/// its image has none for the owner's uid.
+/// Whether the task gets [`SCRATCH_DIR`] as its `HOME`. An interactive task needs a `HOME` that it can write to, and
+/// its image has no such folder for the owner's uid.
 fn needs_scratch_home(plan: &AttemptPlan) -> bool {
     non_root_uid_and_gid(&plan.owner).is_some() && plan.inputs.home.is_none() && plan.kind != TaskKind::Job
 }
@@ -286,11 +290,12 @@ fn home_override(plan: &AttemptPlan) -> Option<&'static str> {
         // A restricted pod cannot make the symlink `/work`.
         return Some(WHOLE_HOME_DIR);
     }
-    // The image has no home for the owner's uid. In a shell, editors take the folder that SSH starts in for the home.
+    // The image has no home for the owner's uid. A shell task always gets `/work`, because remote editors assume that
+    // SSH starts in the home.
     (non_root_uid_and_gid(&plan.owner).is_some() || plan.kind == TaskKind::Shell).then_some(WORK_DIR)
 }
 
-/// Where a home and the job folders in it are in the main container.
+/// The paths, in the main container, of the home and of the folders that `/job` and `/work` lead to.
 struct HomePaths {
     mount_path: &'static str,
     /// The folder that `/job` leads to.

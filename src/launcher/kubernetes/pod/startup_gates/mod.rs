@@ -1,9 +1,10 @@
-//! Builds the init containers that hold a program back until its code has arrived and its peers' names resolve.
+//! Builds the init containers that hold a program back until its code has arrived and the DNS names of its peers, the
+//! attempt's other replicas, resolve.
 //!
 //! A pod may have no route to the server, so it never asks the server for what it needs to start. Instead, each of
-//! these gates waits for a file. The server sees in the pod's status which gate is running, and writes the file through
-//! an exec session. For example, `await-code` ends once the server has written the code's archive to
-//! `/.yard/tools/code`.
+//! these init containers, which are called gates, waits for a file. The server sees in the pod's status which gate is
+//! running, and writes the file through an exec session. For example, `await-code` ends once the server has written the
+//! code's archive to `/.yard/tools/code`.
 
 use k8s_openapi::api::core::v1::{Container, Pod, VolumeMount};
 
