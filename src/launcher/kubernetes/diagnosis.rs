@@ -19,7 +19,7 @@ use crate::{
 /// A resource, written as `kubectl auth can-i` takes it, and the verbs that the server needs on it.
 type RbacPermission = (&'static str, &'static [&'static str]);
 
-/// What the server needs in every namespace in which tasks run.
+/// The permissions that the server needs in every namespace in which tasks run.
 const TASK_NAMESPACE_PERMISSIONS: [RbacPermission; 10] = [
     ("pods", &["create", "get", "list", "watch", "patch", "delete"]),
     ("pods/log", &["get"]),
@@ -32,7 +32,8 @@ const TASK_NAMESPACE_PERMISSIONS: [RbacPermission; 10] = [
     ("resourcequotas", &["list"]),
     ("namespaces", &["get"]),
 ];
-/// What the server also needs in its own namespace, for personal secrets and the high-water mark.
+/// What the server also needs in its own namespace, for the Secrets that hold users' personal secrets and the
+/// database's high-water mark.
 const OWN_NAMESPACE_PERMISSION: RbacPermission = ("secrets", &["get", "patch"]);
 /// What the server also needs in tasks' namespaces if `kubernetes.network_policies` is on.
 const NETWORK_POLICY_PERMISSION: RbacPermission = ("networkpolicies.networking.k8s.io", &["create", "delete"]);
@@ -62,6 +63,7 @@ impl KubernetesLauncher {
         let namespaces = self.namespaces_with_own(&vc_namespaces);
 
         let mut checks = Vec::new();
+        // The empty namespace stands for the whole cluster.
         for namespace in [""].into_iter().chain(namespaces.iter().copied()) {
             let reviews = self.needed_permissions(namespace).into_iter().flat_map(|(resource, verbs)| {
                 verbs.iter().map(move |verb| self.cluster.missing_permission(namespace, resource, verb))
@@ -132,7 +134,8 @@ impl KubernetesLauncher {
 }
 
 impl ClusterClient {
-    /// Returns the permission in words, such as `list pods`, if the server lacks it.
+    /// Asks whether the server may use `verb` on `resource`. If it may not, returns the permission in words, such as
+    /// `list pods`.
     async fn missing_permission(&self, namespace: &str, resource: &str, verb: &str) -> kube::Result<Option<String>> {
         let (kind_and_group, subresource) = resource.split_once('/').unwrap_or((resource, ""));
         let (kind, group) = kind_and_group.split_once('.').unwrap_or((kind_and_group, ""));

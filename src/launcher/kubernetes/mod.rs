@@ -1,7 +1,7 @@
 //! Runs replicas as plain Kubernetes pods. A finalizer keeps each pod, and so its outcome, until the outcome is stored.
 //!
 //! This file holds the launcher's state and the short implementations of its traits. `replicas` starts, observes and
-//! removes pods, `logs` streams their output, and `session` reaches into them.
+//! removes pods, `logs` streams their output, and `session` runs commands in them and connects to their ports.
 
 mod api;
 mod diagnosis;
@@ -52,6 +52,7 @@ use crate::{
     proto::{Check, TaskSpec},
 };
 
+/// This launcher's name, as `--launcher` takes it.
 pub const LAUNCHER_NAME: &str = "kubernetes";
 
 /// The background task of a watch, which ends when this handle is dropped.
@@ -69,8 +70,10 @@ pub struct KubernetesLauncher {
     /// The pod cache of each watched namespace: the server's own, those of the virtual clusters, and any namespace in
     /// which an attempt was launched before a setting changed.
     pod_watches: Mutex<HashMap<String, (Arc<PodCache>, WatchTask)>>,
-    /// How much of each pod's log spool the server has stored.
+    /// How much the server has stored of each pod's log spool, which is the copy of the output that the pod's sidecar
+    /// keeps.
     stored_positions: StoredSpoolPositions,
+    /// The watch that keeps `capacity` current. It is held only so that it ends with the launcher.
     _node_watch: WatchTask,
 }
 
@@ -85,7 +88,8 @@ async fn infer_client() -> Result<Client> {
 }
 
 impl KubernetesLauncher {
-    /// Connects to the cluster that the kubeconfig or the server's service account names.
+    /// Connects to the cluster that the kubeconfig or the server's service account names. `installation` is the id of
+    /// the server's database, with which the launcher labels its objects.
     pub async fn connect(settings: &KubernetesSettings, installation: Uuid) -> Result<Self> {
         Self::with_client(infer_client().await?, settings, installation).await
     }
@@ -107,6 +111,7 @@ impl KubernetesLauncher {
             stored_positions: StoredSpoolPositions::default(),
             _node_watch: AbortOnDropHandle::new(tokio::spawn(node_watch)),
         };
+        // Asking for a namespace's cache starts its watch.
         launcher.pod_cache(&launcher.namespace);
         Ok(launcher)
     }
@@ -121,6 +126,7 @@ impl KubernetesLauncher {
         others.iter().chain([&""]).map(|namespace| self.namespace_or_default(namespace)).collect()
     }
 
+    /// Collects what building a pod of `plan` needs besides the plan itself.
     fn pod_context<'a>(&'a self, plan: &'a AttemptPlan) -> pod::PodContext<'a> {
         let namespace = self.namespace_or_default(&plan.vc.message().namespace);
         pod::PodContext { settings: &self.settings, namespace, installation: self.cluster.installation() }
@@ -196,8 +202,8 @@ impl ReplicaDefiner for KubernetesLauncher {
         }
     }
 
-    /// Asks the API whether it would admit the plan's pods and their peer Service. Only the first pod of each role is
-    /// sent, and it stands for the role's other pods.
+    /// Asks the API whether it would admit the plan's pods and the headless Service through which they find each other.
+    /// Only the first pod of each role is sent, and it stands for the role's other pods.
     async fn dry_run(&self, plan: &AttemptPlan) -> Result<(), LaunchError> {
         let context = self.pod_context(plan);
         let mut pods = Vec::new();

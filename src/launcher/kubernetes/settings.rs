@@ -22,13 +22,13 @@ pub struct KubernetesSettings {
     pub namespace: Option<String>,
     /// The image of the helper containers, which must hold a static busybox.
     pub helper_image: String,
-    /// The image of the job that probes a bucket.
+    /// The image of the job that tests access to a bucket.
     pub rclone_image: String,
     /// The image of a notebook whose spec names none.
     pub notebook_image: String,
     /// The image of a TensorBoard whose spec names none.
     pub tensorboard_image: String,
-    /// How the gateway connects to a pod's port.
+    /// How the server connects to a pod's port when it proxies a user's connection.
     pub reach: PodConnectionMode,
     /// The name of the extended resource under which nodes offer GPUs.
     pub gpu_resource: String,
@@ -52,7 +52,7 @@ pub struct KubernetesSettings {
     /// Whether a NetworkPolicy lets only the server reach tasks' pods. If so, the launcher creates further policies for
     /// everyone else who may connect.
     pub network_policies: bool,
-    /// Whether pods that are not this installation's count against a node's resources. Copied from
+    /// Whether pods that this Marshalyard installation did not create count against a node's resources. Copied from
     /// `scheduler.node_fit`.
     #[serde(skip)]
     pub counts_other_pods: bool,
@@ -61,7 +61,7 @@ pub struct KubernetesSettings {
     pub log_limit: u64,
 }
 
-/// How the gateway connects to a pod's port.
+/// How the server connects to a pod's port.
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum PodConnectionMode {
@@ -97,6 +97,7 @@ impl Default for KubernetesSettings {
 }
 
 impl KubernetesSettings {
+    /// Checks the names, the images and the watch timeout. An error names the field that is wrong.
     pub fn validate(&self) -> Result<()> {
         self.namespace.as_deref().map_or(Ok(()), check_dns_label).at_field("namespace")?;
         require(self.watch_timeout.as_secs() <= 290, || "must be at most 290s".into()).at_field("watch_timeout")?;

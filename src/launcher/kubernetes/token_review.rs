@@ -14,6 +14,7 @@ const TOKEN_REVIEW_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct TokenReviewer(Api<TokenReview>);
 
 impl TokenReviewer {
+    /// Connects to the cluster that the kubeconfig or the server's service account names.
     pub async fn connect() -> Result<Self> {
         Ok(Self(Api::all(super::infer_client().await?)))
     }

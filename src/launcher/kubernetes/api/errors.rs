@@ -49,7 +49,8 @@ pub fn describe_kube_error(error: &KubeError) -> String {
     }
 }
 
-/// Returns why a pod will not be created however often the server asks, or `None` if a later try may succeed.
+/// Returns why a pod or another object will not be created however often the server asks, or `None` if a later try may
+/// succeed.
 pub fn permanent_refusal(error: &KubeError) -> Option<Cause> {
     let internal_fault = |detail: &str| {
         Cause::new(

@@ -1,6 +1,6 @@
-//! Keeps the database's high-water mark in a Secret in the server's namespace, where it outlives a restore. The mark
-//! records how far the database has advanced, so a database that is behind the saved mark has been restored from a
-//! backup.
+//! Keeps the database's high-water mark in a Secret in the server's namespace, where a restore of the database does not
+//! roll it back. The mark records how far the database has advanced, so a database that is behind the saved mark has
+//! been restored from a backup.
 
 use k8s_openapi::ByteString;
 use kube::api::{Patch, PatchParams};
@@ -33,6 +33,7 @@ impl ClusterClient {
         Ok(json.and_then(|json| serde_json::from_slice(&json.0).ok()).unwrap_or_default())
     }
 
+    /// Writes the mark, and creates its Secret if that is missing.
     pub async fn save_high_water_mark(&self, namespace: &str, mark: HighWaterMark) -> Result<(), LaunchError> {
         let name = self.high_water_mark_secret_name();
         let json = ByteString(serde_json::json!(mark).to_string().into_bytes());

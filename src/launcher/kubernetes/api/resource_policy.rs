@@ -49,13 +49,14 @@ struct ContainerBounds {
     needs_limit: bool,
 }
 
-/// Reads the entry `name`, in millicores for CPU and in whole units for anything else.
+/// Reads the quantity of the resource `name`, in millicores for CPU and in whole units for anything else.
 fn get_amount(quantities: &Option<QuantityMap>, name: &str) -> Option<u64> {
     let quantity = Quantity::parse(&quantities.as_ref()?.get(name)?.0)?;
     Some(if name.ends_with("cpu") { quantity.millis() } else { quantity.units() })
 }
 
-/// Sets the entry `name`, in the units of `get_amount`. An entry that has this value already keeps its spelling.
+/// Sets the quantity of the resource `name`, in the units of `get_amount`. An entry that has this value already keeps
+/// its spelling.
 fn set_amount(quantities: &mut Option<QuantityMap>, name: &str, value: u64) {
     if get_amount(quantities, name) != Some(value) {
         let text = if name == "cpu" { format!("{value}m") } else { value.to_string() };
@@ -121,7 +122,8 @@ impl ResourcePolicy {
     /// Returns a message that names a quota with too little left for all of `pods` together, or `None` if they fit.
     /// Each pod comes with its number of copies.
     ///
-    /// The API cannot answer this, because it judges one pod at a time. Quotas with scopes are left to the API.
+    /// A dry run cannot show such a shortage, because the API judges one pod at a time. Quotas with scopes are left to
+    /// the API.
     pub fn quota_shortage(&self, pods: &[(Pod, u64)]) -> Option<String> {
         let (quota, key) = self.exceeded_quota(pods, |status, key| get_amount(&status.used, key).unwrap_or(0))?;
         Some(format!("{quota} has too little of {key} left for all of the replicas"))
@@ -182,7 +184,8 @@ impl ContainerBounds {
     }
 }
 
-/// Tells the task's owner what CPU and memory `program` has after `ResourcePolicy::adjusted_pod`.
+/// Returns a message for the task's owner that says what CPU and memory the container `program` has after
+/// `ResourcePolicy::adjusted_pod`.
 fn describe_resources(program: &Container) -> String {
     let resources = program.resources.clone().unwrap_or_default();
     let describe = |quantities: &Option<QuantityMap>| {
@@ -197,7 +200,7 @@ fn describe_resources(program: &Container) -> String {
     )
 }
 
-/// What `pod` counts towards the entry `key` of a ResourceQuota.
+/// How much `pod` counts towards the entry `key` of a ResourceQuota.
 fn quota_usage(pod: &Pod, key: &str) -> u64 {
     let Some(spec) = &pod.spec else { return 0 };
     if matches!(key, "pods" | "count/pods") {
@@ -210,8 +213,9 @@ fn quota_usage(pod: &Pod, key: &str) -> u64 {
             None => get_amount(&resources.requests, key.strip_prefix("requests.").unwrap_or(key)),
         }
     };
-    let running: u64 = spec.containers.iter().filter_map(container_usage).sum();
-    spec.init_containers.iter().flatten().filter_map(container_usage).fold(running, u64::max)
+    // Ordinary containers run together, while init containers run one at a time.
+    let ordinary_total: u64 = spec.containers.iter().filter_map(container_usage).sum();
+    spec.init_containers.iter().flatten().filter_map(container_usage).fold(ordinary_total, u64::max)
 }
 
 #[cfg(test)]

@@ -1,9 +1,9 @@
-//! Keeps a pod from being scheduled until the server that created it has confirmed that it still leads.
+//! Keeps a pod from being scheduled until the server that created it has confirmed that it is still the leader.
 //!
 //! A leader can freeze in the middle of creating a pod, and its request can arrive after another server has taken over
 //! and ended the attempt. So each pod is created with a scheduling gate. The server then checks its leadership in the
-//! store, and removes the gate only from the very pod, by uid, that existed before the check. A create that arrives
-//! late, or that comes from a former leader, therefore starts nothing.
+//! store, and removes the gate only from the pod that existed before the check, which it identifies by uid. A create
+//! request that arrives late, or that comes from a former leader, therefore starts nothing.
 
 use k8s_openapi::api::core::v1::{Pod, PodSchedulingGate};
 use kube::{

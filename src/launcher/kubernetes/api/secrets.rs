@@ -1,8 +1,9 @@
 //! Keeps users' personal secrets in Kubernetes Secrets, and hands their values to pods.
 //!
-//! Each personal secret is one Secret in the server's namespace. A pod may run in another namespace, from which it
-//! cannot read those Secrets. So the pod gets a Secret of its own, with copies of the values that it needs and, for a
-//! notebook, Jupyter's token. The pod owns that Secret, so the Secret cannot be left behind.
+//! A personal secret is a value, such as an API key, that a user has stored for their own tasks. Each is one Secret in
+//! the server's namespace. A pod may run in another namespace, from which it cannot read those Secrets. So the pod gets
+//! a Secret of its own, with copies of the values that it needs and, for a notebook, Jupyter's token. The pod owns that
+//! Secret, so the Secret cannot be left behind.
 
 use std::collections::BTreeMap;
 
@@ -45,7 +46,7 @@ impl ClusterClient {
         Api::namespaced(self.client.clone(), namespace)
     }
 
-    /// Builds a Secret that is labelled as this installation's.
+    /// Builds a Secret with the label that marks the objects of this Marshalyard installation.
     pub(crate) fn build_secret(&self, name: String, values: SecretData) -> Secret {
         let labels = Some([(INSTALLATION_LABEL.to_owned(), self.installation().to_owned())].into());
         Secret {

@@ -7,7 +7,7 @@
 //! anchor is the first 7, and three lines have been read since it began. The decoder skips a resumed response up to the
 //! anchor, and then skips those three lines.
 //!
-//! At the end of a rotated file, the kubelet goes on with the newest file. If the reader is far behind, the files
+//! At the end of a rotated file, the kubelet goes on with the newest file. If the reader is far behind, the files in
 //! between are skipped silently. The only sign of skipped files is that a line arrives long after it was written, and
 //! the next line's timestamp is much later.
 
@@ -18,7 +18,7 @@ use crate::launcher::ReplicaOutput;
 
 /// An upper bound on how far the timestamps of lines are out of order.
 const MAX_TIMESTAMP_DISORDER: SignedDuration = SignedDuration::from_secs(2);
-/// The shortest time between two rotations that a kubelet can be configured with.
+/// The shortest time between two log rotations that a kubelet's configuration allows.
 const MIN_ROTATION_INTERVAL_NANOS: i64 = 3_000_000_000;
 /// A line has no timestamp unless a space occurs within this many bytes of its start.
 const MAX_TIMESTAMP_BYTES: usize = 40;
@@ -37,6 +37,7 @@ pub struct KubeletLogPosition {
     last_received_nanos: i64,
 }
 
+/// Decodes the result of `encode`. Empty input gives the start of the log.
 impl From<&[u8]> for KubeletLogPosition {
     fn from(mut bytes: &[u8]) -> Self {
         let mut next_field = || bytes.try_get_i64_le().unwrap_or(0);
@@ -73,7 +74,8 @@ enum DecoderMode {
     SeekingAnchor,
     /// Skips this many lines and then this many bytes, which an earlier response has delivered.
     SkippingRepeated { lines: i64, bytes: i64 },
-    /// Skips the rest of a line whose beginning was rotated away, because any part of it may have been delivered.
+    /// Skips the rest of a line whose beginning was rotated away, because an earlier response may have delivered any
+    /// part of that line.
     DroppingPartialLine,
     /// Passes text on as new output.
     Live,
@@ -90,10 +92,11 @@ pub struct KubeletLogDecoder {
     has_kubelet_error: bool,
     /// When the response began, in Unix nanoseconds. A rotation before that time cannot make the response skip a file.
     opened_at_nanos: i64,
-    /// Whether the anchor arrived so late that whole files may have come and gone since it was written.
+    /// Whether the anchor arrived so long after it was written that whole log files may have been rotated away
+    /// meanwhile.
     pub is_behind: bool,
-    /// The anchor's time before a suspicious jump in time. `decode` stops at the jump until its caller has taken this
-    /// value.
+    /// The previous anchor's time, after a jump in the timestamps that may mean that a log file was skipped. `decode`
+    /// stops at the jump until its caller has taken this value.
     pub time_before_jump: Option<Timestamp>,
 }
 
@@ -129,7 +132,8 @@ impl KubeletLogDecoder {
         self.has_kubelet_error && self.partial_timestamp == b"rpc"
     }
 
-    /// Consumes all of `bytes`, or those up to a jump in time, and returns the new output in them.
+    /// Consumes `bytes` up to their end or up to a jump in the timestamps, and returns the output that no earlier
+    /// response has delivered.
     pub fn decode(&mut self, bytes: &mut &[u8], now: Timestamp) -> ReplicaOutput {
         let mut output = ReplicaOutput::default();
         let now = now.as_nanosecond() as i64;
@@ -160,7 +164,8 @@ impl KubeletLogDecoder {
         let time =
             str::from_utf8(&self.partial_timestamp).ok().and_then(|timestamp| timestamp.parse::<Timestamp>().ok());
         let Some((time, text)) = time.zip(rest.strip_prefix(b" ")) else {
-            // A response can begin inside a long line, before the anchor. After that, only an error has no timestamp.
+            // A response can begin inside a long line, before the anchor. From the anchor on, only a kubelet error has
+            // no timestamp.
             self.has_kubelet_error = self.mode != DecoderMode::SeekingAnchor;
             if !self.has_kubelet_error {
                 self.partial_timestamp.clear();
@@ -180,7 +185,7 @@ impl KubeletLogDecoder {
         text
     }
 
-    /// Makes the line that begins here the anchor, and notes any sign that output before it was lost.
+    /// Makes the line that begins here the anchor, and notes any sign that output before the line was lost.
     fn move_anchor(&mut self, time: i64, now: i64, output: &mut ReplicaOutput) {
         if self.is_behind && time - self.position.anchor_nanos >= MIN_ROTATION_INTERVAL_NANOS {
             self.time_before_jump = Timestamp::from_nanosecond(self.position.anchor_nanos.into()).ok();
@@ -202,7 +207,7 @@ impl KubeletLogDecoder {
             KubeletLogPosition { anchor_nanos: time, lines_since_anchor: 0, bytes_into_line: 0, ..self.position };
     }
 
-    /// Sets how much repeated text is left to skip, and goes live if that is none.
+    /// Sets how much repeated text is left to skip, and switches to `DecoderMode::Live` if none is left.
     fn skip_repeated(&mut self, lines: i64, bytes: i64) {
         self.mode =
             if (lines, bytes) == (0, 0) { DecoderMode::Live } else { DecoderMode::SkippingRepeated { lines, bytes } };

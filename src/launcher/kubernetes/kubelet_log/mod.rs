@@ -1,7 +1,8 @@
 //! Reads the log that the kubelet keeps of a pod, across broken connections and log rotation.
 //!
-//! A task's pod has a log spool, from which its output is read instead. The kubelet's log serves the pods that have no
-//! spool: file-access pods, and pods that an earlier release defined and that still run.
+//! Most pods keep their own copy of their output in a sidecar, and the module `log_spool` reads that copy instead. This
+//! module serves the pods that have no such sidecar: the short-lived pods through which the server reads a task's
+//! files, and pods that an earlier release defined and that still run.
 
 mod decoder;
 
@@ -26,8 +27,8 @@ use crate::{
 };
 
 const READ_BUFFER_BYTES: usize = 64 << 10;
-/// When its container ends, a response that has carried fewer bytes than this is dropped and requested again. Such a
-/// response cannot be in the middle of a file that has been rotated away.
+/// When the container ends, a response that has carried fewer bytes than this is dropped, and the log is requested
+/// again. No output is lost, because so short a response cannot be in the middle of a file that has been rotated away.
 const MAX_BYTES_FOR_EARLY_REOPEN: usize = 1 << 20;
 /// The length of the longest timestamp, which has nanoseconds and a time zone's offset.
 const LONGEST_TIMESTAMP_BYTES: i64 = 35;
@@ -35,7 +36,7 @@ const LONGEST_TIMESTAMP_BYTES: i64 = 35;
 const MAX_TRIES_AFTER_END: u32 = 5;
 const LOST_END_GAP_MESSAGE: &str = "the end of this log may be missing: the node no longer had it";
 
-/// How far a pod has come, as far as it matters for reading its log.
+/// The stages of a pod's life that matter for reading its log.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum PodStage {
     /// The container has not ended.
@@ -120,7 +121,7 @@ pub fn stream_log(
         // Whether the last response that followed the running container ended cleanly, with nothing missing at its end.
         let mut has_followed_to_end = false;
         let mut failures = 0;
-        let mut tries_after_end = 0;
+        let mut tries_after_container_end = 0;
 
         // Each pass makes one request, and reads its response.
         let is_log_complete = loop {
@@ -190,10 +191,11 @@ pub fn stream_log(
                 Err(error) => {
                     tracing::debug!(pod = name, error = describe_kube_error(&error), "cannot read a log");
                     was_refused = matches!(&error, kube::Error::Api(status) if matches!(status.code, 400 | 404));
-                    // An outage of the API says nothing about the log, and the finalizer keeps the pod meanwhile.
-                    let is_real_answer =
+                    // An outage of the API says nothing about the log, and the server's finalizer keeps the pod
+                    // meanwhile.
+                    let is_answer_from_api =
                         matches!(&error, kube::Error::Api(status) if status.code <= 500 && status.code != 429);
-                    is_api_reachable = is_real_answer || cluster.get_pod(&replica).await.is_ok();
+                    is_api_reachable = is_answer_from_api || cluster.get_pod(&replica).await.is_ok();
                 }
             }
 
@@ -214,8 +216,8 @@ pub fn stream_log(
             if follow {
                 let has_ended_cleanly =
                     has_ended_caught_up && !decoder.is_behind && (!decoder.has_failed() || decoder.has_runtime_error());
-                // A slow watch causes another request after the container is gone. That request finds nothing new,
-                // and casts no doubt on the response before it.
+                // If the watch is slow to report the container's end, one more request is made. That request finds
+                // nothing new, so the previous response still counts as complete.
                 has_followed_to_end = has_ended_cleanly || (has_followed_to_end && had_nothing_new);
                 // A response usually ends because its container has ended, which the watch reports a moment later.
                 let pause = if has_reached_eof { pause.max(Duration::from_secs(1)) } else { pause };
@@ -223,12 +225,12 @@ pub fn stream_log(
                 continue;
             }
 
-            tries_after_end += u32::from(is_api_reachable);
+            tries_after_container_end += u32::from(is_api_reachable);
             if has_ended_caught_up && !decoder.has_failed() {
                 break true;
             }
             let is_retry_useless = has_reached_eof && (stage == PodStage::Deleted || !decoder.has_failed());
-            if is_retry_useless || tries_after_end >= MAX_TRIES_AFTER_END {
+            if is_retry_useless || tries_after_container_end >= MAX_TRIES_AFTER_END {
                 break has_followed_to_end;
             }
             sleep(pause).await;

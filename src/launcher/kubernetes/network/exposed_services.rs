@@ -28,6 +28,7 @@ fn is_on_host_network(pod: &Pod) -> bool {
     pod.spec.as_ref().and_then(|spec| spec.host_network).unwrap_or(false)
 }
 
+/// Builds the Service of an exposed port. The Service selects only `pod`, and is owned by it.
 fn build_exposed_service(name: &str, pod: &Pod, exposed_port: &ExposedPort) -> Service {
     let mut labels = pod.labels().clone();
     labels.retain(|key, _| key.starts_with("marshalyard.io/"));
@@ -42,7 +43,8 @@ fn build_exposed_service(name: &str, pod: &Pod, exposed_port: &ExposedPort) -> S
         type_: Some(exposed_port.service_type.clone()),
         selector: Some(labels),
         ports: Some(vec![ServicePort { port: exposed_port.port.into(), ..ServicePort::default() }]),
-        // A pod does not count as ready once one of its helper containers has finished.
+        // A pod stops counting as ready once one of its helper containers has finished, but its port must stay
+        // reachable.
         publish_not_ready_addresses: Some(true),
         ..ServiceSpec::default()
     };
@@ -80,7 +82,8 @@ impl ClusterClient {
         self.create_network_policy(&service).await
     }
 
-    /// Reads a Service in the replica's namespace. Returns `None` also if the Service is not this installation's.
+    /// Reads a Service in the replica's namespace. Returns `None` also if the Service lacks the label of this
+    /// Marshalyard installation.
     pub async fn get_service(&self, replica: &ReplicaHandle, name: &str) -> Result<Option<Service>, LaunchError> {
         let belongs_to_installation =
             |service: &Service| service.labels().get(INSTALLATION_LABEL).is_some_and(|id| id == self.installation());

@@ -1,7 +1,8 @@
 //! Creates and deletes the NetworkPolicy that goes with each of a task's Services.
 //!
-//! With `kubernetes.network_policies`, the installation's own NetworkPolicy lets only the server reach tasks' pods.
-//! So each Service gets a NetworkPolicy of the same name, which lets in the clients that the Service is for.
+//! With `kubernetes.network_policies`, a NetworkPolicy that is installed with Marshalyard lets only the server reach
+//! tasks' pods. So each Service gets a NetworkPolicy of the same name, which lets in the clients that the Service is
+//! for.
 
 use k8s_openapi::{
     api::{
@@ -64,8 +65,9 @@ impl ClusterClient {
     }
 }
 
-/// Builds the NetworkPolicy of a Service. A Service with ports exposes them, so anybody may reach those ports. A
-/// Service with no ports is an attempt's peer Service, so its pods may reach each other on every port.
+/// Builds the NetworkPolicy of a Service. A Service with ports exists to expose them, so anybody may reach those ports.
+/// A Service with no ports is the headless Service through which an attempt's pods find each other, so those pods may
+/// reach each other on every port.
 fn build_network_policy(service: &Service, service_spec: &ServiceSpec) -> NetworkPolicy {
     let service_pods = LabelSelector { match_labels: service_spec.selector.clone(), match_expressions: None };
     let ports = Vec::from_iter(service_spec.ports.iter().flatten().map(|service_port| NetworkPolicyPort {

@@ -1,6 +1,7 @@
-//! Lets the pods of an attempt find each other, through a headless Service that gives each pod a DNS name.
+//! Lets the pods of an attempt find each other, through a headless Service that gives each pod a DNS name. This is
+//! called the peer Service.
 //!
-//! For example, the replica `worker-1` is `worker-1.yard-TASK-ATTEMPT`, whether or not its pod is ready.
+//! For example, the replica `worker-1` has the name `worker-1.yard-TASK-ATTEMPT`, whether or not its pod is ready.
 
 use std::collections::BTreeMap;
 
@@ -72,7 +73,8 @@ impl ClusterClient {
             return Err(error.into());
         }
 
-        // The API server runs admission before it checks for a duplicate, so a repeated create can fail with any error.
+        // The API server runs admission before it checks for a duplicate, so creating a Service that exists can fail
+        // with any error.
         match self.get_service(replica, &peer_service_name(replica.attempt)).await? {
             Some(existing) => self.create_network_policy(&existing).await,
             None => Err(peer_service_error(error)),

@@ -1,4 +1,4 @@
-//! Works out from a pod's status why its replica ended, and words that for the task's owner.
+//! Works out from a pod's status why its replica ended, and describes the cause for the task's owner.
 
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, Pod};
 
@@ -16,8 +16,9 @@ use crate::{
     proto::Reason,
 };
 
-/// The replica's end cause if the log spool's sidecar has failed, unless the program has succeeded anyway. A program
-/// whose output has no reader fails too, through no fault of its own.
+/// Returns the replica's end cause if the sidecar that keeps the program's output has failed, unless the program has
+/// succeeded anyway. Without that sidecar the program's output has no reader, so the program fails too, through no
+/// fault of its own.
 pub(super) fn sidecar_failure_cause(pod: &Pod) -> Option<Cause> {
     let exit = sidecar_termination(pod).filter(|exit| exit.exit_code != 0 && !is_lost_by_node(exit))?;
     let has_succeeded = main_termination(pod).is_some_and(|exit| exit.exit_code == 0);
@@ -61,7 +62,7 @@ pub(super) fn exit_code_and_cause(exit: &ContainerStateTerminated) -> (Option<i3
     let code = exit.exit_code;
     let message = str_or_empty(&exit.message);
 
-    // The entrypoint reports its own failures in the termination message.
+    // The entrypoint script, which runs before the program, reports its own failures in the termination message.
     if code != 0 {
         if let Some(why) = message.strip_prefix(FOLDER_ERROR_PREFIX) {
             return (None, Cause::new(Reason::VolumeProblem, format!("cannot set up its folders: {why}")));
@@ -93,7 +94,7 @@ pub(super) fn exit_code_and_cause(exit: &ContainerStateTerminated) -> (Option<i3
     }
 }
 
-/// Why a pod was interrupted, judged from the most specific evidence in its status.
+/// Why a pod was stopped before its program ended, judged from the most specific evidence in its status.
 pub(super) fn interruption_cause(pod: &Pod) -> Cause {
     let disruption = find_condition(pod, "DisruptionTarget", "True")
         .map(|condition| (str_or_empty(&condition.reason), str_or_empty(&condition.message)));

@@ -1,4 +1,4 @@
-//! Summarizes the Kubernetes events about a pod, which show problems that the pod's status does not.
+//! Summarizes the Kubernetes events about a pod, which show problems that are missing from the pod's status.
 
 use k8s_openapi::api::core::v1::Event;
 

@@ -1,9 +1,9 @@
 //! Turns a pod's status and events into an observation of its replica.
 //!
-//! The outcome is that of the main container, which runs the task's program. A sidecar that the cluster has injected
-//! never counts. An exit code alone does not settle the outcome: a program that is evicted may catch SIGTERM and exit
-//! with 0 although its work is not done. So `was_interrupted` first decides whether the pod was told to stop before the
-//! program ended, and `end_cause` then finds the reason.
+//! The replica's outcome comes from the main container, which runs the task's program. A sidecar that the cluster has
+//! injected never counts. An exit code alone does not settle the outcome: a program that is evicted may catch SIGTERM
+//! and exit with 0 although its work is not done. So `was_interrupted` first decides whether the pod was told to stop
+//! before the program ended, and `end_cause` then finds the reason.
 
 mod end_cause;
 mod events;
@@ -80,8 +80,8 @@ pub fn observe_pod(pod: &Pod, events: &PodEventSummary, is_interrupted: bool) ->
 /// Why Kubernetes' scheduler has not given `pod` a node, if it has said why.
 fn scheduling_obstacle(pod: &Pod) -> Option<Cause> {
     let condition = find_condition(pod, "PodScheduled", "False")?;
-    // The server's own gate is no obstacle. The condition remains after that gate is removed, until the scheduler has
-    // looked at the pod.
+    // The scheduling gate that the server itself puts on each new pod is no obstacle. The condition remains after that
+    // gate is removed, until the scheduler has looked at the pod.
     if str_or_empty(&condition.reason) == "SchedulingGated" && !scheduling_gate::has_foreign_gate(pod) {
         return None;
     }
@@ -98,7 +98,7 @@ fn scheduling_obstacle(pod: &Pod) -> Option<Cause> {
 /// Records in `observation` why a pod that has a node has not started: as a start obstacle if the problem may pass, and
 /// as the end cause if it will not.
 fn add_waiting_cause(pod: &Pod, events: &PodEventSummary, observation: &mut ReplicaObservation) {
-    // The program's container cannot start while the sidecar, which comes before it, has a problem.
+    // The program's container cannot start while the log sidecar, which is started first, has a problem.
     let has_problem = |state: &&ContainerState| state.waiting.as_ref().is_some_and(|waiting| waiting.message.is_some());
     let sidecar = container_state(pod, spool_sidecar::SIDECAR_CONTAINER).filter(has_problem);
     let waiting = blocking_init_container_state(pod)
@@ -123,7 +123,8 @@ fn add_waiting_cause(pod: &Pod, events: &PodEventSummary, observation: &mut Repl
                 format!("cannot get its image. {advice}: {message}"),
             ));
         }
-        // The kubelet tries again, and by then the sidecar has provided the busybox.
+        // The kubelet tries again, and by then the log sidecar has installed the busybox that the container's command
+        // needs.
         "CreateContainerError" if message.contains(BUSYBOX_PATH) => {}
         // CRI-O reports here what containerd reports as a StartError.
         "CreateContainerError"

@@ -20,7 +20,7 @@ pub(super) fn main_container_state(pod: &Pod) -> Option<&ContainerState> {
     container_state(pod, MAIN_CONTAINER)
 }
 
-/// How the log spool's sidecar ended, if it has.
+/// How the sidecar that keeps the pod's output ended, or `None` if it has not ended.
 pub(super) fn sidecar_termination(pod: &Pod) -> Option<&ContainerStateTerminated> {
     container_state(pod, spool_sidecar::SIDECAR_CONTAINER)?.terminated.as_ref()
 }
@@ -48,8 +48,9 @@ pub(super) fn was_started_before_sidecar(exit: &ContainerStateTerminated) -> boo
     str_or_empty(&exit.reason) == "StartError" && str_or_empty(&exit.message).contains(&format!("stat {BUSYBOX_PATH}"))
 }
 
-/// How the program's container ended. A start that came too early counts only once the sidecar no longer waits, so that
-/// the task shows the sidecar's problem until then.
+/// How the program's container ended, or `None` if it has not ended. A container that failed because it was started
+/// before the sidecar counts as ended only once the sidecar no longer waits. Until then, the task shows the sidecar's
+/// problem.
 pub(super) fn main_termination(pod: &Pod) -> Option<&ContainerStateTerminated> {
     let is_sidecar_waiting =
         container_state(pod, spool_sidecar::SIDECAR_CONTAINER).is_some_and(|state| state.waiting.is_some());
@@ -101,8 +102,8 @@ pub fn has_ended_or_is_deleted(pod: &Pod) -> bool {
 pub fn was_interrupted(pod: &Pod) -> Option<bool> {
     let Some(exit) = main_termination(pod) else { return Some(has_ended_or_is_deleted(pod)) };
 
-    // The supervisor's termination message is the best evidence: it stays in the pod's status, and needs no comparison
-    // of times.
+    // The termination message of the supervisor, the script that runs the program in its container, is the best
+    // evidence: the message stays in the pod's status, and needs no comparison of times.
     match str_or_empty(&exit.message) {
         spool_sidecar::FINISHED_MESSAGE if exit.exit_code == 0 => return Some(false),
         spool_sidecar::STOPPED_MESSAGE => return Some(true),

@@ -1,4 +1,5 @@
-//! Writes the file that a pod's startup gate is waiting for, through an exec session in the gate's container.
+//! Writes the file that a pod's startup gate is waiting for, through an exec session in the gate. A startup gate is an
+//! init container that holds the program back, for example until its code has arrived.
 
 use futures::TryStreamExt;
 

@@ -32,13 +32,14 @@ use crate::{
 const DIRECT_CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 impl KubernetesLauncher {
-    /// Returns the replica's pod, or fails if there is none. Success also shows that the pod is this installation's.
+    /// Returns the replica's pod, or fails if there is none. A pod that another Marshalyard installation created counts
+    /// as none.
     async fn require_pod(&self, replica: &ReplicaHandle) -> Result<Arc<Pod>, LaunchError> {
         let cached = self.pod_cache(&replica.namespace).get(replica, false).await?;
         Ok(cached.ok_or_else(|| LaunchError::permanent("its pod is gone"))?.pod)
     }
 
-    /// Whether to connect to pods' IP addresses, and not through the API server.
+    /// Whether to connect to pods' IP addresses, instead of going through the API server's port forwarding.
     fn should_connect_directly(&self) -> bool {
         match self.settings.reach {
             PodConnectionMode::Auto => std::env::var_os("KUBERNETES_SERVICE_HOST").is_some(),

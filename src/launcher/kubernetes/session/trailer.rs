@@ -10,7 +10,7 @@ use std::mem::take;
 use bytes::Bytes;
 use memchr::memmem;
 
-/// The first byte of a marker. This byte never occurs in UTF-8, so the scanner never holds text back as the possible
+/// The first byte of a marker. This byte never occurs in UTF-8, so the scanner never mistakes ordinary text for the
 /// start of a marker.
 const MARKER_FIRST_BYTE: u8 = 0o365;
 const EXIT_CODE_DIGITS: usize = 3;
@@ -25,6 +25,7 @@ pub struct TrailerScanner {
 }
 
 impl TrailerScanner {
+    /// Creates a scanner for the trailer with this random word, which `exec_wrapper.sh` was given too.
     pub fn new(word: &str) -> Self {
         Self { marker: [&[MARKER_FIRST_BYTE], word.as_bytes()].concat(), withheld: Vec::new(), exit_code: None }
     }

@@ -1,7 +1,7 @@
 //! Speaks the API server's WebSocket protocols for running a command in a pod and for forwarding a pod's port.
 //!
-//! In both protocols, each message starts with the number of a channel. kube has its own clients for them, but those
-//! serve both directions from one loop, so that a blocked write stops the reading too.
+//! In both protocols, each message starts with the number of a channel. kube has its own clients for these protocols,
+//! but each client serves both directions from one loop, so that a blocked write stops the reading too.
 
 use std::time::Duration;
 
@@ -32,10 +32,11 @@ const RESIZE_CHANNEL: u8 = 4;
 const CLOSE_CHANNEL: u8 = 255;
 const PORT_DATA_CHANNEL: u8 = 0;
 
-/// How often an idle session sends a ping, which keeps proxies on the way from dropping it.
+/// How often an idle session sends a ping, so that a proxy on the way does not drop the connection.
 const PING_INTERVAL: Duration = Duration::from_secs(30);
 
-/// How long output that may be the beginning of a trailer is withheld, waiting for the rest.
+/// How long output that may be the beginning of a trailer is withheld, waiting for the rest. A trailer is the marker
+/// with which `exec_wrapper.sh` ends a command's output.
 const PARTIAL_TRAILER_TIMEOUT: Duration = Duration::from_millis(200);
 
 const EXEC_WRAPPER_SCRIPT: &str = include_str!("exec_wrapper.sh");
@@ -139,7 +140,8 @@ impl ClusterClient {
             // Each of a port's two channels begins with a message that only repeats the port's number.
             let mut messages_to_skip = if is_port { 2 } else { 0 };
             loop {
-                // A forwarded port cannot be told that its input has ended, so silence after that ends the session.
+                // A forwarded port cannot be told that its input has ended, so after the end of the input, a period of
+                // silence ends the session.
                 let silence_after_input = async {
                     input_ended.cancelled().await;
                     sleep(HALF_CLOSE_TIMEOUT).await;
@@ -212,7 +214,8 @@ fn read_until_trailers(
     stripped.filter(move |item| std::future::ready(!is_empty(item))).boxed()
 }
 
-/// The error for a session whose connection broke. It is permanent, because the command may already have done its work.
+/// The error for a session whose connection broke. It is permanent, so that nothing retries a command that may already
+/// have done its work.
 fn broken_connection_error(is_port: bool, cause: &dyn std::fmt::Display) -> LaunchError {
     tracing::debug!(%cause, "a session's connection broke");
     LaunchError::permanent(if is_port {
@@ -222,7 +225,7 @@ fn broken_connection_error(is_port: bool, cause: &dyn std::fmt::Display) -> Laun
     })
 }
 
-/// Decodes one message from the API server, which must not be empty.
+/// Decodes one message from the API server. `message` must not be empty.
 fn decode_frame(mut message: Bytes, is_port: bool) -> Result<SessionOutput, LaunchError> {
     match (message.split_to(1)[0], is_port) {
         (PORT_DATA_CHANNEL, true) | (STDOUT_CHANNEL, false) => Ok(SessionOutput::Data(message)),

@@ -1,4 +1,5 @@
-//! Keeps the cluster's capacity current, by watching the nodes and the pods that are not this installation's.
+//! Keeps the cluster's capacity current, by watching the nodes and the pods that this Marshalyard installation did not
+//! create.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -64,7 +65,7 @@ impl<T: PartialEq + Clone> WatchCache<T> {
     }
 }
 
-/// An event from either of the two watches.
+/// An event from the watch of nodes, or from the watch of other pods.
 enum CapacityEvent {
     Node(Box<Event<Node>>),
     Pod(Box<Event<Pod>>),
