@@ -24,14 +24,14 @@ const SYSTEM_PATHS: &[&str] =
 const ALLOWED_DEVICE_PREFIXES: &[&str] =
     &["null", "zero", "full", "random", "urandom", "ptmx", "pts", "nvidia", "dri", "kfd", "dxg", "infiniband"];
 
-/// What one replica may reach when it is confined.
+/// The paths that one replica's processes may use when they are confined.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Confinement {
-    /// Whether the replica's own program is confined. If the program is not confined, a command that a user other than
-    /// a cluster admin runs beside it is still confined. Such a command may read the task's own folder and mounts, but
-    /// not write to them.
+    /// Whether the replica's own program is confined. Even if it is not, a command that runs beside the program is
+    /// confined unless a cluster admin runs it. Such a command may read the task's own folder and mounts, but not write
+    /// to them.
     pub confines_program: bool,
-    /// The task's own folder, inside the data folder.
+    /// The task's own folder, inside the server's data folder.
     pub own_folder: PathBuf,
     /// The replica's `TMPDIR`. It is not in `own_folder`, since the path of a Unix socket must be short.
     pub temporary_folder: PathBuf,
@@ -41,14 +41,14 @@ pub struct Confinement {
     pub read_only: Vec<HostFolder>,
     /// Where the programs and libraries on the server's search paths are installed.
     pub program_folders: Vec<PathBuf>,
-    /// The server's data and credentials, which stay closed even inside a folder that is open.
+    /// The server's data and credentials, which stay forbidden even inside a folder that is allowed.
     pub private_paths: Vec<PathBuf>,
-    /// The server user's home, which stays closed apart from the mounts in it.
+    /// The server user's home, which is forbidden apart from the mounted folders in it.
     pub server_home: Option<PathBuf>,
 }
 
-/// Returns the folders to open so that the entries of a search path such as `PATH` work. For a `bin` folder beside a
-/// `lib` folder, that is their parent, unless the parent is the root.
+/// Returns the folders to allow so that the programs on a search path such as `PATH` can run. Most entries are returned
+/// as they are. A `bin` folder beside a `lib` folder is replaced by their parent, unless the parent is the root.
 pub fn installation_folders(search_path: &str) -> impl Iterator<Item = PathBuf> {
     std::env::split_paths(search_path).filter(|folder| folder.is_absolute()).map(|folder| {
         let installation = folder.parent().filter(|parent| folder.ends_with("bin") && parent.join("lib").is_dir());
@@ -100,7 +100,8 @@ fn allow_devices(rules: &mut Rules) -> io::Result<()> {
         }
     }
 
-    // Data loaders pass batches through shared memory. Its files have random names, which stay unknown to others.
+    // Data loaders pass batches through shared memory. The files there have random names, which other tasks cannot
+    // learn because listing the folder is forbidden.
     if let Ok(shared_memory) = Path::new("/dev/shm").canonicalize() {
         rules.allow(&shared_memory, Rights::WriteWithoutListing)?;
     }
@@ -110,14 +111,14 @@ fn allow_devices(rules: &mut Rules) -> io::Result<()> {
     rules.allow(Path::new("/proc"), proc_rights)
 }
 
-/// Allows `path` apart from the `closed` paths. A rule covers everything beneath its path, so a folder that holds a
-/// closed path is allowed entry by entry. All paths must be canonical.
-fn allow_except(rules: &mut Rules, path: &Path, rights: Rights, closed: &[PathBuf]) -> io::Result<()> {
-    if closed.iter().any(|closed| path.starts_with(closed)) {
+/// Allows `path` apart from the `forbidden` paths. A rule covers everything beneath its path, so a folder that holds a
+/// forbidden path is allowed entry by entry. All paths must be canonical.
+fn allow_except(rules: &mut Rules, path: &Path, rights: Rights, forbidden: &[PathBuf]) -> io::Result<()> {
+    if forbidden.iter().any(|forbidden| path.starts_with(forbidden)) {
         return Ok(());
     }
-    if !closed.iter().any(|closed| closed.starts_with(path)) {
+    if !forbidden.iter().any(|forbidden| forbidden.starts_with(path)) {
         return rules.allow(path, rights);
     }
-    fs::read_dir(path)?.try_for_each(|entry| allow_except(rules, &entry?.path(), rights, closed))
+    fs::read_dir(path)?.try_for_each(|entry| allow_except(rules, &entry?.path(), rights, forbidden))
 }

@@ -33,8 +33,8 @@ use crate::{
 const INHERITED_VARIABLES: [&str; 8] = ["PATH", "LD_LIBRARY_PATH", "HOME", "USER", "LOGNAME", "LANG", "LC_ALL", "TZ"];
 const CUDA_DEVICES_VARIABLE: &str = "CUDA_VISIBLE_DEVICES";
 
-/// Everything that a supervisor needs to run one replica. It is stored as JSON, with the attempt and in the replica's
-/// folder.
+/// Everything that a supervisor process needs to run one replica. It is stored as JSON, with the attempt and in the
+/// replica's folder.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct ProcessDefinition {
     pub command: Vec<String>,
@@ -45,7 +45,7 @@ pub struct ProcessDefinition {
     /// Whether to create `working_dir`. It is created only if it is the task's own folder, which is the default when
     /// the spec names no folder.
     pub create_working_dir: bool,
-    /// The folders to create or check before the program starts.
+    /// The folders that the supervisor creates or checks before the program starts.
     pub places: Vec<HostFolder>,
     /// The folder into which the task's uploaded code is unpacked.
     pub code: Option<HostFolder>,
@@ -54,15 +54,18 @@ pub struct ProcessDefinition {
     pub is_notebook: bool,
     /// A map from each variable to the name of the owner's personal secret that gives its value.
     pub secrets: BTreeMap<String, String>,
+    /// The name of the task's owner.
     pub owner: String,
-    /// Where the values of personal secrets are kept.
+    /// The files from which the supervisor reads the values of personal secrets.
     pub vault: PersonalSecretFiles,
+    /// How many GPUs the replica needs.
     pub gpus: usize,
     /// How long the program has between SIGTERM and SIGKILL.
     pub grace_millis: u64,
     /// The server's data folder, which holds the replica's folder.
     pub data_dir: String,
-    /// What confined processes of this replica may reach. It is absent in a definition that release 0.1.0 stored.
+    /// The paths that this replica's processes may use if they are confined, that is, sandboxed with Landlock. It is
+    /// absent in a definition that release 0.1.0 stored.
     pub confinement: Option<Confinement>,
 }
 
@@ -90,8 +93,8 @@ impl ProcessDefinition {
         Ok(env)
     }
 
-    /// Adds the start parameters to the environment. They go only into the copy of the definition in the replica's
-    /// folder, and never into the database.
+    /// Adds the start parameters to the environment. The parameters include tokens, so they go only into the copy of
+    /// the definition in the replica's folder, and never into the database.
     pub fn add_start_parameters(&mut self, parameters: &StartParameters) {
         if self.is_notebook {
             self.env.insert(JUPYTER_TOKEN_VARIABLE.into(), parameters.notebook_token.clone());
@@ -110,7 +113,7 @@ pub fn task_folder(data_dir: &Path, task: TaskId) -> PathBuf {
     data_dir.join("work").join(task.to_string())
 }
 
-/// Claims a port on localhost for each of the plan's replicas.
+/// Reserves a port on localhost for each of the plan's replicas, at which the other replicas will reach it.
 pub fn claim_peer_addresses(plan: &AttemptPlan) -> Vec<PeerAddress> {
     claim_free_ports(plan)
         .take(plan.replicas.len())
@@ -144,7 +147,7 @@ fn build_confinement(
     }
 }
 
-/// The variables that steer a confined program away from the folders that it cannot use.
+/// The values of `HOME`, `TMPDIR` and `PATH` for a confined program, which leave out the folders that it cannot use.
 fn confined_variables(confinement: &Confinement, mappings: &[MountMapping]) -> Vec<(String, String)> {
     if !confinement.confines_program {
         return Vec::new();
@@ -155,10 +158,10 @@ fn confined_variables(confinement: &Confinement, mappings: &[MountMapping]) -> V
     let home =
         work_folder.map_or_else(|| to_string(&confinement.own_folder), |mapping| mapping.host_folder.path.clone());
 
-    let closed_home = confinement.server_home.as_ref().filter(|home| home.parent().is_some());
+    let forbidden_home = confinement.server_home.as_ref().filter(|home| home.parent().is_some());
     let search_path = std::env::var("PATH").unwrap_or_default();
     let usable_folders =
-        search_path.split(':').filter(|folder| closed_home.is_none_or(|home| !Path::new(folder).starts_with(home)));
+        search_path.split(':').filter(|folder| forbidden_home.is_none_or(|home| !Path::new(folder).starts_with(home)));
     vec![
         ("HOME".into(), home),
         ("TMPDIR".into(), to_string(&confinement.temporary_folder)),
@@ -168,7 +171,7 @@ fn confined_variables(confinement: &Confinement, mappings: &[MountMapping]) -> V
 
 /// The folders on this machine that all replicas of an attempt use.
 struct AttemptFolders<'a> {
-    /// The result of `task_folder`.
+    /// The task's own folder, from `task_folder`.
     own: PathBuf,
     mappings: Vec<MountMapping<'a>>,
     /// The spec's working directory, if it lies on a mount or in the task's own folder.
@@ -214,7 +217,7 @@ impl<'a> AttemptFolders<'a> {
     }
 }
 
-/// Defines one process for each of the plan's replicas. For a task that serves HTTP, this claims a port.
+/// Defines one process for each of the plan's replicas. For a task that serves HTTP, this also reserves a port.
 pub fn define_processes(
     plan: &AttemptPlan,
     data_dir: &Path,
@@ -285,7 +288,7 @@ pub fn define_processes(
     ReplicaDefinitions { namespace: String::new(), http_port, replicas: replicas.collect(), notes }
 }
 
-/// Tells the task's owner where a local process differs from the pod that the spec describes.
+/// Returns notes for the task's owner that say where a local process differs from the pod that the spec describes.
 fn notes_for_owner(plan: &AttemptPlan, folders: &AttemptFolders) -> Vec<String> {
     let mut notes = Vec::new();
     let ignored = ignored_settings(plan);

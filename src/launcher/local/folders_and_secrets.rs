@@ -32,9 +32,9 @@ use crate::{
 /// A folder on this machine that a task uses.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct HostFolder {
-    /// The folder of the storage on which `path` lies. It must exist already.
+    /// The root folder of the storage on which `path` lies. It must exist already.
     root: String,
-    /// The folder that `path` must stay inside after all symlinks are resolved.
+    /// The folder that `path` must stay inside after all symlinks are resolved, such as the owner's home.
     fence: String,
     pub path: String,
     /// Whether to create the folder if it is missing.
@@ -93,18 +93,22 @@ pub fn check_storages(directory: &Directory) -> Vec<Check> {
 }
 
 /// Maps the task's job folder, work folder and volumes, leaving out any that do not lie on a host path. If two mappings
-/// have the same variable, the later mapping sets it.
+/// have the same environment variable, the later mapping gives its value.
 pub fn mount_mappings(inputs: &TaskInputs) -> Vec<MountMapping<'_>> {
     let mut mappings = Vec::new();
     if let Some(home) = &inputs.home
         && let StorageLocation::HostPath(root) = &home.location
     {
-        let fence = format!("{}/{}", root.trim_end_matches('/'), home.folder);
+        let home_path = format!("{}/{}", root.trim_end_matches('/'), home.folder);
         for (variable, container_path, path) in
             [(JOB_DIR_VARIABLE, JOB_DIR, &home.job_path), (WORK_DIR_VARIABLE, WORK_DIR, &home.work_path)]
         {
-            let host_folder =
-                HostFolder { root: root.clone(), fence: fence.clone(), path: path.joined_to(&fence), create: true };
+            let host_folder = HostFolder {
+                root: root.clone(),
+                fence: home_path.clone(),
+                path: path.joined_to(&home_path),
+                create: true,
+            };
             mappings.push(MountMapping { variable, container_path, host_folder, is_read_only: false });
         }
     }
@@ -143,8 +147,8 @@ pub fn locate_on_mounts(mappings: &[MountMapping], path: &str) -> Option<HostFol
     })
 }
 
-/// Like `locate_on_mounts`, but also translates the paths that belong in the task's own folder: a path that stays
-/// relative, and the code of a task that has no job folder.
+/// Like `locate_on_mounts`, but also translates the paths that belong in the task's own folder: a path that is still
+/// relative after the spec's `working_dir` has been applied, and the code of a task that has no job folder.
 pub fn locate_on_mounts_or_task_folder(
     mappings: &[MountMapping],
     task_folder: &Path,
@@ -169,11 +173,12 @@ impl HostFolder {
         Self { root: "/".into(), fence: "/".into(), path: path.to_owned(), create: true }
     }
 
+    /// The folder that holds this folder, with the same `root` and `fence`.
     pub fn parent(&self) -> Self {
         Self { path: self.path.rsplit_once('/').map_or("/", |(parent, _)| parent).to_owned(), ..self.clone() }
     }
 
-    /// The canonical path, if the folder exists and no symlink leads out of `fence`.
+    /// The canonical path, if the folder exists and no symlink leads out of the enclosing folder `fence`.
     pub fn real_path(&self) -> Option<PathBuf> {
         let fence = Path::new(&self.fence).canonicalize().ok()?;
         Path::new(&self.path).canonicalize().ok().filter(|path| path.starts_with(fence))
@@ -202,6 +207,7 @@ impl HostFolder {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct PersonalSecretFiles {
     pub folder: PathBuf,
+    /// The id of the server's database, which is part of what each file's name is derived from.
     pub installation: String,
 }
 

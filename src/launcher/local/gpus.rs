@@ -6,7 +6,7 @@ use super::LocalLauncher;
 use crate::launcher::ReplicaHandle;
 
 impl LocalLauncher {
-    /// Assigns `count` free GPUs to `replica`, in place of any that it had, and returns their names.
+    /// Assigns `count` free GPUs to `replica`, in place of any GPUs that the replica had, and returns their names.
     pub(super) fn assign_gpus(&self, replica: &ReplicaHandle, count: usize) -> io::Result<Vec<String>> {
         let mut assigned = self.0.assigned_gpus.lock();
         assigned.remove(replica);

@@ -1,4 +1,4 @@
-//! Uses Linux's Landlock to limit a process, and all that it starts, to a list of paths and rights.
+//! Uses Linux's Landlock to limit a process and its descendants to a list of paths and rights.
 
 use std::{
     fs::File,
@@ -14,7 +14,7 @@ use landlock::{
 use nix::fcntl::OFlag;
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
-/// The first Landlock ABI that blocks signals to processes outside. Linux 6.12 has it.
+/// The first Landlock ABI that blocks signals to processes outside the sandbox. Linux 6.12 has it.
 const REQUIRED_ABI: ABI = ABI::V6;
 /// This ABI also blocks connecting to a Unix socket by its path. It is used where the kernel has it.
 const PREFERRED_ABI: ABI = ABI::V9;
@@ -76,7 +76,7 @@ impl Rules {
         (&mut self.0).add_rule(PathBeneath::new(opened, rights.access_flags())).map(drop).map_err(io::Error::other)
     }
 
-    /// Confines the calling thread for good, and drops its capabilities, with which root could undo the confinement.
+    /// Confines the calling thread permanently, and drops its capabilities, with which root could undo the confinement.
     /// This function only makes system calls, so it may run between `fork` and `exec`.
     pub fn enforce(&self) -> io::Result<()> {
         self.0.try_clone()?.restrict_self().map_err(|_| io::Error::last_os_error())?;

@@ -59,11 +59,13 @@ use crate::{
     proto::{Check, TaskSpec},
 };
 
+/// This launcher's name, as `--launcher` takes it.
 pub const LAUNCHER_NAME: &str = "local";
 /// The name of the only node, which is this machine.
 const NODE_NAME: &str = "localhost";
 
-/// Whether the program of the replica with this stored definition runs confined.
+/// Whether the program of the replica with this stored definition runs confined, that is, in a sandbox that limits the
+/// paths that it may use.
 pub fn is_confined(definition: &str) -> bool {
     super::parse_definition(definition)
         .is_ok_and(|definition: ProcessDefinition| definition.program_confinement().is_some())
@@ -79,8 +81,8 @@ pub struct LocalSettings {
     /// How many replicas may run at once.
     #[serde(deserialize_with = "yaml::positive")]
     pub max_replicas: u64,
-    /// The folder of the high-water mark. Restoring a backup replaces the data folder, so this should be another
-    /// folder.
+    /// The folder for the high-water mark, the file by which the server detects that its database was restored from a
+    /// backup. A restore replaces the data folder, so this folder should be elsewhere.
     #[serde(skip)]
     pub state_dir: Option<PathBuf>,
     /// The paths that a confined task must not read, in addition to the data folder.
@@ -98,11 +100,13 @@ impl Default for LocalSettings {
 #[derive(Clone)]
 pub struct LocalLauncher(Arc<LocalLauncherState>);
 
+/// The state that the clones of a `LocalLauncher` share.
 struct LocalLauncherState {
     /// The server's own executable, which also serves as the supervisor.
     supervisor_program: PathBuf,
     data_dir: PathBuf,
-    /// The folder that holds one folder for each of this installation's replicas.
+    /// The folder that holds one folder for each replica. It is named after the installation, which is the id of the
+    /// server's database.
     run_dir: PathBuf,
     secret_files: PersonalSecretFiles,
     /// The paths that a confined task must not read, including the data folder.
@@ -113,14 +117,14 @@ struct LocalLauncherState {
     /// The GPUs to hand out, as CUDA names them.
     gpu_devices: Vec<String>,
     capacity: watch::Sender<Option<ClusterCapacity>>,
-    /// The GPUs of every replica that has a folder.
+    /// The GPUs of each replica. They stay assigned until the replica's folder is removed.
     assigned_gpus: Mutex<HashMap<ReplicaHandle, Vec<String>>>,
     /// The replicas whose supervisor is alive.
     supervised_replicas: Mutex<HashSet<ReplicaHandle>>,
     notifications: LauncherNotifications,
     /// Wakes a replica's log stream when there may be more output, or when the supervisor is gone.
     output_notifier: Notifier<ReplicaHandle>,
-    /// Ends the tasks that watch supervisors when the launcher is dropped.
+    /// Ends the Tokio tasks that watch supervisors when the launcher is dropped.
     cancel_on_drop: DropGuard,
 }
 
@@ -227,7 +231,7 @@ impl StorageAndSecrets for LocalLauncher {
     fn locate_path(&self, task: TaskId, spec: &TaskSpec, inputs: &TaskInputs, path: &str) -> Option<ResolvedTaskPath> {
         let mappings = folders_and_secrets::mount_mappings(inputs);
         let task_folder = definition::task_folder(&self.0.data_dir, task);
-        // A spec that was written for pods must not create the job and work folders at the root of this machine.
+        // A spec that was written for pods must not create `/job` and `/work` at the root of this machine.
         let is_usable_on_host = |path: &String| {
             [JOB_DIR, WORK_DIR]
                 .iter()
@@ -298,7 +302,7 @@ impl ReplicaLogs for LocalLauncher {
     }
 }
 
-/// Asks every supervisor in `data_dir` to stop its program. It is for when no server will come back to that folder.
+/// Asks every supervisor in `data_dir` to stop its program. Call it when no server will use that data folder again.
 pub fn stop_all_replicas(data_dir: &Path) {
     let entries = |folder: PathBuf| std::fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
     for folder in entries(data_dir.join("run")).flat_map(entries) {

@@ -1,4 +1,5 @@
-//! Observes a local replica, from the status in its folder and from whether its supervisor is alive.
+//! Observes a local replica, from the status in its folder and from whether its supervisor, the process that runs the
+//! program, is alive.
 
 use std::io;
 

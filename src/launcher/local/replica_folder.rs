@@ -1,8 +1,10 @@
-//! Reads and writes the folder through which a replica's supervisor and the server communicate.
+//! Reads and writes the folder through which the server communicates with a replica's supervisor, the process that runs
+//! the program.
 //!
 //! `definition.json` says what to run, `status.json` says how far the program has come, and the files `output.N` hold
-//! what it wrote. Two named pipes carry only wake-ups: the pipe named `bell` notifies the server, and the pipe named
-//! `stop` asks the supervisor to stop the program.
+//! what it wrote. Two named pipes carry only wake-ups. The notification pipe, whose file is named `bell`, tells the
+//! server that the status or the output has changed. The stop pipe, named `stop`, asks the supervisor to stop the
+//! program.
 //!
 //! The supervisor holds the notification pipe open from the moment that it is forked, so end-of-file on that pipe means
 //! that the supervisor is gone. A process id could not prove that, because ids are reused.
@@ -21,8 +23,8 @@ use tokio::net::unix::pipe;
 use super::{definition::ProcessDefinition, missing_file::none_if_not_found};
 use crate::private_file;
 
-/// A file of blanks that reserves disk space. If the disk is full when the program exits, the status `Exited` is
-/// written over the blanks, and the file is renamed to `status.json`.
+/// A file of spaces that reserves disk space. If the disk is full when the program exits, the status `Exited` is
+/// written over the spaces, and the file is renamed to `status.json`.
 const SPARE_STATUS_FILE: &str = "status.spare";
 
 /// The byte that a supervisor sends through the notification pipe after it has written its status.
@@ -45,11 +47,13 @@ pub enum SupervisorStatus {
         reason: i32,
         why: String,
     },
+    /// The program has been running since the time `start`.
     Running {
         start: i64,
         /// The id of the program's process group.
         group: i32,
     },
+    /// The program ran from `start` to `end`, and exited with `code`.
     Exited {
         start: i64,
         end: i64,
@@ -85,8 +89,8 @@ impl ReplicaFolder {
         Ok(serde_json::from_slice(&fs::read(self.0.join("definition.json"))?)?)
     }
 
-    /// Records that a command is being run beside the program, and returns the definition, whose environment and
-    /// working directory the command shares.
+    /// Records that a command is being run beside the program, by creating the file `entered`. Returns the definition,
+    /// whose environment and working directory the command shares.
     pub fn mark_session_and_read_definition(&self) -> io::Result<ProcessDefinition> {
         fs::write(self.0.join("entered"), "")?;
         self.read_definition()
@@ -112,7 +116,7 @@ impl ReplicaFolder {
             Err(error)
                 if error.kind() == ErrorKind::StorageFull && matches!(status, SupervisorStatus::Exited { .. }) =>
             {
-                // Writing over the spare file's blanks takes no new space.
+                // Writing over the spare file's contents takes no new disk space.
                 let mut spare = open_with_flags(&self.0.join(SPARE_STATUS_FILE), false, true, OFlag::empty())?;
                 spare.write_all(&json)?;
                 spare.sync_data()?;

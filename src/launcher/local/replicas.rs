@@ -1,4 +1,5 @@
-//! Starts, observes, stops and removes local replicas, each through its supervisor process.
+//! Starts, observes, stops and removes local replicas, each through its supervisor, the process that runs the replica's
+//! program.
 
 use std::{collections::HashSet, io, path::Path, sync::Arc};
 
@@ -87,12 +88,14 @@ impl ReplicaRunner for LocalLauncher {
 }
 
 impl LocalLauncher {
-    /// If the replica's supervisor is alive, records that, and forwards its notifications until it is gone.
+    /// If the replica's supervisor is alive, adds the replica to `supervised_replicas`, and forwards the supervisor's
+    /// notifications until the supervisor is gone.
     pub(super) fn watch_supervisor(&self, replica: &ReplicaHandle) -> io::Result<()> {
         let Some(mut pipe) = self.replica_folder(replica).open_notification_pipe()? else { return Ok(()) };
         self.0.supervised_replicas.lock().insert(replica.clone());
 
-        // The reference is weak, because a launcher that was dropped must not take notifications from its successor.
+        // The reference is weak, because a launcher that was dropped must not consume the notifications that are meant
+        // for the next launcher.
         let launcher = Arc::downgrade(&self.0);
         let replica = replica.clone();
         let launcher_dropped = self.0.cancel_on_drop.token().clone();
@@ -118,7 +121,8 @@ impl LocalLauncher {
         Ok(())
     }
 
-    /// Starts a supervisor for the replica, unless one is alive or an earlier one has left a status.
+    /// Starts a supervisor for the replica, unless a supervisor is alive already, or an earlier supervisor has written
+    /// a status.
     fn start_or_adopt_supervisor(&self, replica: &ReplicaHandle, mut definition: ProcessDefinition) -> io::Result<()> {
         let folder = self.replica_folder(replica);
         if self.is_supervisor_alive(replica) || folder.read_status()?.is_some() {

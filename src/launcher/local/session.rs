@@ -32,8 +32,8 @@ use crate::{
 /// How long to wait for more output after a command has exited. A process that the command left running may hold the
 /// pipes open.
 const OUTPUT_DRAIN_TIMEOUT: Duration = Duration::from_millis(200);
-/// How many chunks to read after a command has exited. All that it wrote fits in its pipes, so any more output than
-/// this comes from another process.
+/// How many chunks to read after a command has exited. The command's unread output fits in its pipes, so any output
+/// beyond this limit comes from another process.
 const MAX_CHUNKS_AFTER_EXIT: usize = 64;
 
 #[async_trait]
@@ -106,7 +106,8 @@ fn relay_socket(socket: TcpStream, mut input: SessionInputStream) -> SessionOutp
     with_input_task(send_input, read_chunks(reader, SessionOutput::Data).err_into().chain(after_eof))
 }
 
-/// Returns the rules that confine a session. There are none if a cluster admin enters a task that is not confined.
+/// Returns the Landlock rules that limit which paths a session's command may use. Returns `None` if a cluster admin
+/// runs the command, and the task's own program is not confined either.
 fn session_landlock_rules(
     definition: &ProcessDefinition,
     privilege: SessionPrivilege,
@@ -217,7 +218,7 @@ fn output_until_exit(
     mut group: ProcessGroupGuard,
     output: impl Stream<Item = io::Result<SessionOutput>> + Send + 'static,
 ) -> impl Stream<Item = Result<SessionOutput, LaunchError>> {
-    // A terminal that has been closed reads as an error.
+    // Reading from a closed terminal gives an error, so read errors are dropped.
     let mut output = output.filter_map(async |chunk| chunk.ok()).boxed().fuse();
     async_stream::try_stream! {
         let status = loop {

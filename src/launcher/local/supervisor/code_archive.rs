@@ -40,8 +40,9 @@ pub fn is_unpacked(code_folder: &Path) -> bool {
 
 /// Unpacks the replica's archive into `code_folder`, and deletes the archive.
 ///
-/// The task's replicas share one code folder, so the archive is unpacked beside it and renamed into place. Only a
-/// folder that something else has created is filled in place.
+/// The task's replicas share one code folder, so the archive is unpacked into a temporary folder beside the code
+/// folder, and then renamed. If the code folder exists already without the code, the archive is unpacked directly into
+/// it.
 pub fn unpack_archive(folder: &ReplicaFolder, code_folder: &Path) -> io::Result<()> {
     let untar = |into: &Path| {
         tar::Archive::new(MultiGzDecoder::new(File::open(folder.code_archive_path())?)).unpack(into)?;

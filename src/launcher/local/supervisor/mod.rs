@@ -82,14 +82,16 @@ enum SupervisorEvent {
 pub fn run_supervisor(folder: PathBuf) -> io::Result<()> {
     // A new session detaches the supervisor from the server's terminal, and so from Ctrl-C and hang-up signals.
     nix::unistd::setsid()?;
-    // The program's orphans become the supervisor's children, so that the supervisor knows when the last is gone.
+    // The program's orphans become the supervisor's children, so that the supervisor knows when the last process is
+    // gone.
     #[cfg(target_os = "linux")]
     nix::sys::prctl::set_child_subreaper(true)?;
 
     let folder = ReplicaFolder(folder);
     let definition = folder.read_definition()?;
     let report_status = |status| {
-        // A full disk may get space again. Giving up would make a finished job look lost, and run again.
+        // The write is retried, because a full disk may get space again. Without its status, a finished job would look
+        // lost, and would be run again.
         while folder.write_status(&status).is_err() && folder.0.exists() {
             thread::sleep(Duration::from_secs(1));
         }
@@ -111,6 +113,7 @@ pub fn run_supervisor(folder: PathBuf) -> io::Result<()> {
         }
     };
 
+    // Nothing is sent on this channel. The recorder's thread drops the sender when it has finished.
     let (recorder_running, recorder_finished) = mpsc::channel::<()>();
     let recorder = OutputRecorder::new(folder.clone());
     thread::spawn(move || {
@@ -137,8 +140,8 @@ fn notify_server(change: u8) {
     let _ = nix::unistd::write(io::stdout(), &[change]);
 }
 
-/// Creates the folders and files that the program needs. The spec chooses their paths, so for a confined program the
-/// work is done on a thread that is confined too.
+/// Creates the folders and files that the program needs. The spec chooses their paths, so if the program is confined to
+/// certain paths, the work is done on a thread with the same limits.
 fn prepare_files(
     folder: &ReplicaFolder,
     definition: &ProcessDefinition,
@@ -208,8 +211,8 @@ fn start_program(definition: &ProcessDefinition) -> Result<(Pid, PipeReader), Ca
 /// Changes to the program's working directory, and writes the program's script and TensorBoard links.
 fn prepare_working_dir(definition: &ProcessDefinition) -> Result<(), String> {
     let folder = &definition.working_dir;
-    let entered = if definition.create_working_dir { std::fs::create_dir_all(folder) } else { Ok(()) };
-    entered
+    let created = if definition.create_working_dir { std::fs::create_dir_all(folder) } else { Ok(()) };
+    created
         .and_then(|()| std::env::set_current_dir(folder))
         .map_err(|error| format!("could not enter {folder}: {error}"))?;
 
@@ -261,7 +264,7 @@ fn spawn_program(
     spawn().map_err(|error: io::Error| format!("could not run {}: {error}{hint}", quoted(program)))
 }
 
-/// Creates TensorBoard's folder of symlinks, replacing any that an earlier attempt left.
+/// Creates TensorBoard's folder of symlinks, replacing the folder that an earlier attempt may have left.
 fn make_tensorboard_links(links: &BTreeMap<String, String>) -> io::Result<()> {
     none_if_not_found(std::fs::remove_dir_all(TENSORBOARD_RUNS_DIR))?;
     std::fs::create_dir(TENSORBOARD_RUNS_DIR)?;
@@ -270,8 +273,8 @@ fn make_tensorboard_links(links: &BTreeMap<String, String>) -> io::Result<()> {
         .try_for_each(|(name, target)| std::os::unix::fs::symlink(target, Path::new(TENSORBOARD_RUNS_DIR).join(name)))
 }
 
-/// Reaps children until none is left. Reports the exit of `leader`, which is the program, and then that all have
-/// exited.
+/// Reaps children until none is left. Reports the exit of `leader`, which is the program, and then that all processes
+/// have exited.
 fn reap_children(leader: Pid, event_sender: &Sender<SupervisorEvent>) -> Result<(), mpsc::SendError<SupervisorEvent>> {
     loop {
         // nix's `wait` would lose the status of a process that a real-time signal ended.

@@ -1,4 +1,4 @@
-//! Carries a local replica's output from its supervisor to the server, through files in the replica's folder.
+//! Carries a local replica's output from its supervisor process to the server, through files in the replica's folder.
 //!
 //! The supervisor appends frames to numbered files, which are called segments. The server reads them, and deletes the
 //! segments that it has stored. A frame is a time in Unix milliseconds (8 bytes), a length (4 bytes) and that many
@@ -25,8 +25,8 @@ const FRAME_HEADER_BYTES: usize = 12;
 const MAX_FRAME_DATA_BYTES: usize = 64 << 10;
 /// The size at which a segment is closed and the next is begun.
 const SEGMENT_BYTES: usize = 8 << 20;
-/// How many segments may wait on disk for the server. Beyond that the oldest is deleted, so that a job is never slowed
-/// by its log.
+/// How many segments may wait on disk for the server. Beyond this number the oldest segment is deleted, so that a job
+/// is never slowed by its log.
 const MAX_SEGMENTS: u64 = 128;
 
 /// Writes a program's output into segments. It runs in the supervisor.
@@ -61,7 +61,7 @@ impl OutputRecorder {
         let _ = self.file.map(|file| file.sync_data());
     }
 
-    /// Appends `frame` whole or not at all. With `is_after_gap`, an empty frame goes before it.
+    /// Appends `frame` whole or not at all. With `is_after_gap`, an empty frame is written first, to mark lost output.
     fn write_frame(&mut self, frame: &[u8], is_after_gap: bool) -> io::Result<()> {
         if self.segment_size >= SEGMENT_BYTES {
             self.segment += 1;
@@ -180,7 +180,7 @@ fn read_frames(folder: &ReplicaFolder, start: SegmentPosition) -> io::Result<Opt
     Ok(Some(ReplicaOutput { position: end.encode(), ..output }))
 }
 
-/// Deletes the segments before the one that `position` is in.
+/// Deletes the segments that lie wholly before `position`.
 pub async fn remove_segments_before(folder: &ReplicaFolder, position: SegmentPosition) {
     for segment in (0..position.segment).rev() {
         if tokio::fs::remove_file(folder.segment_path(segment)).await.is_err() {

@@ -1,5 +1,5 @@
-//! Finds and signals all of a job's processes, including those that left its process group, as `timeout` and `torchrun`
-//! make them do.
+//! Finds and signals all of a job's processes, including processes that have left the job's process group, as the
+//! children of `timeout` and `torchrun` do.
 
 use std::{collections::HashMap, fs};
 
@@ -18,7 +18,8 @@ fn read_proc_files(file: &str) -> impl Iterator<Item = (Pid, Vec<u8>)> {
     })
 }
 
-/// Signals `group` and every other descendant of this process, each once.
+/// Signals the process group `group`, and every descendant of this process outside that group. No process is signalled
+/// twice.
 pub fn signal_descendants(group: Pid, signal: Signal) {
     let mut children = HashMap::<Pid, Vec<Pid>>::new();
     for (pid, stat) in read_proc_files("stat") {
