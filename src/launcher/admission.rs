@@ -7,7 +7,7 @@ use crate::{
     proto::{Attempt, Replica, ReplicaState},
 };
 
-/// Returns the `TaskChange` that records the intent to launch `plan`.
+/// Returns the `TaskChange` that admits the task, and stores the attempt that `plan` describes.
 pub fn admission_change(launcher: &dyn Launcher, plan: &AttemptPlan) -> TaskChange {
     let (attempt, warnings) = attempt_from_plan(launcher, plan);
     TaskChange::Admit { attempt: attempt.into(), warnings }

@@ -100,7 +100,8 @@ pub async fn run_command(
         )))
     })?;
 
-    // The command is the server's own, so it is confined only if the file-access replica is.
+    // The command is the server's own, so it runs with a cluster admin's privilege. The local launcher then confines
+    // the command only if it confines the file-access replica too.
     let target = SessionTarget::Command { argv, terminal: None };
     let output = launcher
         .open_session(&file_access.replica, target, SessionPrivilege::ClusterAdmin, stream::empty().boxed())

@@ -42,8 +42,8 @@ impl ReplicaHandle {
             && replica.is_some_and(|replica| replica.state() == ReplicaState::Running)
     }
 
-    /// The name of the replica's pod or folder. The only text in it that a user chose is the role, which is plain
-    /// letters.
+    /// The name of the replica's pod or folder. The only text in the name that a user chose is the replica's role, such
+    /// as `worker`, which consists of plain letters.
     pub fn object_name(&self) -> String {
         format!("yard-{}-{}-{}", self.attempt.task.0.simple(), self.attempt.number, self.replica)
     }

@@ -17,7 +17,8 @@ use crate::{
 /// Works out what an attempt's replicas would be, and whether they could run. None of these methods creates a replica.
 #[async_trait]
 pub trait ReplicaDefiner: Send + Sync {
-    /// Checks that this launcher can give a task these inputs. An error says why it cannot.
+    /// Checks that this launcher can give a task the folders, storages and secrets in `inputs`. An error says why the
+    /// launcher cannot.
     fn check_task_inputs(&self, _inputs: &TaskInputs) -> Result<(), String> {
         Ok(())
     }
@@ -47,8 +48,8 @@ pub trait ReplicaRunner: Send + Sync {
     /// Lists the replicas that exist now, without using a cache. `namespaces` are as for `watch_namespaces`.
     async fn list_replicas(&self, namespaces: &[&str]) -> Result<HashSet<ReplicaHandle>, LaunchError>;
 
-    /// Returns the flag with which the server must be started to find a live replica that has this definition, or
-    /// `None` if no flag is needed.
+    /// Returns the command-line flag with which the server must be started to find a live replica that has this
+    /// definition, or `None` if no flag is needed.
     fn flag_needed_to_adopt(&self, _definition: &str) -> Option<String> {
         None
     }
@@ -64,7 +65,7 @@ pub trait ReplicaRunner: Send + Sync {
         Ok(())
     }
 
-    /// Creates the replica, or adopts it if it exists.
+    /// Creates the replica, or takes over the existing replica if an earlier call has created it.
     async fn start_replica(
         &self,
         replica: &ReplicaHandle,
@@ -95,13 +96,15 @@ pub trait ReplicaRunner: Send + Sync {
     /// Sends SIGTERM now, and SIGKILL after the grace period. The outcome stays observable until `remove_replica`.
     async fn stop_replica(&self, replica: &ReplicaHandle) -> Result<(), LaunchError>;
 
-    /// Removes everything of the replica, and returns whether the removal is complete. If it is not, a notification
-    /// will follow. With `force`, the launcher does not wait for the replica's node to confirm.
+    /// Removes the replica and everything that was created for it, and returns whether the removal is complete. If it
+    /// is not complete, a notification will follow. With `force`, the launcher does not wait for the replica's node to
+    /// confirm.
     async fn remove_replica(&self, replica: &ReplicaHandle, force: bool) -> Result<bool, LaunchError>;
 }
 
 /// What a launcher would create for one attempt.
 pub struct ReplicaDefinitions {
+    /// The Kubernetes namespace of the replicas. It is empty for the local launcher.
     pub namespace: String,
     /// The port on which the task serves HTTP, or 0 if its kind serves none.
     pub http_port: u16,
@@ -111,20 +114,22 @@ pub struct ReplicaDefinitions {
     pub notes: Vec<String>,
 }
 
-/// What a replica is given at its start and is not part of its stored definition, such as tokens.
+/// The values, such as tokens, that a replica is given at its start and that its stored definition leaves out.
 #[derive(Clone, Default)]
 pub struct StartParameters {
     /// The token that Jupyter demands. Only a notebook uses it.
     pub notebook_token: String,
     /// Variables to add to the program's environment.
     pub env: BTreeMap<String, String>,
+    /// The check to make before the replica may run. It is `None` for a replica that any server may start.
     pub leadership_check: Option<Arc<dyn LeadershipCheck>>,
 }
 
-/// Confirms that this server still leads. A launcher that several servers share makes this check after it has created a
-/// replica, and before it lets the replica run.
+/// Confirms that this server is still the leader. A launcher that several servers share makes this check after it has
+/// created a replica, and before it lets the replica run.
 #[async_trait]
 pub trait LeadershipCheck: Send + Sync {
+    /// Fails if another server has become the leader, or if the answer is unknown.
     async fn confirm_still_leader(&self) -> Result<(), LaunchError>;
 }
 
@@ -144,7 +149,7 @@ pub enum AwaitedDelivery {
 pub struct ObserveOptions {
     /// The replica may have been told to stop, possibly before the server restarted.
     pub may_be_stopping: bool,
-    /// The answer must not come from a cache, because much depends on it.
+    /// The answer must not come from a cache, because the caller may end the attempt on the strength of it.
     pub should_bypass_cache: bool,
     /// No call of `start_replica` for this replica is known to have succeeded.
     pub is_start_unconfirmed: bool,
@@ -155,12 +160,13 @@ pub struct ObserveOptions {
 pub struct LauncherNotifications {
     /// Notifies an attempt's subscribers when any of its replicas may have changed.
     pub attempt_changes: Notifier<AttemptId>,
-    /// Replicas that may belong to no live attempt. The garbage collector checks each of them.
+    /// Replicas that may belong to no starting, running or stopping attempt. The garbage collector checks each of them.
     pub possible_orphans: PendingSet<ReplicaHandle>,
 }
 
 impl LauncherNotifications {
-    /// Notifies the subscribers of the replica's attempt. If there are none, the replica is a possible orphan.
+    /// Notifies the subscribers of the replica's attempt. If the attempt has no subscribers, the replica is added to
+    /// `possible_orphans`.
     pub fn notify_replica_changed(&self, replica: ReplicaHandle) {
         if !self.attempt_changes.notify(&replica.attempt) {
             self.possible_orphans.add(replica);

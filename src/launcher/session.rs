@@ -60,7 +60,7 @@ pub trait ReplicaSessions: Send + Sync {
     }
 }
 
-/// A port that the task's spec opens to everyone, bypassing the gateway.
+/// A port that the task's spec opens to everyone, bypassing the gateway, which is the server's authenticating proxy.
 #[derive(Debug, Clone)]
 pub struct ExposedPort {
     /// The index of this port in the task's list of ports.
@@ -104,7 +104,8 @@ pub struct TerminalDimensions {
 }
 
 impl TerminalDimensions {
-    /// Takes a size from a client. A count that no terminal can have is replaced by 80 columns or 24 rows.
+    /// Converts a size that a client has sent. A count that is not positive or is too large is replaced by 80 columns
+    /// or 24 rows.
     pub fn new_or_default(columns: i64, rows: i64) -> Self {
         let valid_or = |count, default| u16::try_from(count).ok().filter(|count| *count > 0).unwrap_or(default);
         Self { columns: valid_or(columns, 80), rows: valid_or(rows, 24) }
@@ -112,7 +113,7 @@ impl TerminalDimensions {
 }
 
 /// The privilege of the user who opens a session. The local launcher confines the commands of everyone but cluster
-/// admins.
+/// admins, so that those commands cannot reach the server's files or other users' tasks.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum SessionPrivilege {
     ClusterAdmin,
@@ -166,6 +167,7 @@ pub fn with_input_task(
     output: impl Stream<Item = Result<SessionOutput, LaunchError>> + Send + 'static,
 ) -> SessionOutputStream {
     let input_task = AbortOnDropHandle::new(tokio::spawn(async { drop(send_input.await) }));
+    // The closure owns `input_task`, which keeps the task running for as long as the stream lives.
     output.inspect(move |_| _ = &input_task).boxed()
 }
 

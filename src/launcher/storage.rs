@@ -16,11 +16,11 @@ use crate::{
 /// Locates and removes tasks' folders, and keeps the values of personal secrets.
 #[async_trait]
 pub trait StorageAndSecrets: Send + Sync {
-    /// Resolves `path` for a task with this spec and these inputs. Returns `None` if files at that path would not
-    /// outlive the task's replicas.
+    /// Finds where `path`, as the task's spec writes it, really lies for a task with this spec and these inputs.
+    /// Returns `None` if files at that path would not outlive the task's replicas.
     fn locate_path(&self, task: TaskId, spec: &TaskSpec, inputs: &TaskInputs, path: &str) -> Option<ResolvedTaskPath>;
 
-    /// Removes what the launcher keeps for a task beyond its attempts.
+    /// Removes what the launcher keeps for a task after its attempts have ended, such as a local task's own folder.
     async fn remove_task_data(&self, _task: TaskId) -> Result<(), LaunchError> {
         Ok(())
     }
