@@ -20,6 +20,9 @@ fn read_proc_files(file: &str) -> impl Iterator<Item = (Pid, Vec<u8>)> {
 
 /// Signals the process group `group`, and every descendant of this process outside that group. No process is signalled
 /// twice.
+///
+/// The group comes first, and parents come before their children. A script that outlived its killed child would report
+/// the child's death in the log, and go on to its next command.
 pub fn signal_descendants(group: Pid, signal: Signal) {
     let mut children = HashMap::<Pid, Vec<Pid>>::new();
     for (pid, stat) in read_proc_files("stat") {
@@ -31,17 +34,21 @@ pub fn signal_descendants(group: Pid, signal: Signal) {
 
     let mut descendants = children.remove(&Pid::this()).unwrap_or_default();
     let mut has_descendant_in_group = false;
+    let mut outside_group = Vec::new();
     while let Some(pid) = descendants.pop() {
         descendants.extend(children.remove(&pid).unwrap_or_default());
         match getpgid(Some(pid)) {
             Ok(process_group) if process_group == group => has_descendant_in_group = true,
-            _ => _ = kill(pid, signal),
+            _ => outside_group.push(pid),
         }
     }
 
     // The id of a group that has emptied may belong to someone else's group by now.
     if has_descendant_in_group {
         let _ = killpg(group, signal);
+    }
+    for pid in outside_group {
+        let _ = kill(pid, signal);
     }
 }
 

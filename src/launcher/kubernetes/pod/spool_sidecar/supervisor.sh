@@ -48,7 +48,9 @@ stop() {
 } 2>/dev/null
 
 trap stop TERM INT QUIT
-trap 'signal_others KILL' USR1
+# All processes are frozen before any is killed. A script that outlived its child would report the child's death in the
+# log, and go on to its next command.
+trap 'signal_others STOP; signal_others KILL' USR1
 
 # The sidecar sends the output back through this pipe, and `cat` prints it for `kubectl logs`.
 (
