@@ -82,7 +82,7 @@ impl Environment {
     }
 
     /// Returns `full` under `cargo bench`, and `tiny` under `cargo test`.
-    pub fn size(&self, full: usize, tiny: usize) -> usize {
+    pub fn full_or_tiny(&self, full: usize, tiny: usize) -> usize {
         if self.is_full_size { full } else { tiny }
     }
 

@@ -88,13 +88,13 @@ async fn time_one_pod<T>(pods: &Api<Pod>, call: impl Future<Output = T>) -> (T, 
 }
 
 /// Measures the time from a submit until the job's pod exists and is bound, and the same for a bare pod.
-pub async fn first_pod(environment: &Environment, cluster: &Cluster) {
+pub async fn time_to_first_pod(environment: &Environment, cluster: &Cluster) {
     let mut bare_times = <[Series; 2]>::default();
     let mut job_times = <[Series; 2]>::default();
     let measure = async |namespace: &str| {
         let (_server, client) = cluster.start_server(namespace).await;
         let pods = cluster.pods(namespace);
-        for _ in 0..environment.size(15, 1) {
+        for _ in 0..environment.full_or_tiny(15, 1) {
             let (_, times) = time_one_pod(&pods, create_bare_pod(cluster, &pods)).await;
             bare_times.iter_mut().zip(times).for_each(|(series, time)| series.add(time));
             force_delete_pods(&pods).await;
@@ -136,14 +136,14 @@ async fn run_jobs(client: &Client, job: Value, count: usize, state: TaskState) -
 }
 
 /// Measures how long many short one-GPU jobs take to pass through the cluster's GPUs, and the same for bare pods.
-pub async fn drain(environment: &Environment, cluster: &Cluster) {
-    let count = environment.size(100, 2);
+pub async fn time_many_jobs(environment: &Environment, cluster: &Cluster) {
+    let count = environment.full_or_tiny(100, 2);
     let mut bare_times = Series::default();
     let mut job_times = Series::default();
     let measure = async |namespace: &str| {
         let pods = cluster.pods(namespace);
-        let settle = || sleep(Duration::from_secs(environment.size(10, 0) as u64));
-        for _ in 0..environment.size(3, 1) {
+        let settle = || sleep(Duration::from_secs(environment.full_or_tiny(10, 0) as u64));
+        for _ in 0..environment.full_or_tiny(3, 1) {
             let (server, client) = cluster.start_server(namespace).await;
             settle().await;
             let ids = job_times.time(run_jobs(&client, job_spec(), count, TaskState::Succeeded)).await;
@@ -188,8 +188,8 @@ pub async fn drain(environment: &Environment, cluster: &Cluster) {
 /// Measures the server's CPU use while many silent jobs run. `replica_kind` is the word for their replicas in the
 /// printed label: processes or pods.
 async fn idle_cpu(environment: &Environment, replica_kind: &str, (server, client): (Server, Client)) {
-    let count = environment.size(200, 2);
-    let duration = Duration::from_secs(environment.size(60, 1) as u64);
+    let count = environment.full_or_tiny(200, 2);
+    let duration = Duration::from_secs(environment.full_or_tiny(60, 1) as u64);
     let job = json!({"script": "echo training; exec sleep 86400", "grace_period": "1s"});
     run_jobs(&client, job, count, TaskState::Running).await;
     sleep(duration / 6).await;

@@ -75,8 +75,8 @@ async fn main() {
             (Part::Submit, _) => submit::run(&environment).await,
             (Part::Idle, _) => launch::idle(&environment).await,
             (_, None) => println!("  not measured: it needs --kubeconfig"),
-            (Part::Launch, Some(cluster)) => launch::first_pod(&environment, cluster).await,
-            (Part::Drain, Some(cluster)) => launch::drain(&environment, cluster).await,
+            (Part::Launch, Some(cluster)) => launch::time_to_first_pod(&environment, cluster).await,
+            (Part::Drain, Some(cluster)) => launch::time_many_jobs(&environment, cluster).await,
             (Part::Logs, Some(cluster)) => traffic::logs(&environment, cluster).await,
             (Part::Gateway, Some(cluster)) => traffic::download(&environment, cluster).await,
         }

@@ -70,7 +70,7 @@ async fn measure_reads(environment: &Environment, client: &Client, task_count: u
     let mut times = <[Series; 3]>::default();
     let mut sweep_request = list_queued_request(PAGE_SIZE, "");
     sweep_request.filter.as_mut().unwrap().sweep_id = sweep.into();
-    for _ in 0..environment.size(2000, 5) {
+    for _ in 0..environment.full_or_tiny(2000, 5) {
         times[0].time(client.get(rng.choice(&ids).unwrap())).await;
         let requests = [list_queued_request(PAGE_SIZE, rng.choice(&tokens).unwrap()), sweep_request.clone()];
         for (times, request) in times[1..].iter_mut().zip(requests) {
@@ -109,8 +109,8 @@ async fn measure_restart(server: &mut Server, client: &Client, running_job: &mut
 
 /// Measures an idle server, fills its queue, reads the queue, and then restarts the server.
 pub async fn run(environment: &Environment) {
-    let jobs_per_sweep = environment.size(100_000, PAGE_SIZE as usize);
-    let settling_time = Duration::from_secs(environment.size(5, 0) as u64);
+    let jobs_per_sweep = environment.full_or_tiny(100_000, PAGE_SIZE as usize);
+    let settling_time = Duration::from_secs(environment.full_or_tiny(5, 0) as u64);
     let (idle_server, _) = start_with_user(Server::new(json!({}))).await;
     tokio::time::sleep(settling_time).await;
     print_figure("memory, idle", memory_mib(&idle_server, "VmRSS"), "MiB");
@@ -153,7 +153,7 @@ pub async fn run(environment: &Environment) {
     print_figure("  at most, while they were submitted", memory_mib(&server, "VmHWM"), "MiB");
 
     let mut restarts = Series::default();
-    for _ in 0..environment.size(3, 1) {
+    for _ in 0..environment.full_or_tiny(3, 1) {
         restarts.add(measure_restart(&mut server, &client, &mut running_job).await.as_secs_f64());
         Client::new(&server.address, client.token()).wait_for_state(&running_job, TaskState::Running).await;
     }

@@ -29,10 +29,10 @@ struct Performance {
 async fn measure(environment: &Environment, calls_per_round: usize, call: impl AsyncFn()) -> Performance {
     let mut latencies = Series::default();
     let mut rates = Series::default();
-    for _ in 0..environment.size(500, 5) {
+    for _ in 0..environment.full_or_tiny(500, 5) {
         latencies.time(call()).await;
     }
-    for _ in 0..environment.size(5, 1) {
+    for _ in 0..environment.full_or_tiny(5, 1) {
         let started_at = Instant::now();
         stream::iter(0..calls_per_round).for_each_concurrent(IN_FLIGHT, |_| call()).await;
         rates.add(calls_per_round as f64 / started_at.elapsed().as_secs_f64());
@@ -52,7 +52,7 @@ async fn measure_yard(environment: &Environment, config: Value) -> Performance {
             .await
             .unwrap();
     };
-    measure(environment, environment.size(20_000, 100), submit).await
+    measure(environment, environment.full_or_tiny(20_000, 100), submit).await
 }
 
 /// Measures the creation of suspended Jobs, for which Kubernetes starts no pods.
@@ -65,7 +65,7 @@ async fn measure_kubernetes(environment: &Environment, cluster: &Cluster, namesp
         job.metadata.name = Some(uuid::Uuid::new_v4().to_string());
         jobs.create(&Default::default(), &job).await.unwrap();
     };
-    measure(environment, environment.size(1000, 10), create).await
+    measure(environment, environment.full_or_tiny(1000, 10), create).await
 }
 
 /// Measures SQLite, PostgreSQL and Kubernetes in turn, and prints how they compare.

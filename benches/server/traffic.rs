@@ -143,8 +143,8 @@ pub async fn logs(environment: &Environment, cluster: &Cluster) {
     let mut total_gaps = 0;
     let measure = async |namespace: &str| {
         let (_server, client) = cluster.start_server(namespace).await;
-        for _ in 0..environment.size(3, 1) {
-            let line_count = environment.size(1_000_000, 1000);
+        for _ in 0..environment.full_or_tiny(3, 1) {
+            let line_count = environment.full_or_tiny(1_000_000, 1000);
             let (round_figures, gaps) =
                 follow_large_log(cluster, namespace, &client, line_count, &mut get_latencies).await;
             figures.iter_mut().zip(round_figures).for_each(|(series, figure)| series.add(figure));
@@ -177,7 +177,7 @@ async fn download_rate(client: &HttpTestClient, size: usize) -> f64 {
 
 /// Measures the download of a large file from a pod, both directly and through the gateway.
 pub async fn download(environment: &Environment, cluster: &Cluster) {
-    let size = environment.size(1_000_000_000, 1_000_000);
+    let size = environment.full_or_tiny(1_000_000_000, 1_000_000);
     let mut direct = Series::default();
     let mut proxied = Series::default();
     let measure = async |namespace: &str| {
@@ -196,7 +196,7 @@ pub async fn download(environment: &Environment, cluster: &Cluster) {
         // The first download fills the page cache.
         download_rate(&pod_client, size).await;
         let peak_before = memory_mib(&server, "VmHWM");
-        for _ in 0..environment.size(5, 1) {
+        for _ in 0..environment.full_or_tiny(5, 1) {
             direct.add(download_rate(&pod_client, size).await);
             proxied.add(download_rate(&gateway_client, size).await);
         }

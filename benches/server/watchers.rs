@@ -27,7 +27,7 @@ const CHANGE_INTERVAL: Duration = Duration::from_millis(2);
 /// Opens a stream for each job of a long queue, changes every job once, and prints how long the events took.
 pub async fn run(environment: &Environment) {
     let (server, user, _) = start_with_busy_gpu(json!({})).await;
-    let count = environment.size(10_000, 100);
+    let count = environment.full_or_tiny(10_000, 100);
     submit_sweep(&user, count).await;
     let mut ids = Vec::new();
     visit_queue_pages(&user, 1000, |_, page| ids.extend(page)).await;

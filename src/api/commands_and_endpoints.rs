@@ -1,6 +1,6 @@
 //! Implements the unary calls that reach into a task: added commands, endpoints, and login links to endpoints.
 
-use super::{Api, streams::exec_and_tunnel::command_audit_suffix, submit::check_request_id};
+use super::{Api, streams::exec_and_tunnel::command_audit_suffix};
 use crate::{
     domain::{
         Error, Result,
@@ -8,7 +8,8 @@ use crate::{
             error::{AtField, require},
             id::parse_cursor,
         },
-        spec::check_command,
+        spec::check_exec_command,
+        submit::launch_checks::check_request_id,
         tenancy::{access::Caller, task_inputs::TaskInputs},
     },
     proto::*,
@@ -28,7 +29,7 @@ impl Api {
                 format!("the task is a {}, and only a job takes added commands", job.kind.as_str())
             })
             .at_field("id")?;
-            check_command(&command).at_field("command")?;
+            check_exec_command(&command).at_field("command")?;
             check_request_id(&request_id)?;
             self.store.add_command(&permit, &audit_entry, (command, &replica), &request_id).await
         };

@@ -19,7 +19,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status, service::Routes};
 
 use crate::{
-    auth::{AccessControl, CallerWatch, ReplyBufferUsage},
+    auth::{AccessControl, CallerWatch, OutputAccount},
     control::{Controller, ExplainQuerySender},
     domain::{
         Error,
@@ -63,7 +63,7 @@ pub struct Api {
     pub fixed_capacity: Option<ResourceAmount>,
 }
 
-/// Returns the routes of all services. Middleware must have put a `CallerWatch` and an `ReplyBufferUsage` into each
+/// Returns the routes of all services. Middleware must have put a `CallerWatch` and an `OutputAccount` into each
 /// request.
 pub fn service_routes(api: &Arc<Api>) -> Routes {
     let limit = api.limits.message_size as usize;
@@ -102,7 +102,7 @@ fn caller_and_message<T: prost::Name>(request: Request<T>) -> Result<(Caller, T)
 }
 
 /// Returns the account that counts the reply's buffered bytes towards `limits.buffered_output`.
-fn output_account<T>(request: &Request<T>) -> Result<ReplyBufferUsage, Error> {
+fn output_account<T>(request: &Request<T>) -> Result<OutputAccount, Error> {
     request
         .extensions()
         .get()

@@ -3,29 +3,23 @@
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use prost::Message;
 
 use super::Api;
 use crate::{
     domain::{
         Error, Result,
-        base::{
-            amount::{ResourceAmount, ResourceDimension},
-            error::{AtField, require},
-            id::TaskId,
-            quantity::format_bytes,
-            text::check_single_line,
-            time::format_duration,
-        },
-        quoted,
+        base::{error::AtField, id::TaskId},
         spec::{dependency, dependency::Dependency, output_folders::check_tensorboard_sources},
-        submit::{NewTask, ProposedTask, ReferencedTask},
+        submit::{
+            NewTask, ProposedTask, ReferencedTask,
+            launch_checks::{check_request_id, check_spec_size},
+        },
         tenancy::{
             access::{Caller, Permit},
             audit::AuditEntry,
         },
     },
-    proto::{Reason, Task, TaskKind, TaskSpec},
+    proto::{Task, TaskKind, TaskSpec},
     store::TaskSubmission,
 };
 
@@ -54,10 +48,6 @@ impl SubmissionRequest {
     pub fn refusal_audit_entry(&self, caller: &Caller) -> AuditEntry {
         caller.audit_entry_in_vc(caller.vc_named_by(&self.submitted_spec), "a new task".into())
     }
-}
-
-pub fn check_request_id(id: &str) -> Result<()> {
-    check_single_line(id, 128).at_field("request_id")
 }
 
 impl Api {
@@ -133,7 +123,7 @@ impl Api {
         submission: &SubmissionRequest,
     ) -> Result<Permit<NewTask>> {
         let SubmissionRequest { kind, submitted_spec, ssh_public_key, .. } = submission;
-        self.check_spec_size(submitted_spec).at_field("spec")?;
+        check_spec_size(submitted_spec, &self.limits).at_field("spec")?;
         let (submitted_spec, notices) =
             &self.expand_sweep_log_sources(caller, submitted_spec).await.map_err(|error| error.under_field("spec"))?;
         let referenced_tasks =
@@ -150,58 +140,16 @@ impl Api {
             sweep_member: None,
             notices,
         })?;
-        permit.subject().with_own_tensorboard().try_for_each(|task| self.check_launchable(task))?;
+        permit.subject().self_and_own_tensorboard().try_for_each(|task| self.check_launchable(task))?;
         Ok(permit)
     }
 
     /// Checks that a task is within the server's limits, and that the launcher could run it.
     pub(super) fn check_launchable(&self, task: &NewTask) -> Result<()> {
-        let NewTask { id, spec, inputs, demand, .. } = task;
-        let message = spec.message();
-
-        let replicas = demand.requested.replicas;
-        let max_replicas = self.limits.replicas;
-        require(replicas <= max_replicas, || format!("{replicas} replicas are more than the limit of {max_replicas}"))
-            .at_field(format_args!("spec.{}", message.framework_name().unwrap_or("roles")))?;
-
-        if let Some(folder) = message.checkpoint_folder()
-            && self.launcher.locate_path(*id, message, inputs, &folder).is_none()
-        {
-            let remedy = if inputs.home.is_some() {
-                "Put it in /job, or on a mount"
-            } else {
-                "Put it on a mount, or have an admin give the virtual cluster a home storage"
-            };
-            let problem = format!("{} is on no storage, so the checkpoints would be lost. {remedy}", quoted(&folder));
-            return Err(Error::invalid("spec.checkpoint_dir", problem));
-        }
-
-        self.check_spec_size(spec.message()).at_field("spec")?;
-        let max_grace_period = self.limits.grace_period;
-        require(spec.grace_period() <= max_grace_period, || {
-            format!("is more than the limit of {}", format_duration(max_grace_period))
-        })
-        .at_field("spec.grace_period")?;
-
-        self.launcher.check_task_inputs(inputs).map_err(Error::refused)?;
-        self.fixed_capacity.map_or(Ok(()), |capacity| check_fits_fixed_capacity(demand.requested, capacity))
+        let locate = |path: &str| self.launcher.locate_path(task.id, task.spec.message(), &task.inputs, path);
+        task.check_within_limits(&self.limits)?;
+        task.check_checkpoints_are_kept(|path| locate(path).is_some())?;
+        self.launcher.check_task_inputs(&task.inputs).map_err(Error::refused)?;
+        self.fixed_capacity.map_or(Ok(()), |capacity| task.check_fits_machine(capacity))
     }
-
-    pub(super) fn check_spec_size(&self, spec: &TaskSpec) -> Result<(), String> {
-        let size = spec.encoded_len() as u64;
-        let limit = self.limits.spec_size;
-        require(size <= limit, || format!("the spec has {size} bytes, more than the limit of {}", format_bytes(limit)))
-    }
-}
-
-/// Refuses a task that needs more than the local machine has.
-fn check_fits_fixed_capacity(needed: ResourceAmount, capacity: ResourceAmount) -> Result<()> {
-    let Some(resource) = needed.first_lacking_resource(capacity) else { return Ok(()) };
-    let [needed, available] = [needed, capacity].map(|amount| resource.format_with_unit(amount.get(resource)));
-    let remedy = match resource {
-        ResourceDimension::Replicas => "raise local.max_replicas in the server's configuration",
-        _ => "start the server with --local-gpus",
-    };
-    let problem = format!("this task could never start: it needs {needed}, and this machine has {available}");
-    Err(Error::Refused { reason: Reason::ExceedsCapacity, message: format!("{problem}. Ask for fewer, or {remedy}") })
 }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use prost::Message;
 use uuid::Uuid;
 
-use super::{Api, submit::check_request_id};
+use super::Api;
 use crate::{
     domain::{
         Error, Result,
@@ -19,7 +19,10 @@ use crate::{
             output_folders::{MAX_TENSORBOARD_SOURCES, check_tensorboard_sources, source_field_path},
             sweep::{MAX_SWEEP_BYTES, SweepMatrix},
         },
-        submit::{ProposedTask, ReferencedTask, SweepMember},
+        submit::{
+            ProposedTask, ReferencedTask, SweepMember,
+            launch_checks::{check_request_id, check_spec_size},
+        },
         tenancy::access::{Caller, TaskIdentity, TaskOperation},
     },
     proto::{LogSource, SubmitJobsRequest, SubmitJobsResponse, Task, TaskKind, TaskSpec},
@@ -76,7 +79,7 @@ impl Api {
         let mut total_bytes = 0;
         for (index, submitted_spec) in specs.iter().enumerate() {
             let part = async {
-                self.check_spec_size(submitted_spec).at_field("spec")?;
+                check_spec_size(submitted_spec, &self.limits).at_field("spec")?;
                 require(submitted_spec.max_parallel.is_none() || submitted_spec.max_parallel == max_parallel, || {
                     "differs from an earlier spec's value; a sweep has only one".into()
                 })

@@ -12,7 +12,7 @@ use crate::{
             text::check_single_line,
             time,
         },
-        spec::check_tags,
+        spec::check_text_map,
         tenancy::access::Caller,
     },
     proto::{Task, TaskFilter, TaskKind, TaskState},
@@ -65,7 +65,7 @@ impl Api {
 /// caller's own tasks.
 fn query_from_filter(caller: &Caller, kind: Option<TaskKind>, filter: TaskFilter) -> Result<TaskListQuery> {
     // A label that no task can have is a mistake, so it gets an error and not an empty list.
-    check_tags("labels", &filter.labels)?;
+    check_text_map("labels", &filter.labels)?;
     check_single_line(&filter.owner, 256).at_field("owner")?;
     let parse_state = |number: &i32| {
         let state = TaskState::try_from(*number).ok().filter(|state| *state != TaskState::Unspecified);

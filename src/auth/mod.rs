@@ -14,7 +14,7 @@ use http::HeaderMap;
 pub use identity_sources::{ConnectionPeer, IdentitySettings, IdentitySources};
 use jiff::Timestamp;
 pub use open_files::OpenFileBudget;
-pub use output_budget::{MAX_FRAME_BYTES, OutputBudget, ReplyBufferUsage, ReplyReset};
+pub use output_budget::{MAX_FRAME_BYTES, OutputAccount, OutputBudget, ReplyReset};
 pub use task_lookup::IdMatches;
 use tokio::sync::watch;
 pub use user_limiter::UserLimiter;

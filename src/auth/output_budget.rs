@@ -66,10 +66,10 @@ impl OutputBudget {
     }
 
     /// Opens the account of one reply to `user`.
-    pub fn open_account(&self, user: &str, reset: ReplyReset) -> ReplyBufferUsage {
+    pub fn open_account(&self, user: &str, reset: ReplyReset) -> OutputAccount {
         let reply = BufferedReply { user: user.to_owned(), reset, bytes: 0, waiting_since: Instant::now() };
         let key = self.0.lock().replies.insert(reply);
-        ReplyBufferUsage(Arc::new(OutputLedgerEntry { ledger: self.0.clone(), key }))
+        OutputAccount(Arc::new(OutputLedgerEntry { ledger: self.0.clone(), key }))
     }
 
     pub fn buffered_bytes(&self) -> u64 {
@@ -114,7 +114,7 @@ impl OutputLedger {
 
 /// The account that the output of one reply is charged to.
 #[derive(Clone)]
-pub struct ReplyBufferUsage(Arc<OutputLedgerEntry>);
+pub struct OutputAccount(Arc<OutputLedgerEntry>);
 
 /// Removes a reply from the ledger when the last clone of its account is dropped.
 struct OutputLedgerEntry {
@@ -128,7 +128,7 @@ impl Drop for OutputLedgerEntry {
     }
 }
 
-impl ReplyBufferUsage {
+impl OutputAccount {
     /// Charges `bytes` until the result is dropped. If the total passes the limit, replies are reset, and this reply
     /// may be among them.
     pub fn charge(&self, bytes: usize) -> OutputCharge {
@@ -156,7 +156,7 @@ impl ReplyBufferUsage {
 
 /// Bytes that count towards the budget for as long as this value lives.
 pub struct OutputCharge {
-    account: ReplyBufferUsage,
+    account: OutputAccount,
     bytes: u64,
 }
 
@@ -174,7 +174,7 @@ impl Drop for OutputCharge {
 /// A response body that charges each frame to an account, and splits frames larger than `MAX_FRAME_BYTES`.
 struct MeteredBody {
     body: Body,
-    account: ReplyBufferUsage,
+    account: OutputAccount,
     /// The rest of a frame that was too large to hand over at once.
     unsent: Bytes,
     /// The charge for the frame that is being sent.

@@ -6,11 +6,11 @@
 use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
-use jiff::Timestamp;
 use tokio::{task::JoinSet, time::sleep};
 
 use super::{Controller, RetryBackoff};
 use crate::{
+    clock,
     domain::{
         Error, Result,
         base::{id::TaskId, time},
@@ -89,7 +89,7 @@ pub async fn mark_pending_commands_lost(control: &Controller) -> Result<()> {
 
 /// Returns `command` as having ended now in `state`, with `why` as its message.
 fn with_final_state(command: JobCommand, state: CommandState, why: &str) -> JobCommand {
-    JobCommand { state: state.into(), message: why.into(), end_time: Some(time::to_proto(Timestamp::now())), ..command }
+    JobCommand { state: state.into(), message: why.into(), end_time: Some(time::to_proto(clock::now())), ..command }
 }
 
 /// Stores `command` if its stored state is still `expected`. It retries until the store answers.

@@ -5,11 +5,13 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
 use super::{Controller, RetryBackoff};
-use crate::domain::{Result, base::time, tenancy::audit::AuditEntry};
+use crate::{
+    clock,
+    domain::{Result, base::time, tenancy::audit::AuditEntry},
+};
 
 /// The least time between two passes over all users.
 const MIN_SCAN_INTERVAL: Duration = Duration::from_secs(1);
@@ -37,7 +39,7 @@ async fn remove_expired_groups(control: &Controller) -> Result<Duration> {
     let mut until_next_expiry = Duration::MAX;
     for user in directory.all_users() {
         let Some(expiry) = user.provider_groups_expiry(lifetime) else { continue };
-        let time_left = time::duration_until(expiry, Timestamp::now());
+        let time_left = time::duration_until(expiry, clock::now());
         if time_left.is_zero() {
             let name = user.name.clone();
             let audit_entry = AuditEntry::for_operator("LapseGroups", format!("user {name}"));

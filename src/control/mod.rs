@@ -14,6 +14,8 @@ mod gauges;
 mod group_expiry;
 mod restore;
 mod retention;
+#[cfg(test)]
+mod tests;
 
 use std::{sync::Arc, time::Duration};
 

@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
 use serde::Deserialize;
 use tokio::time::sleep;
 
 use super::Controller;
-use crate::domain::{Result, base::yaml};
+use crate::{
+    clock,
+    domain::{Result, base::yaml},
+};
 
 /// The longest time between two checks for what has expired.
 const MAX_EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
@@ -53,7 +55,7 @@ pub async fn run(control: &Controller) {
 
 /// Removes one batch each of expired tasks, logs and events. Returns whether more may be left.
 async fn remove_expired_batch(Controller { store, retention, .. }: &Controller) -> Result<bool> {
-    let cutoff_for = |period: Option<Duration>| Timestamp::now().checked_sub(period?).ok();
+    let cutoff_for = |period: Option<Duration>| clock::now().checked_sub(period?).ok();
     let mut has_more = false;
     if let Some(cutoff) = cutoff_for(retention.tasks) {
         has_more |= store.expire_tasks(cutoff).await?;

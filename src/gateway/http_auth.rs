@@ -12,7 +12,7 @@
 //!
 //! An endpoint's own cookies are handled as bytes. They need not be UTF-8, and must pass through unchanged.
 
-use cookie::Cookie;
+use cookie::{Cookie, SameSite};
 use http::{
     HeaderMap, HeaderValue, Method, Uri,
     header::{AUTHORIZATION, COOKIE, ORIGIN, REFERER, SET_COOKIE},
@@ -136,9 +136,13 @@ impl Gateway {
             return Err(Error::Unauthenticated("this link was used already, or has expired; run `yard open ID` again"));
         }
 
-        let name = self.session_cookie_name();
-        let secure = if self.settings.https { "; Secure" } else { "" };
-        Ok(format!("{name}={cookie_secret}; Path=/; Max-Age={}; HttpOnly; SameSite=Lax{secure}", lifetime.as_secs()))
+        let cookie = Cookie::build((self.session_cookie_name(), cookie_secret))
+            .path("/")
+            .max_age(lifetime.try_into().map_err(Error::internal)?)
+            .http_only(true)
+            .same_site(SameSite::Lax)
+            .secure(self.settings.https);
+        Ok(cookie.to_string())
     }
 
     /// Authenticates a request by its token or, failing that, by its session cookie.

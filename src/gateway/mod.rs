@@ -96,8 +96,7 @@ impl Gateway {
         target: SessionTarget,
         inputs: SessionInputStream,
     ) -> Result<SessionOutputStream> {
-        let descriptor_count =
-            if matches!(target, SessionTarget::Port(_)) { 1 } else { FILE_DESCRIPTORS_PER_COMMAND };
+        let descriptor_count = if matches!(target, SessionTarget::Port(_)) { 1 } else { FILE_DESCRIPTORS_PER_COMMAND };
         let descriptor_permits =
             self.access.user_limiter.acquire_session_files(replica.permit.user(), descriptor_count)?;
 

@@ -8,6 +8,8 @@
 //! `observe_replica` and `stream_output` while it runs, and last `remove_replica`.
 
 mod admission;
+#[cfg(test)]
+pub mod fake;
 pub mod file_access;
 mod handle;
 pub mod kubernetes;

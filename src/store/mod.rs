@@ -198,6 +198,13 @@ impl Store {
 
 /// Runs `work` on a new thread with its own runtime, where a busy main runtime cannot delay it.
 fn spawn_on_own_thread(name: &str, work: impl Future<Output = ()> + Send + 'static) -> Result<()> {
+    // A paused clock belongs to one runtime, which must then run everything that reads the clock.
+    #[cfg(test)]
+    if crate::clock::is_paused() {
+        tokio::spawn(work);
+        return Ok(());
+    }
+
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::internal)?;
     let run = move || runtime.block_on(work);
     std::thread::Builder::new().name(name.into()).spawn(run).map(drop).map_err(Error::internal)

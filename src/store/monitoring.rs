@@ -49,12 +49,12 @@ impl SystemStore {
     /// Counts a virtual cluster's tasks in `state`. The query reads one index entry for each task that it counts.
     pub async fn count_tasks_in_state(&self, vc: VcId, state: TaskState) -> Result<u64> {
         let tasks = task::Entity::find().select_only().column(task::Column::Seq).filter(task::Column::Vc.eq(vc.0));
-        Ok(tasks.filter(task::Column::State.eq(i32::from(state))).count(&self.store.inner.readers).await?)
+        Ok(tasks.filter(task::Column::State.eq(state)).count(&self.store.inner.readers).await?)
     }
 
     pub async fn live_task_gpus(&self) -> Result<Vec<LiveTaskGpus>> {
         use task::Column::*;
-        let live = task::Entity::find().filter(State.is_in(TaskState::LIVE.map(i32::from)));
+        let live = task::Entity::find().filter(State.is_in(TaskState::LIVE));
         let rows =
             live.select_only().columns([Vc, Preemptible, Gpus]).into_tuple().all(&self.store.inner.readers).await?;
         Ok(rows.into_iter().map(|(vc, preemptible, gpus)| LiveTaskGpus { vc: VcId(vc), preemptible, gpus }).collect())

@@ -155,7 +155,7 @@ impl SystemStore {
                 state = remaining_states.next();
             }
             let query = task::Entity::find()
-                .filter(task::Column::State.eq(i32::from(*state?)))
+                .filter(task::Column::State.eq(*state?))
                 .filter(task::Column::Seq.gt(after_seq.unwrap_or(0)))
                 .order_by_asc(task::Column::Seq)
                 .limit(SUMMARIES_PER_PAGE);
@@ -202,7 +202,7 @@ impl SystemStore {
             event::Entity::find()
                 .select_only()
                 .filter(event::Column::Seq.between(from, to))
-                .filter(event::Column::Kind.is_in(kinds.iter().map(|kind| *kind as i32)))
+                .filter(event::Column::Kind.is_in(kinds.iter().copied()))
         };
 
         let mut pages = (first..=last).step_by(SUMMARIES_PER_PAGE as usize).map(|from| {

@@ -71,7 +71,8 @@ fn no_folder_has_an_import_cycle() {
         let file = entry.unwrap().into_path();
         let name = file.to_str().unwrap();
         // Unit tests and their fixtures may use any module.
-        if name.ends_with(".rs") && !name.ends_with("tests.rs") && !name.ends_with("fixtures.rs") {
+        let is_test_code = name.ends_with("tests.rs") || name.contains("/tests/") || name.ends_with("fixtures.rs");
+        if name.ends_with(".rs") && !is_test_code {
             imports.add_file(file.strip_prefix("src").unwrap(), &std::fs::read_to_string(&file).unwrap());
         }
     }

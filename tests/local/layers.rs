@@ -5,7 +5,7 @@ use regex_lite::Regex;
 
 /// The top-level modules of `src`, from the lowest layer to the highest.
 const LAYERS: &[&[&str]] = &[
-    &["proto", "notify", "private_file", "text_file"],
+    &["proto", "clock", "notify", "private_file", "text_file"],
     &["domain", "metrics"],
     &["plan", "scheduler"],
     &["store", "launcher"],
@@ -21,7 +21,7 @@ const RESTRICTED_PATTERNS: &[(&str, &[&str])] = &[
     (r"\b(sea_orm|sqlx)", &["store"]),
     (r"\b(kube|k8s_openapi)::", &["launcher/kubernetes"]),
     (r"\btonic", &["proto", "api", "server", "cli"]),
-    (r"\.system\(\)", &["server"]),
+    (r"\.system\(\)", &["server", "control/tests"]),
     (r"\b(russh|russh_sftp)::", &["gateway"]),
 ];
 

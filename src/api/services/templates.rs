@@ -8,6 +8,7 @@ use crate::{
     api::{Api, RpcResult, caller_and_message, ok_response},
     domain::{
         base::error::AtField,
+        submit::launch_checks::check_spec_size,
         tenancy::{access::Caller, audit::AuditEntry, edit::DirectoryEditor},
     },
     proto::{template_service_server::TemplateService, *},
@@ -33,7 +34,7 @@ impl TemplateService for TemplateApi {
         let (caller, PutTemplateRequest { template }) = caller_and_message(request)?;
         let template = template.unwrap_or_default();
         let audit_entry = template_audit_entry(&caller, &template);
-        let size_check = template.spec.iter().try_for_each(|spec| self.0.check_spec_size(spec));
+        let size_check = template.spec.iter().try_for_each(|spec| check_spec_size(spec, &self.0.limits));
         let edit = |editor: &mut DirectoryEditor| {
             size_check.at_field("template.spec")?;
             editor.put_template(template)

@@ -16,7 +16,7 @@ use futures::Stream;
 use super::HeartbeatTimer;
 use crate::{
     api::Api,
-    auth::{CallerWatch, ReplyBufferUsage},
+    auth::{CallerWatch, OutputAccount},
     domain::{
         Error, Result,
         base::{error::AtField, id::parse_cursor},
@@ -42,7 +42,7 @@ fn update_scope(scope: &mut EventScope, caller_watch: &mut CallerWatch) -> Resul
 pub async fn watch_events(
     api: Arc<Api>,
     caller: &Caller,
-    output: ReplyBufferUsage,
+    output: OutputAccount,
     task: Option<&TaskIdentity>,
     request: WatchEventsRequest,
 ) -> Result<impl Stream<Item = Result<WatchEventsResponse>> + use<>> {

@@ -14,7 +14,7 @@ use crate::{
         Error, Result,
         base::{error::AtField, text::check_single_line},
         excerpt,
-        spec::check_command,
+        spec::check_exec_command,
         tenancy::access::Caller,
     },
     launcher::session::{SessionInput, SessionOutput, SessionOutputStream, SessionTarget, TerminalDimensions},
@@ -43,7 +43,7 @@ impl SessionRequest for ExecRequest {
     }
 
     fn target(&self) -> Result<Option<SessionTarget>> {
-        check_command(&self.command).at_field("command")?;
+        check_exec_command(&self.command).at_field("command")?;
         Ok(Some(SessionTarget::Command {
             argv: self.command.clone(),
             terminal: self.terminal.as_ref().map(to_terminal_size),

@@ -7,10 +7,10 @@ use futures::TryStreamExt;
 use super::{HeartbeatTimer, ResponseStream, exec_and_tunnel::with_heartbeats};
 use crate::{
     api::Api,
-    auth::ReplyBufferUsage,
+    auth::OutputAccount,
     domain::{
         Error, Result,
-        base::{error::AtField, text::check_single_line},
+        base::{error::AtField, path::BUSYBOX_PATH, text::check_single_line},
         excerpt, quoted,
         tenancy::access::Caller,
     },
@@ -21,14 +21,14 @@ use crate::{
 /// The exit code of `TAR_SCRIPT` if the path does not exist.
 const PATH_MISSING_EXIT_CODE: i32 = 44;
 
-/// Archives the path in its argument. If the path itself is a symbolic link, it is followed. Links inside a folder are
+/// Archives the path in its first argument. If the path itself is a symbolic link, it is followed. Links inside a folder are
 /// not.
 const TAR_SCRIPT: &str = include_str!("file_download.sh");
 
 pub async fn download_files(
     api: &Arc<Api>,
     caller: &Caller,
-    output: ReplyBufferUsage,
+    output: OutputAccount,
     request: DownloadFilesRequest,
 ) -> Result<ResponseStream<DownloadFilesResponse>> {
     let DownloadFilesRequest { task_id, path, replica } = request;
@@ -51,7 +51,7 @@ pub async fn download_files(
     let user = caller.user().to_owned();
     let archive = async_stream::try_stream! {
         let _heavy_operation_slot = access.user_limiter.acquire_heavy_operation_slot(&user).await?;
-        let argv = ["sh", "-c", TAR_SCRIPT, "sh", &real_path].map(str::to_owned).into();
+        let argv = ["sh", "-c", TAR_SCRIPT, "sh", &real_path, BUSYBOX_PATH].map(str::to_owned).into();
         let mut outputs = gateway.run_file_command(route, argv).await?;
         let mut stderr = String::new();
         loop {

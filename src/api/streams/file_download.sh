@@ -1,6 +1,7 @@
 # shellcheck shell=sh disable=SC2086
 # Writes the file or folder $1 to standard output as a tar archive. Exits with 44 if $1 does not exist.
-box=/.yard/tools/busybox
+# $2 is the path of the helper image's busybox, which only a pod has.
+box=$2
 [ -x $box ] || box=
 case $1 in /*) path=$1 ;; *) path=./$1 ;; esac
 [ -e "$path" ] || exit 44

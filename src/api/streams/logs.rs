@@ -17,7 +17,7 @@ use crate::{
         Api,
         task_queries::{parse_attempt_number, parse_timestamp},
     },
-    auth::{MAX_FRAME_BYTES, ReplyBufferUsage},
+    auth::{MAX_FRAME_BYTES, OutputAccount},
     domain::{
         Error, Result,
         base::{
@@ -40,7 +40,7 @@ const MAX_MESSAGE_BYTES: usize = MAX_FRAME_BYTES - 256;
 pub async fn stream_logs(
     api: Arc<Api>,
     permit: Permit<TaskId>,
-    output: ReplyBufferUsage,
+    output: OutputAccount,
     request: StreamLogsRequest,
 ) -> Result<impl Stream<Item = Result<StreamLogsResponse>> + use<>> {
     let requested_cursor = parse_cursor(&request.cursor).at_field("cursor")?;

@@ -23,7 +23,7 @@ use tonic::Status;
 
 use super::Api;
 use crate::{
-    auth::ReplyBufferUsage,
+    auth::OutputAccount,
     domain::{
         Error, Result,
         tenancy::access::{Caller, TaskIdentity},
@@ -44,7 +44,7 @@ impl Api {
     pub(super) fn open_read_stream<T: prost::Message + 'static>(
         &self,
         caller: &Caller,
-        output: ReplyBufferUsage,
+        output: OutputAccount,
         task: Option<TaskIdentity>,
         messages: impl Stream<Item = Result<T>> + Send + 'static,
     ) -> Result<ResponseStream<T>> {
@@ -60,7 +60,7 @@ impl Api {
         &self,
         slot: OwnedSemaphorePermit,
         caller: &Caller,
-        output: ReplyBufferUsage,
+        output: OutputAccount,
         check_access: impl Fn(&Caller) -> Result<()> + Send + 'static,
         messages: impl Stream<Item = Result<T>> + Send + 'static,
     ) -> ResponseStream<T> {
@@ -84,7 +84,7 @@ impl Api {
 /// charged to `output`.
 fn spawn_stream_producer<T: prost::Message + 'static>(
     mut messages: BoxStream<'static, Result<T>>,
-    output: ReplyBufferUsage,
+    output: OutputAccount,
 ) -> impl Stream<Item = Result<T>> {
     let (sender, mut queue) = mpsc::unbounded_channel();
     let produce = async move {

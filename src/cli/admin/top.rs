@@ -69,11 +69,8 @@ impl TopArgs {
             Some(reply) => nodes_table(&reply.nodes),
             None => nodes_table(usage_by_vc(&vcs).flat_map(|(_, usage)| &usage.nodes)),
         };
-        let tables = [
-            (TopView::Nodes, nodes),
-            (TopView::Vcs, vc_gpus_table(&vcs)),
-            (TopView::Users, user_gpus_table(&vcs)),
-        ];
+        let tables =
+            [(TopView::Nodes, nodes), (TopView::Vcs, vc_gpus_table(&vcs)), (TopView::Users, user_gpus_table(&vcs))];
         let shown_tables = tables.into_iter().filter_map(|(view, table)| is_shown(view).then_some(table));
         print::stdout_line(Vec::from_iter(shown_tables).join("\n\n"))?;
         Ok(ExitCode::SUCCESS)

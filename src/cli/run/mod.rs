@@ -197,8 +197,7 @@ pub async fn print_job_until_end(client: &ApiClient, id: &str, global_flags: &Gl
         if event.r#type() != EventType::Readiness {
             held_events.push(event.clone());
         }
-        let holds_replica_exit =
-            held_events.first().is_some_and(|first| first.replica_state() == ReplicaState::Exited);
+        let holds_replica_exit = held_events.first().is_some_and(|first| first.replica_state() == ReplicaState::Exited);
         if !holds_replica_exit || !event.state().is_live() {
             held_events.drain(..).for_each(|event| print::event_to_stderr(&event));
         }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::{
+    clock,
     control::Controller,
     domain::{
         Error, Result,
@@ -94,7 +95,7 @@ async fn commit_admission(control: &Controller, task: &Task, plan: &AttemptPlan)
     if let Some(queued_at) = queued_at
         && admitted.attempt_number() > task.attempt_number()
     {
-        METRICS.queue_wait_durations.observe(time::duration_until(jiff::Timestamp::now(), queued_at).as_secs_f64());
+        METRICS.queue_wait_durations.observe(time::duration_until(clock::now(), queued_at).as_secs_f64());
     }
     Ok(())
 }

@@ -19,13 +19,13 @@ use std::{
 
 pub use explain_queries::{ExplainQueryReceiver, ExplainQuerySender};
 use futures::{StreamExt, TryStreamExt, stream};
-use jiff::Timestamp;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use self::commit::{AdmissionAction, commit_action};
 use super::{Controller, DISK_CHECK_INTERVAL, RetryBackoff, attempt_reconciler};
 use crate::{
+    clock,
     domain::{
         Result,
         base::{
@@ -128,8 +128,7 @@ impl AdmissionLoop<'_> {
         let mut directory_changes = store.watch_directory();
         let mut directory_revision = None;
         let mut event_cursor = store.last_event_seq().await?;
-        let usage_since =
-            Timestamp::now().checked_sub(control.scheduler_settings.fair_share_window()).unwrap_or_default();
+        let usage_since = clock::now().checked_sub(control.scheduler_settings.fair_share_window()).unwrap_or_default();
         let mut usage_cursor = store.gpu_usage_cursor_at(usage_since, event_cursor).await?;
         let mut may_have_new_usage = true;
         let mut state = self.load_state().await?;
@@ -176,7 +175,7 @@ impl AdmissionLoop<'_> {
             let (queries, replies) = self.explain_queries.take_queries();
             let (CycleOutcome { decisions, next_cycle_at }, answers) = match &capacity {
                 Some(capacity) if may_decide || !queries.is_empty() => {
-                    state.scheduler.run_cycle_and_explain(capacity, Timestamp::now(), &queries)
+                    state.scheduler.run_cycle_and_explain(capacity, clock::now(), &queries)
                 }
                 _ => Default::default(),
             };
@@ -194,7 +193,7 @@ impl AdmissionLoop<'_> {
             }
             let wait = match disk_problem {
                 Some(_) => DISK_CHECK_INTERVAL,
-                None => next_cycle_at.map_or(Duration::MAX, |next| time::duration_until(next, Timestamp::now())),
+                None => next_cycle_at.map_or(Duration::MAX, |next| time::duration_until(next, clock::now())),
             };
             let commit = |action| commit_action(&control, &directory, action);
             stream::iter(actions).map(Ok).try_for_each_concurrent(CONCURRENT_DECISIONS, commit).await?;

@@ -5,10 +5,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 use tokio::time::sleep;
 
 use crate::{
+    clock,
     control::Controller,
     domain::{
         Result,
@@ -43,7 +43,7 @@ async fn requeue_if_quota_allows(control: &Controller, id: TaskId) -> Result<()>
 
     // The ResourceQuota counts the pods of the last attempt for a moment after they are gone.
     let retry_time = time::from_proto(task.retry_time);
-    sleep(retry_time.map_or(Duration::ZERO, |retry_time| time::duration_until(retry_time, Timestamp::now()))).await;
+    sleep(retry_time.map_or(Duration::ZERO, |retry_time| time::duration_until(retry_time, clock::now()))).await;
 
     // Any other problem comes to light once the scheduler has the task again.
     if let Ok(plan) = plan::plan_next_attempt(&task, &control.store.directory().await?, &Assignment::default())

@@ -9,10 +9,10 @@
 use std::{collections::BTreeSet, time::Duration};
 
 use futures::TryStreamExt;
-use jiff::Timestamp;
 use tokio::time::{sleep, timeout};
 
 use crate::{
+    clock,
     control::Controller,
     domain::{
         Error, Result,
@@ -117,7 +117,7 @@ async fn reconcile_checkpoints(
     let listing = list_checkpoint_folders(control, plan, &location.real_path, folder.folders_to_list(stored)).await?;
     let current_attempt = AttemptId { number: task.attempt_number(), ..plan.attempt };
     let last_resumed = control.store.last_resumed_attempt(current_attempt).await?;
-    Ok(folder.reconcile(stored, &listing, last_resumed, Timestamp::now()))
+    Ok(folder.reconcile(stored, &listing, last_resumed, clock::now()))
 }
 
 /// Runs `LIST_CHECKPOINTS_SCRIPT` in a file-access replica, for `folders` under `root`.

@@ -11,7 +11,6 @@
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::{StreamExt, TryStreamExt, future::ready, stream};
-use jiff::Timestamp;
 use tokio::{
     sync::Notify,
     time::{Instant, sleep, timeout},
@@ -19,6 +18,7 @@ use tokio::{
 
 use super::checkpoint_resume;
 use crate::{
+    clock,
     control::{ControlLoopError, Controller, RetryBackoff},
     domain::{
         base::{id::AttemptId, time},
@@ -95,7 +95,7 @@ async fn shared_unpack_time_left(
     let Some(started_at) = time::from_proto(first_replica.start_time) else { return Ok(Duration::MAX) };
     let size = control.store.open_code_archive(&task.owner, spec.code()).await?.map_or(0, |code| code.size);
     let unpack_time = SHARED_UNPACK_BASE_TIME + Duration::from_secs(size / UNPACK_BYTES_PER_SECOND);
-    Ok(time::duration_until(time::saturating_add(started_at, unpack_time), Timestamp::now()))
+    Ok(time::duration_until(time::saturating_add(started_at, unpack_time), clock::now()))
 }
 
 /// Makes every delivery that is due, and adds the successful deliveries to `delivered`. Returns how long to wait for

@@ -5,10 +5,9 @@
 
 use std::time::Duration;
 
-use jiff::Timestamp;
-
 use super::{AttemptReconciler, ReconcilerPhase, map_concurrently};
 use crate::{
+    clock,
     control::ControlLoopError,
     domain::{
         base::{time, time::format_duration},
@@ -62,9 +61,7 @@ impl AttemptReconciler {
     fn run_time_left(&self) -> Duration {
         let started_at = time::from_proto(self.attempt().and_then(|attempt| attempt.start_time));
         match started_at.zip(self.spec.as_ref().and_then(ParsedSpec::max_run_time)) {
-            Some((started_at, limit)) => {
-                time::duration_until(time::saturating_add(started_at, limit), Timestamp::now())
-            }
+            Some((started_at, limit)) => time::duration_until(time::saturating_add(started_at, limit), clock::now()),
             None => NO_DEADLINE,
         }
     }

@@ -23,6 +23,7 @@ use tokio::{
 use tracing::Instrument;
 
 use crate::{
+    clock,
     control::{Controller, DISK_CHECK_INTERVAL, RetryBackoff},
     domain::{Result, artifacts::log_text::LogText, lifecycle::MAX_WARNINGS_PER_REPLICA},
     launcher::{MAX_OUTPUT_BYTES, ReplicaHandle},
@@ -111,7 +112,7 @@ async fn collect_replica_log(control: &Controller, replica: &ReplicaHandle, log:
         let mut chunk = LogText::default();
         let mut next = if output_after_gap.is_some() { output_after_gap.take() } else { outputs.next().await };
         if let Some(message) = next.as_mut().and_then(|first| first.gap_message.take()) {
-            gap_notice = LogText::gap_notice(jiff::Timestamp::now().as_millisecond(), message);
+            gap_notice = LogText::gap_notice(clock::now().as_millisecond(), message);
         }
         let flush_at = Instant::now() + LOG_FLUSH_DELAY;
         while let Some(output) = next.take() {
@@ -128,7 +129,7 @@ async fn collect_replica_log(control: &Controller, replica: &ReplicaHandle, log:
         is_complete = outputs.is_done();
 
         if !chunk.data().is_empty() && !wait_for_disk_space(control, &log_id).await? {
-            gap_notice = LogText::gap_notice(jiff::Timestamp::now().as_millisecond(), DISK_FULL_MESSAGE);
+            gap_notice = LogText::gap_notice(clock::now().as_millisecond(), DISK_FULL_MESSAGE);
             chunk = LogText::default();
             // The rest is read and dropped, because a launcher keeps a replica until its last output is acknowledged.
             control.launcher.acknowledge_stored_output(replica, &position).await;

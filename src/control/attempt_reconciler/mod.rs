@@ -24,13 +24,13 @@ pub(crate) mod probes_and_idle;
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, stream};
-use jiff::Timestamp;
 use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
 use super::{ControlLoopError, Controller, RetryBackoff};
 use crate::{
+    clock,
     domain::{
         Error,
         base::{
@@ -284,7 +284,7 @@ impl AttemptReconciler {
     /// written only if it makes a difference.
     async fn commit_change(&mut self, change: TaskChange) -> Result<(), Error> {
         let mut changed = self.task.clone();
-        lifecycle::apply(&mut changed, change.clone(), self.control.settings.retry_policy(), Timestamp::now())?;
+        lifecycle::apply(&mut changed, change.clone(), self.control.settings.retry_policy(), clock::now())?;
         if changed == self.task {
             return Ok(());
         }
@@ -296,7 +296,7 @@ impl AttemptReconciler {
             && attempt.start_time.is_some()
             && let Some(admitted_at) = time::from_proto(attempt.create_time)
         {
-            METRICS.launch_durations.observe(time::duration_until(Timestamp::now(), admitted_at).as_secs_f64());
+            METRICS.launch_durations.observe(time::duration_until(clock::now(), admitted_at).as_secs_f64());
         }
         Ok(())
     }

@@ -5,10 +5,10 @@
 
 use std::{sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 use tokio::time::{Instant, timeout};
 
 use crate::{
+    clock,
     control::{Controller, RetryBackoff},
     domain::{
         Error, Result,
@@ -186,7 +186,7 @@ impl InteractiveTaskMonitor {
         let idle_time = self.last_used_at.elapsed();
         let warning_period = IDLE_WARNING_PERIOD.min(idle_timeout / 2);
         let is_warning_due = idle_time >= idle_timeout - warning_period;
-        let now = Timestamp::now();
+        let now = clock::now();
 
         let finding = match time::from_proto(task.idle_stop_time) {
             Some(_) if !is_warning_due => MonitorFinding::UsedAgain,

@@ -3,7 +3,7 @@
 use super::{Cause, MonitorFinding, ReplicaObservation};
 use crate::{
     domain::{base::id::TaskId, spec::dependency::DependencyOutcome},
-    proto::{Assignment, Attempt, Port, Reason, Task},
+    proto::{Assignment, Attempt, Port, Task},
 };
 
 /// Whether a task may join the scheduler's queue, given its owner's per-user GPU quota.
@@ -104,16 +104,4 @@ pub enum TaskChange {
     ReleaseAttempt {
         attempt: i32,
     },
-}
-
-impl TaskChange {
-    /// Whether this change may make a task count towards its owner's quota again, if the task's reason is
-    /// EXCEEDS_CAPACITY. A task with that reason does not count.
-    pub fn may_need_approval_again(&self) -> bool {
-        match self {
-            Self::SetWaitReason(cause) => cause.as_ref().is_none_or(|cause| cause.reason != Reason::ExceedsCapacity),
-            Self::Admit { .. } => true,
-            _ => false,
-        }
-    }
 }

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{Approval, Cause, LifecycleState, RetryPolicy, TaskTransition};
+use super::{Approval, Cause, LifecycleState, RetryPolicy, TaskChange, TaskTransition};
 use crate::{
-    domain::base::{time, time::format_duration},
+    domain::base::{id::TaskId, time, time::format_duration},
     proto::{EventType, Reason, Task, TaskKind, TaskState},
 };
 
@@ -34,6 +34,15 @@ impl Task {
     pub fn may_affect_own_tensorboard(&self) -> bool {
         let may_start = self.state() == TaskState::Starting || (self.start_time.is_none() && !self.state().has_ended());
         may_start && !self.tensorboard_id.is_empty()
+    }
+
+    /// Returns this job's own TensorBoard and the change that it needs, if the job has just started, or has ended
+    /// without starting. `before` is the job as it was before its latest change.
+    pub fn change_for_own_tensorboard(&self, before: &Task) -> Option<(TaskId, TaskChange)> {
+        if !before.may_affect_own_tensorboard() || self.may_affect_own_tensorboard() {
+            return None;
+        }
+        Some((self.tensorboard_id.parse().ok()?, TaskChange::FollowJob(self.clone().into())))
     }
 }
 

@@ -20,6 +20,7 @@
 //! `state.rs` has the states, `outcome.rs` decides why an attempt stops, and `retry.rs` says when a failure spends a
 //! retry.
 
+mod approval;
 mod cause;
 mod change;
 mod dependency;

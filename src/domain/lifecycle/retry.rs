@@ -26,7 +26,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 
 use super::{Cause, FinalState, LifecycleState, NextState, TaskTransition, join_sentences};
-use crate::{domain::base::time, proto::Reason};
+use crate::{
+    domain::base::time,
+    proto::{Attempt, Reason},
+};
 
 const MAX_BACKOFF: Duration = Duration::from_secs(300);
 const MAX_NAMESPACE_QUOTA_BACKOFF: Duration = Duration::from_secs(60);
@@ -79,6 +82,14 @@ pub(super) fn categorize_reason(reason: Reason) -> StopCategory {
         Unspecified | AwaitingApproval | AwaitingCapacity | ExceedsCapacity | Drained | NotAllowed | Paused
         | Killed | Idle | AwaitingJob | AwaitingDependency | AwaitingSweep | DependencyFailed | MakingRoom
         | Reserved | Restored => StopCategory::NotRetryable,
+    }
+}
+
+impl Attempt {
+    /// Whether this attempt is forgotten once the task gets another. However often a ResourceQuota refuses a task, only
+    /// its first and its latest such attempt are kept, so that the task's record does not grow.
+    pub fn is_superseded_by_next_attempt(&self) -> bool {
+        self.reason() == Reason::NamespaceQuota && self.start_time.is_none() && self.number > 1
     }
 }
 

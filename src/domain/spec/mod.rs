@@ -74,7 +74,7 @@ impl ParsedSpec {
             message.name = Some(default_task_name(&message));
         }
         check_task_name(message.name()).at_field("name")?;
-        check_tags("labels", &message.labels)?;
+        check_text_map("labels", &message.labels)?;
 
         if let Some(image) = &message.image {
             check_image(image).at_field("image")?;
@@ -198,7 +198,7 @@ fn check_tensorboard(tensorboard: &TensorboardSpec) -> Result<()> {
 
 /// Checks a command to execute in a running replica. The size is limited because Kubernetes takes the command in a
 /// URL.
-pub fn check_command(argv: &[String]) -> Result<(), String> {
+pub fn check_exec_command(argv: &[String]) -> Result<(), String> {
     require(argv.first().is_some_and(|program| !program.is_empty()), || "names no program".into())?;
     let bytes: usize = argv.iter().map(|word| word.len() + 1).sum();
     require(bytes <= 32 << 10, || "is longer than the limit of 32Ki; send it as input".into())?;
@@ -236,7 +236,7 @@ fn check_task_name(name: &str) -> Result<(), String> {
 }
 
 /// Checks a map of short texts, such as a task's labels or a storage's metadata. `field` names the map in errors.
-pub fn check_tags(field: &str, tags: &BTreeMap<String, String>) -> Result<()> {
+pub fn check_text_map(field: &str, tags: &BTreeMap<String, String>) -> Result<()> {
     require(tags.len() <= MAX_LABELS, || format!("there are more than the limit of {MAX_LABELS} entries"))
         .at_field(field)?;
     tags.iter().try_for_each(|(key, value)| {

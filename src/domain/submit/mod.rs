@@ -10,6 +10,7 @@ mod interactive;
 #[cfg(test)]
 mod interactive_tests;
 mod job_fields;
+pub mod launch_checks;
 mod merge;
 pub mod storage_probe;
 mod tensorboard;
@@ -127,7 +128,7 @@ pub struct NewTask {
 
 impl NewTask {
     /// This task, followed by its own TensorBoard if it has one.
-    pub fn with_own_tensorboard(&self) -> impl Iterator<Item = &Self> {
+    pub fn self_and_own_tensorboard(&self) -> impl Iterator<Item = &Self> {
         [self].into_iter().chain(self.tensorboard.as_deref())
     }
 }

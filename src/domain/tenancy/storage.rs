@@ -9,7 +9,7 @@ use crate::{
             path,
             text::check_single_line,
         },
-        spec::{check_dns_label, check_dns_name, check_tags},
+        spec::{check_dns_label, check_dns_name, check_text_map},
     },
     proto::{Storage, StorageType},
 };
@@ -116,7 +116,7 @@ pub fn validate_storage(mut storage: Storage) -> Result<Storage> {
     }
     let problem = || "a bucket cannot be mounted, so it cannot hold homes".into();
     require(!location.is_bucket() || !storage.holds_homes, problem).at_field("holds_homes")?;
-    check_tags("metadata", &storage.metadata)?;
+    check_text_map("metadata", &storage.metadata)?;
 
     if storage.mount_path.is_empty() {
         storage.mount_path = format!("/mnt/{}", storage.name);

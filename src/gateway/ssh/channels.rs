@@ -16,7 +16,7 @@ use crate::{
     domain::{
         Error, Result,
         base::{error::AtField, path::BUSYBOX_PATH},
-        spec::{check_command, check_shell_variable_name},
+        spec::{check_exec_command, check_shell_variable_name},
     },
     gateway::{AuthorizedReplica, Gateway},
     launcher::session::{
@@ -69,7 +69,7 @@ impl SshChannelServer {
         inputs: SessionInputStream,
     ) -> Result<SessionOutputStream> {
         let argv = [&["/bin/sh", "-c", script, "sh"].map(str::to_owned), arguments].concat();
-        check_command(&argv).at_field("command")?;
+        check_exec_command(&argv).at_field("command")?;
         self.gateway.open_session(&self.replica, SessionTarget::Command { argv, terminal }, inputs).await
     }
 

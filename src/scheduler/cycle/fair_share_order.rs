@@ -183,8 +183,8 @@ impl<'a> SchedulingCycle<'a> {
 
         // The result expires when one of the VC's tasks becomes old enough to be preempted.
         let too_young =
-            self.admitted_tasks_of(vc_index).filter(|task| task.preemptible && task.evictable_at > self.now);
-        let valid_until = too_young.map(|task| task.evictable_at).min().unwrap_or(Millis::MAX);
+            self.admitted_tasks_of(vc_index).filter(|task| task.preemptible && task.preemptible_at > self.now);
+        let valid_until = too_young.map(|task| task.preemptible_at).min().unwrap_or(Millis::MAX);
         scan.cacheable_result = Some(QueueScanResult { blocked_requests: Vec::new(), valid_until });
         scan
     }

@@ -159,7 +159,12 @@ impl<'a> SchedulingCycle<'a> {
 
     /// Whether all the candidate's replicas fit the nodes in `view`, without the backfill limits that reservations put
     /// on the nodes.
-    pub fn fits_ignoring_reservations(&self, candidate: &Candidate, choice: GpuTypeChoice, view: CapacityView) -> bool {
+    pub fn fits_without_backfill_limits(
+        &self,
+        candidate: &Candidate,
+        choice: GpuTypeChoice,
+        view: CapacityView,
+    ) -> bool {
         let shape = &candidate.request.shape;
         let available_on = |node| self.available_on_node(node, view);
         let search =

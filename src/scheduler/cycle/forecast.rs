@@ -67,7 +67,7 @@ impl SchedulingCycle<'_> {
         if !may_preempt {
             return task.latest_end;
         }
-        let preemptible_at = task.evictable_at.max(self.now);
+        let preemptible_at = task.preemptible_at.max(self.now);
         Some(task.latest_end.map_or(preemptible_at, |end| end.min(preemptible_at)))
     }
 

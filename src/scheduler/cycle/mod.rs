@@ -89,7 +89,7 @@ pub struct AdmittedTask<'a> {
     /// When the task ends at the latest, or `None` if it may run for ever.
     pub latest_end: Option<Millis>,
     /// When the task will have run for `min_run_time`. It cannot be preempted before then.
-    pub evictable_at: Millis,
+    pub preemptible_at: Millis,
 }
 
 impl AdmittedTask<'_> {
@@ -209,8 +209,8 @@ impl<'a> SchedulingCycle<'a> {
         let too_young_to_preempt = self
             .admitted_tasks
             .iter()
-            .filter(|task| task.preemptible && task.stage == AdmissionStage::Active && task.evictable_at > self.now);
-        let earliest = too_young_to_preempt.map(|task| task.evictable_at).fold(self.next_rescan_at, Millis::min);
+            .filter(|task| task.preemptible && task.stage == AdmissionStage::Active && task.preemptible_at > self.now);
+        let earliest = too_young_to_preempt.map(|task| task.preemptible_at).fold(self.next_rescan_at, Millis::min);
         let has_queued_tasks = !self.scheduler.queue.subqueues.is_empty();
         (earliest < Millis::MAX && has_queued_tasks).then_some(earliest)
     }
@@ -222,7 +222,7 @@ impl<'a> SchedulingCycle<'a> {
 
     /// Whether a task is preemptible, has had its minimum run time, and is not about to end anyway.
     pub fn is_preemptible_now(&self, task: &AdmittedTask) -> bool {
-        task.preemptible && task.stage == AdmissionStage::Active && task.evictable_at <= self.now
+        task.preemptible && task.stage == AdmissionStage::Active && task.preemptible_at <= self.now
     }
 
     /// The admitted tasks of one VC, in the order in which they were added.
@@ -272,7 +272,7 @@ impl<'a> SchedulingCycle<'a> {
             admitted_at,
             started_at,
             latest_end: if attempt.is_stopping { Some(self.now) } else { run_time_end },
-            evictable_at: started_at.unwrap_or(admitted_at) + self.min_run_time,
+            preemptible_at: started_at.unwrap_or(admitted_at) + self.min_run_time,
         });
     }
 
@@ -281,7 +281,7 @@ impl<'a> SchedulingCycle<'a> {
         let task_index = self.admitted_tasks.len();
         let is_preemptible_now = self.is_preemptible_now(&task);
         let end = task.latest_end.unwrap_or(Millis::MAX);
-        let end_if_preempted = if task.preemptible { end.min(task.evictable_at) } else { end };
+        let end_if_preempted = if task.preemptible { end.min(task.preemptible_at) } else { end };
 
         for &(node, resources) in task.allocations.iter() {
             let usage = &mut self.node_usage[node];
@@ -335,7 +335,7 @@ impl<'a> SchedulingCycle<'a> {
             admitted_at: self.now,
             started_at: None,
             latest_end: request.max_run_time.map(|limit| self.now + duration_to_millis(limit)),
-            evictable_at: self.now + self.min_run_time,
+            preemptible_at: self.now + self.min_run_time,
         });
     }
 
@@ -361,8 +361,7 @@ impl<'a> SchedulingCycle<'a> {
             // The remaining quota already counts the preemptor itself.
             let remaining = self.vc_usage[preemptor.vc_index].remaining_quota(preemptor.request, preemptor.gpu_type);
             let fits_quota = remaining.gpus() >= 0 || preemptor.resources.gpus() == 0;
-            let fits_nodes =
-                preemptor.allocations.iter().all(|(node, need)| self.node_usage[*node].free.covers(*need));
+            let fits_nodes = preemptor.allocations.iter().all(|(node, need)| self.node_usage[*node].free.covers(*need));
             if fits_quota && fits_nodes {
                 for &(node, resources) in preemptor.allocations.iter() {
                     self.node_usage[node].promised -= resources;

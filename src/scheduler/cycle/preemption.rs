@@ -88,7 +88,7 @@ impl<'a> SchedulingCycle<'a> {
         let search = VictimSearch { may_reclaim, ..search_by_priority };
         let could_reclaim = may_reclaim
             && vc.remaining_quota_soon(candidate.request, choice.gpu_type).covers(candidate.resources())
-            && self.fits_ignoring_reservations(candidate, choice, CapacityView::AfterReclaim);
+            && self.fits_without_backfill_limits(candidate, choice, CapacityView::AfterReclaim);
         if could_reclaim {
             let key = reclaim_search_key(candidate, choice, blocking);
             if let Some(plan) = self.search_unless_failed(key, || search.find_cheapest_plan(all_nodes)) {

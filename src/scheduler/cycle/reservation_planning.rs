@@ -78,7 +78,7 @@ impl<'a> SchedulingCycle<'a> {
         let need = candidate.resources();
         let (start, choice) = choices
             .into_iter()
-            .filter(|choice| self.fits_ignoring_reservations(candidate, *choice, CapacityView::AfterAllTasksEnd))
+            .filter(|choice| self.fits_without_backfill_limits(candidate, *choice, CapacityView::AfterAllTasksEnd))
             .filter_map(|choice| Some((self.forecast_quota(candidate, choice).earliest_start(need, self.now)?, choice)))
             .min_by_key(|(start, _)| *start)?;
         let remaining = self.vc_usage[candidate.vc_index].remaining_quota(candidate.request, choice.gpu_type);
@@ -119,7 +119,7 @@ impl<'a> SchedulingCycle<'a> {
         is_firm: bool,
     ) -> Option<(Reservation<'a>, Vec<(NodeAllocation, ResourceForecast)>)> {
         if !self.may_add_reservation(candidate.request.demand.is_preemptible, is_firm, choice.type_index)
-            || !self.fits_ignoring_reservations(candidate, choice, CapacityView::Unreserved)
+            || !self.fits_without_backfill_limits(candidate, choice, CapacityView::Unreserved)
         {
             return None;
         }

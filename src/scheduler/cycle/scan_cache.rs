@@ -151,7 +151,7 @@ impl SchedulingCycle<'_> {
             fair_share_usage: 0,
         };
         let fits = |view| {
-            self.fits_ignoring_reservations(&candidate, choice, view)
+            self.fits_without_backfill_limits(&candidate, choice, view)
                 && self.find_gang_placement(&candidate, choice, view, self.blocking_reservations(&candidate)).is_some()
         };
         let could_start = fits(if preemptible { CapacityView::FreeNow } else { CapacityView::AfterPreemption });
@@ -163,7 +163,7 @@ impl SchedulingCycle<'_> {
         };
         let could_reserve = |is_firm| {
             self.may_add_reservation(preemptible, is_firm, blocked.gpu_type_index)
-                && self.fits_ignoring_reservations(&candidate, choice, CapacityView::Unreserved)
+                && self.fits_without_backfill_limits(&candidate, choice, CapacityView::Unreserved)
         };
         could_start || could_reclaim() || blocked.reservation_firmness.is_some_and(could_reserve)
     }

@@ -232,7 +232,7 @@ impl<'a> WaitExplainer<'_, 'a> {
         let fits_beside_them = cycle
             .gpu_choices(candidate)
             .into_iter()
-            .any(|choice| cycle.fits_ignoring_reservations(candidate, choice, CapacityView::AfterAllTasksEnd));
+            .any(|choice| cycle.fits_without_backfill_limits(candidate, choice, CapacityView::AfterAllTasksEnd));
         format!(
             " Pods that are not Marshalyard's hold {}{}.",
             lacking.format_number(held),
@@ -245,7 +245,7 @@ impl<'a> WaitExplainer<'_, 'a> {
     fn protected_tasks_sentence(&self, candidate: &Candidate, blocking_tasks: &BTreeSet<usize>) -> String {
         let cycle = self.0;
         let protected = blocking_tasks.iter().map(|index| &cycle.admitted_tasks[*index]).filter(|task| {
-            task.evictable_at > cycle.now && cycle.release_time(candidate, task) == Some(task.evictable_at)
+            task.preemptible_at > cycle.now && cycle.release_time(candidate, task) == Some(task.preemptible_at)
         });
         match protected.count() {
             0 => String::new(),

@@ -45,7 +45,7 @@ impl<'a> WaitExplainer<'_, 'a> {
         let could_ever_start = |request| {
             let other = Candidate { request, ..*candidate };
             let mut choices = cycle.gpu_choices(&other).into_iter();
-            choices.any(|choice| cycle.fits_ignoring_reservations(&other, choice, CapacityView::AfterAllTasksEnd))
+            choices.any(|choice| cycle.fits_without_backfill_limits(&other, choice, CapacityView::AfterAllTasksEnd))
         };
         let competing_classes = self.queued_tasks_ahead(candidate).filter_map(|(class, keys_ahead)| {
             let mut keys_ahead = keys_ahead.peekable();

@@ -6,6 +6,7 @@ use jiff::Timestamp;
 use sea_orm::{ColumnTrait, ConnectionTrait, EntityTrait, PaginatorTrait, QueryFilter};
 
 use crate::{
+    clock,
     domain::{
         Result,
         artifacts::checkpoints::{MAX_CHECKPOINTS, sort_newest_first},
@@ -73,7 +74,7 @@ pub(super) async fn add_reported_checkpoints(
         return Ok(());
     }
 
-    let time = Timestamp::now().as_millisecond();
+    let time = clock::now().as_millisecond();
     let row = |(path, step)| checkpoint::Model {
         task_id: task.0,
         path,

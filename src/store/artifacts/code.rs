@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream, stream::BoxStream};
-use jiff::Timestamp;
 use sea_orm::{
     ColumnTrait, ConnectionTrait, EntityTrait, IntoActiveModel, QueryFilter, QuerySelect, Set,
     sea_query::{Expr, Func},
@@ -13,6 +12,7 @@ use sea_orm::{
 use uuid::Uuid;
 
 use crate::{
+    clock,
     domain::{
         Error, Result,
         base::quantity::format_bytes,
@@ -37,13 +37,13 @@ pub struct CodeArchiveStream {
 /// How long an upload may take to write its chunks before it counts as abandoned.
 const UPLOAD_WRITE_TIMEOUT: Duration = Duration::from_secs(3600);
 
-async fn set_upload_state(connection: &impl ConnectionTrait, id: Uuid, whole: bool, use_time: i64) -> Result<()> {
-    let row = code_upload::ActiveModel { whole: Set(whole), use_time: Set(use_time), ..Default::default() };
+async fn set_upload_state(connection: &impl ConnectionTrait, id: Uuid, is_complete: bool, use_time: i64) -> Result<()> {
+    let row = code_upload::ActiveModel { is_complete: Set(is_complete), use_time: Set(use_time), ..Default::default() };
     Ok(code_upload::Entity::update_many().set(row).filter(Column::Id.eq(id)).exec(connection).await.map(drop)?)
 }
 
 fn now_millis() -> i64 {
-    Timestamp::now().as_millisecond()
+    clock::now().as_millisecond()
 }
 
 impl Store {
@@ -89,7 +89,8 @@ impl Store {
             )));
         }
         let use_time = now_millis() + UPLOAD_WRITE_TIMEOUT.as_millis() as i64;
-        let row = code_upload::Model { id, owner, code: code.to_owned(), size: size as i64, whole: false, use_time };
+        let row =
+            code_upload::Model { id, owner, code: code.to_owned(), size: size as i64, is_complete: false, use_time };
         insert_rows(&transaction, vec![row]).await?;
         transaction.commit().await?;
 
@@ -140,7 +141,7 @@ impl SystemStore {
                 .into_tuple::<i64>()
                 .one(&transaction)
                 .await?;
-            let is_used = upload.whole && using_task.is_some();
+            let is_used = upload.is_complete && using_task.is_some();
             set_upload_state(&transaction, upload.id, is_used, if is_used { now_millis() } else { 0 }).await?;
             transaction.commit().await?;
 

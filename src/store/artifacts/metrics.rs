@@ -11,7 +11,6 @@ use sea_orm::{
 use crate::{
     domain::{
         Result,
-        artifacts::report::Reduction,
         base::{id::TaskId, time},
         tenancy::access::Permit,
     },
@@ -94,7 +93,7 @@ impl Store {
                 }
             };
             remaining_rows = remaining_rows.saturating_sub(points.len() as u64);
-            let reduce = Reduction::from_number(series.reduction).as_str().into();
+            let reduce = series.reduction.as_str().into();
             page.push(MetricSeries { name: series.name, reduce, points, total_points: series.points });
             if next.is_some() {
                 return Ok((page, next));

@@ -7,11 +7,11 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use jiff::Timestamp;
 use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder};
 
 use super::{checkpoints, replica_log_id::ReplicaLogId};
 use crate::{
+    clock,
     domain::{
         Error, Result,
         artifacts::report::{MAX_METRIC_NAMES, ReducedMetric, Reduction},
@@ -85,7 +85,7 @@ impl ReportAccumulator {
         })?;
         for series in report.metrics.keys().filter_map(|name| self.series.get(name)) {
             let name = quoted(&series.name);
-            let reduction = Reduction::from_number(series.reduction);
+            let reduction = series.reduction;
             require(requested_reduction(&series.name).is_none_or(|requested| requested == reduction), || {
                 format!("a report was refused: {name} is reduced by {}", reduction.as_str())
             })?;
@@ -113,7 +113,7 @@ impl ReportAccumulator {
 
             self.last_steps.insert(name.clone(), step);
             self.status.has_several_step_counts |= step < highest_step;
-            let reduction = requested_reduction(name).unwrap_or_default() as i32;
+            let reduction = requested_reduction(name).unwrap_or_default();
             self.series.entry(name.clone()).or_insert_with(|| metric_series::Model {
                 task_id: self.task.0,
                 name: name.clone(),
@@ -133,8 +133,8 @@ async fn add_points(
     attempt: i32,
     values: &[(i64, f64, f64)],
 ) -> Result<()> {
-    let reduction = Reduction::from_number(series.reduction);
-    let time = Timestamp::now().as_millisecond();
+    let reduction = series.reduction;
+    let time = clock::now().as_millisecond();
     for values in values.chunks(1000) {
         let stored = metric_point::Entity::find()
             .filter(series_points_condition(series))

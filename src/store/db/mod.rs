@@ -5,6 +5,7 @@ pub(in crate::store) mod bulk_insert;
 pub(in crate::store) mod connect;
 pub(in crate::store) mod disk_reserve;
 pub(in crate::store) mod entities;
+mod enum_columns;
 pub(in crate::store) mod errors;
 pub(in crate::store) mod padded_list;
 pub(in crate::store) mod planner_statistics;

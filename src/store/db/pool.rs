@@ -50,6 +50,8 @@ async fn run_unless_cancelled<T>(
     cancellation: &CancellationToken,
     work: impl Future<Output = Result<T, DbErr>>,
 ) -> Result<T, DbErr> {
+    #[cfg(test)]
+    let _clock_guard = crate::clock::hold_still();
     let lost = || Err(DbErr::Conn(RuntimeErr::Internal("the session with PostgreSQL was lost".into())));
     let outcome = cancellation.run_until_cancelled(work).await.unwrap_or_else(lost);
     if outcome.as_ref().err().and_then(database_error_code).is_some_and(|code| code == READ_ONLY_CODE) {

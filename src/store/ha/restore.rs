@@ -4,10 +4,10 @@
 //! compares it with what it has read before. If the database is behind, that server refuses every call and restarts,
 //! because its caches hold changes that the restore undid. `control::restore` deals with the tasks.
 
-use jiff::Timestamp;
 use sea_orm::{EntityTrait, QuerySelect, Set};
 
 use crate::{
+    clock,
     domain::{Result, base::high_water_mark::HighWaterMark, tenancy::audit::AuditEntry},
     store::{
         Store, SystemStore,
@@ -64,7 +64,7 @@ impl SystemStore {
             return Ok(true);
         }
 
-        let now = Timestamp::now();
+        let now = clock::now();
         let highest = mark.max(row.high_water_mark());
         row.last_record = highest.last_record + NUMBERING_GAP;
         let audit_entry = AuditEntry::for_operator("Restore", "the database".into());

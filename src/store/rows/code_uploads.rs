@@ -14,7 +14,7 @@ pub async fn find_complete_upload(
     code: &str,
 ) -> Result<Option<code_upload::Model>> {
     let query = code_upload::Entity::find()
-        .filter(Column::Whole.eq(true))
+        .filter(Column::IsComplete.eq(true))
         .filter(Column::Owner.eq(owner))
         .filter(Column::Code.eq(code))
         .order_by_asc(Column::Id);

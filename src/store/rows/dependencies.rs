@@ -36,8 +36,8 @@ async fn dependency_outcomes(
         return Ok([false, true].map(|any_end| DependencyOutcome::from_sweep(&sweep.to_proto(), any_end)));
     }
     let state = task::Entity::find().select_only().column(task::Column::State).filter(task::Column::Id.eq(id));
-    let outcome = match state.into_tuple::<i32>().one(transaction).await? {
-        Some(state) => DependencyOutcome::from_job_state(state.try_into().unwrap_or_default()),
+    let outcome = match state.into_tuple().one(transaction).await? {
+        Some(state) => DependencyOutcome::from_job_state(state),
         None => Some(DependencyOutcome::Deleted),
     };
     Ok([outcome; 2])
@@ -56,18 +56,18 @@ pub async fn record_dependency_outcomes(
             .select_only()
             .column(Column::Awaited)
             .distinct()
-            .filter(Column::Fate.is_null())
+            .filter(Column::Outcome.is_null())
             .filter(Column::Awaited.is_in(candidate_ids.to_vec()));
         for id in undecided.into_tuple::<Uuid>().all(transaction).await? {
             let outcomes = dependency_outcomes(transaction, id, ended_tasks).await?;
             for (any_end, outcome) in [false, true].into_iter().zip(outcomes) {
                 let Some(outcome) = outcome else { continue };
                 let update = pending_dependency::Entity::update_many()
-                    .set(pending_dependency::ActiveModel { fate: Set(Some(outcome as i32)), ..Default::default() });
+                    .set(pending_dependency::ActiveModel { outcome: Set(Some(outcome)), ..Default::default() });
                 let update = update
                     .filter(Column::Awaited.eq(id))
                     .filter(Column::AnyEnd.eq(any_end))
-                    .filter(Column::Fate.is_null());
+                    .filter(Column::Outcome.is_null());
                 has_recorded |= update.exec(transaction).await?.rows_affected > 0;
             }
         }

@@ -18,7 +18,7 @@ pub struct UserQuotaUsage {
 }
 
 fn active_tasks_query(vc: VcId) -> Select<task::Entity> {
-    task::Entity::find().select_only().filter(task::Column::Vc.eq(vc.0)).filter(task::Column::Charge.is_not_null())
+    task::Entity::find().select_only().filter(task::Column::Vc.eq(vc.0)).filter(task::Column::ChargedGpus.is_not_null())
 }
 
 pub async fn count_active_tasks(connection: &impl ConnectionTrait, vc: VcId) -> Result<u64> {
@@ -33,8 +33,8 @@ pub async fn load_user_quota_usage(connection: &impl ConnectionTrait, vc: &Vc, o
         usage.active_tasks = owned().column(task::Column::Vc).count(connection).await?;
     }
     if vc.quota.gpus_per_user.is_some() {
-        let sum = Expr::from(Func::sum(Expr::col(task::Column::Charge))).cast_as("bigint");
-        let sum = owned().filter(task::Column::Charge.gt(0)).expr(sum).into_tuple::<Option<i64>>().one(connection);
+        let sum = Expr::from(Func::sum(Expr::col(task::Column::ChargedGpus))).cast_as("bigint");
+        let sum = owned().filter(task::Column::ChargedGpus.gt(0)).expr(sum).into_tuple::<Option<i64>>().one(connection);
         usage.charged_gpus = sum.await?.flatten().map_or(0, i64::unsigned_abs);
     }
     Ok(usage)

@@ -9,7 +9,7 @@ use crate::{
         base::id::{TaskId, VcId},
         tenancy::quota::gpus_charged_to_owner,
     },
-    proto::{Reason, Task, TaskSpec, TaskState},
+    proto::{Reason, Task, TaskKind, TaskSpec, TaskState},
     store::db::entities::task,
 };
 
@@ -19,10 +19,10 @@ use crate::{
 pub struct TaskRecordRow {
     seq: i64,
     pub id: Uuid,
-    kind: i32,
+    kind: TaskKind,
     vc: i64,
     owner: String,
-    state: i32,
+    state: TaskState,
     pub version: i64,
     preemptible: bool,
     gpus: i64,
@@ -54,14 +54,7 @@ impl TaskRecord {
     /// Returns the value of the `charge` column: the GPUs that count towards the owner's quota now, or `None` once the
     /// task has ended.
     pub fn charged_gpus(&self) -> Option<u64> {
-        let state = self.task.state();
-        if state.has_ended() {
-            None
-        } else if state.counts_towards_user_quota(self.task.reason()) {
-            Some(self.quota_gpus)
-        } else {
-            Some(0)
-        }
+        self.task.gpus_charged_now(self.quota_gpus)
     }
 }
 
@@ -75,7 +68,7 @@ impl From<TaskRecordRow> for TaskRecord {
 
         // Damaged bytes may still decode, so each blob is also checked for what it must contain.
         let spec = TaskSpec::decode(row.spec.as_slice()).ok().filter(|spec| spec.name.is_some());
-        let status = Task::decode(row.status.as_slice()).ok().filter(|task| task.id == id && task.state == row.state);
+        let status = Task::decode(row.status.as_slice()).ok().filter(|task| task.id == id && task.state() == row.state);
         let (status, spec) = match (status, spec) {
             (Some(status), Some(spec)) if status.state() != TaskState::Unspecified => {
                 let mut task = Task { spec: Some(spec), version: row.version, ..status };
@@ -85,10 +78,10 @@ impl From<TaskRecordRow> for TaskRecord {
             damaged => damaged,
         };
 
-        let end_state = TaskState::try_from(row.state).ok().filter(|state| state.has_ended());
+        let end_state = Some(row.state).filter(|state| state.has_ended());
         let task = Task {
             id,
-            kind: row.kind,
+            kind: row.kind.into(),
             name: spec.as_ref().map(|spec| spec.name().to_owned()).unwrap_or_default(),
             owner: row.owner,
             virtual_cluster: spec.as_ref().map(|spec| spec.virtual_cluster().to_owned()).unwrap_or_default(),

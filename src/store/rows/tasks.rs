@@ -8,6 +8,7 @@ use uuid::Uuid;
 
 use super::task_record::{TaskRecord, encode_status};
 use crate::{
+    clock,
     domain::{Error, Result, base::time, cluster::shape::TaskShape, spec::dependency},
     proto::TaskSpec,
     store::db::{
@@ -46,11 +47,11 @@ pub fn new_task_row(record: &mut TaskRecord, gpus: u64, now: Timestamp) -> task:
     task::Model {
         seq: record.seq,
         id: record.id.0,
-        kind: task.kind,
+        kind: task.kind(),
         vc: record.vc.0,
         owner: task.owner.clone(),
-        state: task.state,
-        reason: task.reason,
+        state: task.state(),
+        reason: task.reason(),
         version: task.version,
         request_key: None,
         parent: task.parent_id.parse().ok(),
@@ -65,7 +66,7 @@ pub fn new_task_row(record: &mut TaskRecord, gpus: u64, now: Timestamp) -> task:
         sweep: record.sweep,
         max_parallel: task_spec.max_parallel,
         code: task_spec.code.clone(),
-        charge: record.charged_gpus().map(|gpus| gpus as i64),
+        charged_gpus: record.charged_gpus().map(|gpus| gpus as i64),
         retry_time: None,
         size: (status.len() + spec.len()) as i64,
         request_digest: Vec::new(),
@@ -91,7 +92,7 @@ pub fn dependency_rows(record: &TaskRecord) -> impl Iterator<Item = pending_depe
         awaited: awaited.0,
         waiter: record.id.0,
         any_end: dependency.accepts_any_end,
-        fate: None,
+        outcome: None,
     })
 }
 
@@ -103,12 +104,12 @@ pub async fn update_task_row(
     stored_version: i64,
     include_status: bool,
 ) -> Result<()> {
-    let charge = Set(record.charged_gpus().map(|gpus| gpus as i64));
+    let charged_gpus = Set(record.charged_gpus().map(|gpus| gpus as i64));
     let task = &mut record.task;
     let mut row =
-        task::ActiveModel { state: Set(task.state), version: Set(task.version), charge, ..Default::default() };
+        task::ActiveModel { state: Set(task.state()), version: Set(task.version), charged_gpus, ..Default::default() };
     if task.state().has_ended() {
-        let end = Some(time::from_proto(task.end_time).unwrap_or_else(Timestamp::now).as_millisecond());
+        let end = Some(time::from_proto(task.end_time).unwrap_or_else(clock::now).as_millisecond());
         row.code = Set(None);
         row.end_time = Set(end);
         row.log_end_time = Set(end);
@@ -118,7 +119,7 @@ pub async fn update_task_row(
             row.shape = Set(TaskShape::encode(task));
         }
         row.retry_time = Set(time::from_proto(task.retry_time).map(Timestamp::as_millisecond));
-        row.reason = Set(task.reason);
+        row.reason = Set(task.reason());
         row.priority = Set(task.priority);
         row.size = Set(task.encoded_len() as i64);
         row.status = Set(encode_status(task));

@@ -1,11 +1,11 @@
 //! Stores the commands that users add to running jobs. A command is marked RUNNING before it is started, so it never
 //! runs twice.
 
-use jiff::Timestamp;
 use prost::Message;
 use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, Set};
 
 use crate::{
+    clock,
     domain::{
         Error, Result,
         base::{id::TaskId, time},
@@ -38,7 +38,7 @@ const MAX_COMMANDS_PER_JOB: i32 = 1000;
 fn decode_command(row: job_command::Model) -> JobCommand {
     let damaged = || JobCommand { message: "The command's stored record is damaged.".into(), ..JobCommand::default() };
     let stored = JobCommand::decode(row.body.as_slice()).unwrap_or_else(|_| damaged());
-    JobCommand { number: row.number, state: row.state, ..stored }
+    JobCommand { number: row.number, state: row.state.into(), ..stored }
 }
 
 impl Store {
@@ -87,7 +87,7 @@ impl Store {
             )));
         }
 
-        let now = Timestamp::now();
+        let now = clock::now();
         let command = JobCommand {
             number,
             user: permit.user().to_owned(),
@@ -101,7 +101,7 @@ impl Store {
         let command_row = job_command::Model {
             task_id: id.0,
             number,
-            state: command.state,
+            state: command.state(),
             request_id: Some(request_id.to_owned()).filter(|id| !id.is_empty()),
             body: command.encode_to_vec(),
         };
@@ -138,7 +138,7 @@ impl SystemStore {
 
     /// Returns up to 100 commands in `state`, of any job.
     pub async fn commands_in_state(&self, state: CommandState) -> Result<Vec<(TaskId, JobCommand)>> {
-        let query = job_command::Entity::find().filter(job_command::Column::State.eq(i32::from(state))).limit(100);
+        let query = job_command::Entity::find().filter(job_command::Column::State.eq(state)).limit(100);
         let rows = query.all(&self.store.inner.readers).await?;
         Ok(rows.into_iter().map(|row| (TaskId(row.task_id), decode_command(row))).collect())
     }
@@ -150,13 +150,13 @@ impl SystemStore {
         expected_state: CommandState,
         command: &JobCommand,
     ) -> Result<bool> {
-        let state = Set(command.state);
+        let state = Set(command.state());
         let body = Set(command.encode_to_vec());
         let update = job_command::Entity::update_many()
             .set(job_command::ActiveModel { state, body, ..Default::default() })
             .filter(job_command::Column::TaskId.eq(job.0))
             .filter(job_command::Column::Number.eq(command.number))
-            .filter(job_command::Column::State.eq(i32::from(expected_state)));
+            .filter(job_command::Column::State.eq(expected_state));
 
         let transaction = self.begin_task_transaction().await?;
         let updated = update.exec(&transaction).await?.rows_affected == 1;

@@ -26,14 +26,14 @@ impl SystemStore {
     /// Returns up to 128 recorded outcomes that have not been applied to their waiting jobs.
     pub async fn unapplied_dependency_outcomes(&self) -> Result<Vec<ResolvedDependency>> {
         let rows = pending_dependency::Entity::find()
-            .filter(Column::Fate.is_not_null())
+            .filter(Column::Outcome.is_not_null())
             .limit(128)
             .all(&self.store.inner.readers)
             .await?;
         let resolved = |row: pending_dependency::Model| ResolvedDependency {
             waiter: TaskId(row.waiter),
             awaited: TaskId(row.awaited),
-            outcome: DependencyOutcome::from_number(row.fate.unwrap_or(0)),
+            outcome: row.outcome.unwrap_or(DependencyOutcome::Deleted),
         };
         Ok(rows.into_iter().map(resolved).collect())
     }

@@ -261,7 +261,7 @@ impl IndexScan<'_> {
             // A few tasks by id are best fetched and then sorted.
             seq = seq.add(0);
         } else if self.indexed_label().is_none() {
-            select.and_where_option(self.state.map(|state| task::Column::State.eq(i32::from(state))));
+            select.and_where_option(self.state.map(|state| task::Column::State.eq(state)));
         }
         select.expr(seq.clone()).and_where(seq.clone().gte(self.first_seq)).and_where(seq.clone().lt(self.before_seq));
         (select.order_by_expr(seq.clone(), Order::Desc).take(), seq)
@@ -289,8 +289,8 @@ impl IndexScan<'_> {
         let state = task_column(task::Column::State).add(0);
         let time = || task_column(task::Column::CreateNanos).add(0);
         let conditions = [
-            self.state.map(|wanted| state.eq(i32::from(wanted))),
-            self.query.kind.map(|kind| task::Column::Kind.eq(i32::from(kind))),
+            self.state.map(|wanted| state.eq(wanted)),
+            self.query.kind.map(|kind| task::Column::Kind.eq(kind)),
             // The bounds on `seq` are wider than these if servers' clocks have ever differed.
             self.query.created_since.map(|since| time().gte(unix_nanos(since))),
             self.query.created_before.map(|until| time().lt(unix_nanos(until))),

@@ -52,7 +52,7 @@ impl Store {
     pub async fn find_tasks_by_prefix(&self, prefix: &IdPrefix, kind: Option<TaskKind>) -> Result<Vec<TaskIdentity>> {
         let query = task::Entity::find()
             .filter(task::Column::Id.between(*prefix.id_range().start(), *prefix.id_range().end()))
-            .apply_if(kind, |query, kind| query.filter(task::Column::Kind.eq(i32::from(kind))));
+            .apply_if(kind, |query, kind| query.filter(task::Column::Kind.eq(kind)));
         self.query_task_identities(query).await
     }
 
@@ -74,13 +74,8 @@ impl Store {
     async fn query_task_identities(&self, query: Select<task::Entity>) -> Result<Vec<TaskIdentity>> {
         let query =
             query.select_only().columns([task::Column::Id, task::Column::Kind, task::Column::Owner, task::Column::Vc]);
-        let rows: Vec<(Uuid, i32, String, i64)> = query.into_tuple().all(&self.inner.readers).await?;
-        let to_identity = |(id, kind, owner, vc): (_, i32, _, _)| TaskIdentity {
-            id: TaskId(id),
-            kind: kind.try_into().unwrap_or_default(),
-            owner,
-            vc: VcId(vc),
-        };
+        let rows: Vec<(Uuid, TaskKind, String, i64)> = query.into_tuple().all(&self.inner.readers).await?;
+        let to_identity = |(id, kind, owner, vc)| TaskIdentity { id: TaskId(id), kind, owner, vc: VcId(vc) };
         Ok(rows.into_iter().map(to_identity).collect())
     }
 

@@ -19,7 +19,7 @@ use crate::{
         },
         cluster::shape::TaskShape,
     },
-    proto::{Assignment, Reason, Replica, Task, TaskState},
+    proto::{Assignment, Reason, Replica, Task, TaskKind, TaskState},
     scheduler::{LastDecision, LiveAttempt, QueueRank, SchedulingRequest, SchedulingState, SweepLimit, WaitingTask},
     store::db::{connect::SQLITE_ROW_BUFFER_SIZE, entities::task, padded_list::in_padded_list, pool::DatabasePool},
 };
@@ -50,13 +50,13 @@ pub struct TaskSummary {
 struct TaskSummaryRow {
     id: Uuid,
     seq: i64,
-    kind: i32,
+    kind: TaskKind,
     vc: i64,
     owner: String,
     priority: i32,
     preemptible: bool,
-    state: i32,
-    reason: i32,
+    state: TaskState,
+    reason: Reason,
     create_nanos: i64,
     max_run_time: Option<i64>,
     sweep: Option<Uuid>,
@@ -78,7 +78,7 @@ struct SchedulingRequestCache {
 }
 
 /// The columns `vc`, `owner`, `kind`, `preemptible`, `max_run_time` and `shape`.
-type SchedulingRequestColumns = (i64, String, i32, bool, Option<i64>, Vec<u8>);
+type SchedulingRequestColumns = (i64, String, TaskKind, bool, Option<i64>, Vec<u8>);
 
 impl SchedulingRequestCache {
     fn get_or_decode(&mut self, columns: SchedulingRequestColumns) -> Arc<SchedulingRequest> {
@@ -89,13 +89,7 @@ impl SchedulingRequestCache {
         let (vc, owner, kind, preemptible, run_time, shape) = columns.clone();
         let shape = self.shapes.entry(shape).or_insert_with_key(|bytes| Arc::new(TaskShape::decode(bytes))).clone();
         let run_time = run_time.map(|limit| Duration::from_millis(limit.unsigned_abs()));
-        let request = SchedulingRequest::new(
-            (VcId(vc), owner),
-            kind.try_into().unwrap_or_default(),
-            preemptible,
-            shape,
-            run_time,
-        );
+        let request = SchedulingRequest::new((VcId(vc), owner), kind, preemptible, shape, run_time);
         let (_, request) = self.last.insert((columns, request.into()));
         request.clone()
     }
@@ -110,8 +104,8 @@ async fn decode_summaries(connection: &DatabasePool, rows: Vec<QueryResult>) -> 
         summaries.push(TaskSummary {
             id: TaskId(row.id),
             rank: QueueRank { priority: Reverse(row.priority), submission_order: row.seq },
-            state: row.state.try_into().unwrap_or_default(),
-            reason: row.reason.try_into().unwrap_or_default(),
+            state: row.state,
+            reason: row.reason,
             request: requests.get_or_decode((
                 row.vc,
                 row.owner,

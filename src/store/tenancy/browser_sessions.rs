@@ -5,6 +5,7 @@ use jiff::Timestamp;
 use sea_orm::{ColumnTrait, EntityTrait, IntoActiveModel, QueryFilter, Select, Set};
 
 use crate::{
+    clock,
     domain::{
         Result,
         base::id::TaskId,
@@ -32,7 +33,7 @@ impl BrowserSessionKey<'_> {
             .filter(browser_session::Column::TaskId.eq(self.task.0))
             .filter(browser_session::Column::Endpoint.eq(self.endpoint))
             .filter(browser_session::Column::IsLink.eq(is_link))
-            .filter(browser_session::Column::ExpireTime.gt(Timestamp::now().as_millisecond()))
+            .filter(browser_session::Column::ExpireTime.gt(clock::now().as_millisecond()))
     }
 }
 
@@ -46,7 +47,7 @@ impl Store {
         hash: String,
         expire_time: Timestamp,
     ) -> Result<()> {
-        let expired = browser_session::Column::ExpireTime.lte(Timestamp::now().as_millisecond());
+        let expired = browser_session::Column::ExpireTime.lte(clock::now().as_millisecond());
         browser_session::Entity::delete_many().filter(expired).exec(self.inner.writer.pool()).await?;
 
         let task = permit.subject().0;

@@ -6,11 +6,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use jiff::Timestamp;
 use sea_orm::{EntityTrait, IntoActiveModel, Set, sea_query::OnConflict};
 use tokio::sync::watch;
 
 use crate::{
+    clock,
     domain::{
         Error, Result,
         tenancy::{
@@ -80,7 +80,7 @@ impl Store {
     /// Creates or updates the user that an external identity describes, if needed, and returns the resulting directory.
     pub async fn enrol_external_user(&self, identity: &ExternalIdentity) -> Result<Arc<Directory>> {
         let directory = self.directory().await?;
-        if identity.updated_user(&directory, Timestamp::now()).is_some() {
+        if identity.updated_user(&directory, clock::now()).is_some() {
             let audit_entry = identity.has_changes_for(&directory).then(|| AuditEntry::for_enrolment(identity));
             let identity = identity.clone();
             self.run_directory_edit(audit_entry, move |edit| edit.enrol_external_user(&identity)).await?;
@@ -113,7 +113,7 @@ impl Store {
         let transaction = self.inner.writer.pool().begin_write().await?;
         let (mut installation_row, directory) = self.inner.directory_cache.take_write_lock(&transaction).await?;
 
-        let now = Timestamp::now();
+        let now = clock::now();
         let mut edit = DirectoryEdit::new(directory, now);
         let outcome = apply_edit(&mut edit)?;
         if let Some(vc) = edit.deleted_vc()

@@ -12,6 +12,7 @@ use sea_orm::{
 };
 
 use crate::{
+    clock,
     domain::{Result, base::id::VcId, tenancy::access::Permit},
     proto::{Task, TaskState, UsageRecord},
     scheduler::GpuUsageSpan,
@@ -74,7 +75,7 @@ impl Store {
         use gpu_usage_span::Column::*;
         let since = since.as_millisecond();
         let until = until.as_millisecond();
-        let now = Timestamp::now();
+        let now = clock::now();
         let vcs = Some(permit.subject())
             .filter(|vcs| !vcs.contains(&VcId::ANY))
             .map(|vcs| Vec::from_iter(vcs.iter().map(|vc| vc.0)));
@@ -112,7 +113,7 @@ impl Store {
         let live: Vec<(i64, bool, Vec<u8>)> = task::Entity::find()
             .select_only()
             .columns([task::Column::Vc, task::Column::Preemptible, task::Column::Status])
-            .filter(task::Column::State.is_in(TaskState::LIVE.map(i32::from)))
+            .filter(task::Column::State.is_in(TaskState::LIVE))
             .filter(task::Column::Gpus.gt(0))
             .apply_if(vcs, |query, vcs| query.filter(task::Column::Vc.is_in(vcs)))
             .apply_if(user, |query, user| query.filter(task::Column::Owner.eq(user)))

@@ -38,7 +38,7 @@ impl Store {
         let rows: Vec<(i64, String, i64, bool, Vec<u8>)> = task::Entity::find()
             .select_only()
             .columns([Vc, Owner, Gpus, Preemptible, Status])
-            .filter(State.is_in(TaskState::LIVE.map(i32::from)))
+            .filter(State.is_in(TaskState::LIVE))
             .filter(ColumnTrait::gt(&Gpus, 0))
             .apply_if(permits.first().filter(|_| permits.len() == 1), |query, only| {
                 query.filter(ColumnTrait::eq(&Vc, only.subject().0))

@@ -82,7 +82,7 @@ impl SubmissionPrerequisites {
     }
 
     pub fn add_task(&mut self, new_task: &NewTask) {
-        self.task_count += new_task.with_own_tensorboard().count() as u64;
+        self.task_count += new_task.self_and_own_tensorboard().count() as u64;
         self.parents.extend(new_task.parent);
         self.code_ids.extend(new_task.spec.message().code.clone());
         let dependencies = dependency::parse_stored_dependencies(&new_task.spec.message().after);

@@ -23,10 +23,10 @@ impl TaskTree {
         let mut tree = Self::default();
         let mut active_ids = Vec::new();
         for roots in roots.chunks(1000) {
-            let places = Vec::from_iter((1..=roots.len()).map(|place| format!("${place}"))).join(", ");
+            let placeholders = Vec::from_iter((1..=roots.len()).map(|number| format!("${number}"))).join(", ");
             let sql = format!(
                 "WITH RECURSIVE below (id, parent, charge) AS (
-                     SELECT id, parent, charge FROM tasks WHERE parent IN ({places})
+                     SELECT id, parent, charge FROM tasks WHERE parent IN ({placeholders})
                      UNION SELECT tasks.id, tasks.parent, tasks.charge FROM below JOIN tasks ON tasks.parent = below.id
                  ) SELECT id, parent, charge FROM below"
             );

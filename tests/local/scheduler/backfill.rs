@@ -11,13 +11,13 @@ fn a_large_job_starts_while_small_ones_keep_coming() {
     // The large job lacks room on the nodes, lacks quota, or is preemptible. The small jobs come from its own team or
     // from another.
     for (nodes, vc, fields) in [
-        (&[8][..], 1, plain()),
-        (&[8], 2, plain()),
-        (&[8, 8], 1, plain()),
+        (&[8][..], 1, default_fields()),
+        (&[8], 2, default_fields()),
+        (&[8, 8], 1, default_fields()),
         (&[8], 1, preemptible()),
         (&[8], 2, preemptible()),
     ] {
-        let quota = if fields == plain() { gpu_quota(8) } else { gpu_quota(0) };
+        let quota = if fields == default_fields() { gpu_quota(8) } else { gpu_quota(0) };
         let mut scenario = Scenario::new(nodes, &vec![quota; 2]);
         let submit_small_job = |scenario: &mut Scenario| {
             let job = scenario.submit(vc, 1, merged(fields.clone(), json!({"owner": "ben"})));
@@ -41,7 +41,7 @@ fn a_large_job_starts_while_small_ones_keep_coming() {
 fn scenario_with_reservation(gpus: u64) -> Scenario {
     let mut scenario = Scenario::new(&[8], &[json!({}), json!({})]);
     scenario.start(1, 4, json!({"maxRunTime": "61m"}));
-    scenario.submit(1, gpus, plain());
+    scenario.submit(1, gpus, default_fields());
     assert_eq!(scenario.run_for(MINUTE), ["reserve 1"]);
     scenario
 }
@@ -49,13 +49,13 @@ fn scenario_with_reservation(gpus: u64) -> Scenario {
 #[test]
 fn a_job_backfills_if_it_ends_in_time_or_is_preemptible_or_leaves_enough() {
     for (reserved_gpus, gpus, fields, backfills) in [
-        (8, 1, plain(), false),
+        (8, 1, default_fields(), false),
         (8, 1, json!({"maxRunTime": "61m"}), false),
         (8, 1, json!({"maxRunTime": "60m"}), true),
         (8, 1, preemptible(), true),
         (8, 0, json!({"resources": {"cpu": "8"}}), true),
-        (6, 2, plain(), true),
-        (6, 3, plain(), false),
+        (6, 2, default_fields(), true),
+        (6, 3, default_fields(), false),
     ] {
         for vc in [1, 2] {
             let mut scenario = scenario_with_reservation(reserved_gpus);
@@ -72,7 +72,7 @@ fn a_job_backfills_if_it_ends_in_time_or_is_preemptible_or_leaves_enough() {
 #[test]
 fn what_a_reservation_leaves_over_is_given_only_once() {
     let mut scenario = scenario_with_reservation(6);
-    scenario.submit_all(1, &[1, 1, 1], plain());
+    scenario.submit_all(1, &[1, 1, 1], default_fields());
     assert_eq!(scenario.run_for(MINUTE), ["start 2", "start 3"]);
 }
 
@@ -95,10 +95,10 @@ fn only_the_nodes_closest_to_free_are_reserved_and_not_a_node_with_a_notebook() 
     scenario.submit(1, 2, pinned_to("n2"));
     scenario.run_for(0);
 
-    scenario.submit(1, 8, plain());
+    scenario.submit(1, 8, default_fields());
     scenario.run_for(MINUTE);
 
-    scenario.submit_all(1, &[1; 18], plain());
+    scenario.submit_all(1, &[1; 18], default_fields());
     scenario.run_for(0);
     assert_eq!((scenario.gpus_of(1), scenario.end(2)), (18, vec!["start 3".into()]));
 }
@@ -107,9 +107,9 @@ fn only_the_nodes_closest_to_free_are_reserved_and_not_a_node_with_a_notebook() 
 fn a_task_that_only_foreign_pods_keep_out_reserves_nothing() {
     let mut scenario = Scenario::new(&[8], &[gpu_quota(8)]);
     scenario.edit_node(0, |node| node.used_by_other_pods.gpus = 1);
-    scenario.submit(1, 8, plain());
+    scenario.submit(1, 8, default_fields());
     assert_eq!(scenario.run_for(HOUR), NO_DECISIONS);
-    scenario.start(1, 7, plain());
+    scenario.start(1, 7, default_fields());
 }
 
 #[test]

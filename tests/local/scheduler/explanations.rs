@@ -77,7 +77,7 @@ fn a_task_that_is_short_of_nodes_is_told_what_exactly() {
     for (gpus, fields, summary) in [
         (
             4,
-            plain(),
+            default_fields(),
             "It needs 4 GPUs on one node, and no node has more than 3 free, of 5 in all. \
              Pods that are not Marshalyard's hold 1.",
         ),
@@ -113,7 +113,7 @@ fn a_task_that_is_held_back_is_told_for_whom_and_how_it_could_pass() {
     scenario.start(1, 4, json!({"maxRunTime": "1h"}));
     scenario.submit(1, 8, json!({"maxRunTime": "1h"}));
     scenario.run_for(MINUTE);
-    let job = scenario.submit(1, 1, plain());
+    let job = scenario.submit(1, 1, default_fields());
 
     let (explanation, blockers) = scenario.explain(job);
     assert_eq!(
@@ -152,7 +152,7 @@ fn a_proposal_gets_the_answer_that_it_gets_once_it_is_submitted() {
     let mut scenario = Scenario::new(&[8], &[gpu_quota(4)]);
     scenario.submit_all(1, &[3, 3], json!({"maxRunTime": "1h"}));
     scenario.run_for(0);
-    let job = scenario.submit(1, 2, plain());
+    let job = scenario.submit(1, 2, default_fields());
     let SchedulingState::Waiting(waiting_task) = scenario.cluster.jobs[job].scheduling_state.clone() else {
         unreachable!()
     };

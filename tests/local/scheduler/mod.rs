@@ -163,7 +163,7 @@ fn gpu_quota(gpus: u64) -> Value {
 }
 
 /// Returns the spec fields of a job with default settings, which is not preemptible.
-fn plain() -> Value {
+fn default_fields() -> Value {
     json!({})
 }
 

@@ -17,9 +17,9 @@ use crate::support::assert_contains;
 #[test]
 fn small_jobs_are_packed_so_that_whole_nodes_stay_free() {
     let mut scenario = Scenario::new(&[4, 8, 8, 0], &[json!({})]);
-    scenario.start(1, 5, plain());
+    scenario.start(1, 5, default_fields());
     let nodes = [2, 1, 2, 1, 0, 8].map(|gpus| {
-        let job = scenario.start(1, gpus, plain());
+        let job = scenario.start(1, gpus, default_fields());
         scenario.placement(job).1
     });
     assert_eq!(nodes, ["n1", "n1", "n0", "n0", "n3", "n2"]);
@@ -81,7 +81,7 @@ fn foreign_pods_cordons_taints_and_selectors_all_count() {
 #[test]
 fn a_task_that_no_nodes_could_hold_is_told_both_numbers() {
     for (gpus, fields, expected_message) in [
-        (9, plain(), "it needs 9 GPUs, and the largest node with GPU type a100 has 8 GPUs. Wait"),
+        (9, default_fields(), "it needs 9 GPUs, and the largest node with GPU type a100 has 8 GPUs. Wait"),
         (
             1,
             json!({"resources": {"cpu": "65"}}),
@@ -123,17 +123,17 @@ fn without_node_fit_the_quotas_are_the_cluster_and_no_node_is_named() {
         (vec!["start 0".into(), "start 1".into()], ("", String::new()))
     );
 
-    scenario.submit(2, 4, plain());
+    scenario.submit(2, 4, default_fields());
     assert_eq!(scenario.run_for(MINUTE), ["evict [1] for 3", "start 3"]);
 
     // With no quota either, nothing limits a job's size.
-    Scenario::with_settings(settings, [], &[json!({})]).start(1, 4096, plain());
+    Scenario::with_settings(settings, [], &[json!({})]).start(1, 4096, default_fields());
 }
 
 #[test]
 fn tasks_that_are_set_aside_are_not_told_again_when_only_the_numbers_change() {
     let mut scenario = Scenario::new(&[8, 8], &[json!({})]);
-    scenario.submit_all(1, &[9; 3], plain());
+    scenario.submit_all(1, &[9; 3], default_fields());
     assert_eq!(scenario.run_for(0).len(), 3);
 
     scenario.edit_node(0, |node| node.is_cordoned = true);
@@ -150,8 +150,8 @@ fn a_retry_avoids_the_node_that_failed_or_refused_it_and_a_tensorboard_goes_to_i
         (json!({"kind": "TASK_KIND_JOB", "logFolders": [{"node": "gone"}]}), "n0"),
     ] {
         let mut scenario = Scenario::new(&[8; 3], &[json!({})]);
-        let base = scheduling_request(1, "ana", TaskKind::Job, message_from_json(plain()));
-        task["spec"] = plain();
+        let base = scheduling_request(1, "ana", TaskKind::Job, message_from_json(default_fields()));
+        task["spec"] = default_fields();
         let shape = TaskShape::from_task(&message_from_json(task)).into();
         scenario.cluster.submit(SchedulingRequest { shape, ..(*base).clone() }.into(), 100, HOUR, 0);
 

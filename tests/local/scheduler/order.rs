@@ -10,7 +10,7 @@ use crate::support::{assert_contains, world::timestamp_at};
 #[test]
 fn priority_goes_before_age_within_a_virtual_cluster_and_is_never_compared_across_them() {
     let mut scenario = Scenario::new(&[1], &[gpu_quota(1), gpu_quota(1)]);
-    scenario.submit(1, 1, plain());
+    scenario.submit(1, 1, default_fields());
     scenario.submit(2, 1, json!({"priority": 1}));
     scenario.submit(1, 1, json!({"priority": 1000}));
 
@@ -40,7 +40,7 @@ fn the_owner_who_has_lately_used_less_goes_first_and_old_use_fades() {
 #[test]
 fn owners_take_turns_within_one_cycle_but_not_against_a_priority() {
     let mut scenario = Scenario::new(&[5], &[gpu_quota(8)]);
-    scenario.submit_all(1, &[1; 4], plain());
+    scenario.submit_all(1, &[1; 4], default_fields());
     scenario.submit_all(1, &[1; 4], json!({"owner": "ben"}));
     scenario.submit(1, 1, json!({"priority": 101}));
     assert_eq!(scenario.run_for(0), ["start 8", "start 4", "start 0", "start 5", "start 1"]);
@@ -49,8 +49,8 @@ fn owners_take_turns_within_one_cycle_but_not_against_a_priority() {
 #[test]
 fn a_team_at_its_quota_holds_up_neither_other_teams_nor_its_own_work_without_gpus() {
     let mut scenario = Scenario::new(&[8], &[json!({"gpus": {"any": 2}, "cpu": "3", "memory": "2Gi"}), gpu_quota(2)]);
-    scenario.submit_all(1, &[2, 2], plain());
-    scenario.submit(2, 2, plain());
+    scenario.submit_all(1, &[2, 2], default_fields());
+    scenario.submit(2, 2, default_fields());
     scenario.submit_all(1, &[0, 0], json!({"resources": {"cpu": "2"}}));
     scenario.submit_all(1, &[0, 0], json!({"resources": {"memory": "2Gi"}}));
 
@@ -61,8 +61,8 @@ fn a_team_at_its_quota_holds_up_neither_other_teams_nor_its_own_work_without_gpu
 #[test]
 fn a_team_with_a_quota_goes_before_one_that_was_promised_nothing() {
     let mut scenario = Scenario::new(&[1], &[json!({}), gpu_quota(1)]);
-    scenario.submit(1, 1, plain());
-    scenario.submit(2, 1, plain());
+    scenario.submit(1, 1, default_fields());
+    scenario.submit(2, 1, default_fields());
     assert_eq!(scenario.run_for(0), ["start 1"]);
 }
 
@@ -70,7 +70,7 @@ fn a_team_with_a_quota_goes_before_one_that_was_promised_nothing() {
 fn a_task_that_names_no_type_takes_any_for_which_there_is_quota() {
     let nodes = [gpu_node("n0", "a100", 8), gpu_node("n1", "h100", 8), gpu_node("n2", "t4", 8)];
     let mut scenario = Scenario::with_nodes(nodes, &[json!({"gpus": {"a100": 2, "t4": 4}})]);
-    scenario.submit_all(1, &[4, 2, 1], plain());
+    scenario.submit_all(1, &[4, 2, 1], default_fields());
     assert_eq!(scenario.run_for(0), ["start 0", "start 1"]);
     assert_eq!((scenario.placement(0), scenario.placement(1)), (("t4", "n2".into()), ("a100", "n0".into())));
 
@@ -84,7 +84,7 @@ fn what_is_idle_is_borrowed_in_proportion_to_quota_and_up_to_a_cap() {
         &[8; 6],
         &[gpu_quota(4), gpu_quota(8), json!({"gpus": {"any": 12}, "preemptibleGpus": 3}), json!({})],
     );
-    scenario.submit_all(1, &[1; 4], plain());
+    scenario.submit_all(1, &[1; 4], default_fields());
     for vc in [4, 1, 2, 3] {
         scenario.submit_all(vc, &[1; 50], preemptible());
     }
@@ -96,9 +96,9 @@ fn what_is_idle_is_borrowed_in_proportion_to_quota_and_up_to_a_cap() {
 #[test]
 fn a_lowered_quota_or_a_drain_sets_a_task_aside_which_then_blocks_and_preempts_nobody() {
     let mut scenario = Scenario::new(&[8], &[gpu_quota(8), gpu_quota(0)]);
-    scenario.start(1, 1, plain());
+    scenario.start(1, 1, default_fields());
     scenario.start(2, 4, preemptible());
-    let large = scenario.submit(1, 8, plain());
+    let large = scenario.submit(1, 8, default_fields());
     assert_eq!(scenario.run_for(HOUR), ["reserve 2"]);
 
     scenario.set_vc(1, json!({"quota": gpu_quota(4)}));
@@ -106,7 +106,7 @@ fn a_lowered_quota_or_a_drain_sets_a_task_aside_which_then_blocks_and_preempts_n
         scenario.run_for(HOUR).concat(),
         "aside 2: It cannot start: it needs 8 GPUs, and its virtual cluster's quota is 4 GPUs",
     );
-    scenario.start(1, 3, plain());
+    scenario.start(1, 3, default_fields());
     assert_eq!([scenario.end(0), scenario.end(3)].concat(), NO_DECISIONS);
 
     scenario.set_vc(1, json!({"quota": gpu_quota(8), "drained": true}));
@@ -119,7 +119,7 @@ fn a_lowered_quota_or_a_drain_sets_a_task_aside_which_then_blocks_and_preempts_n
 #[test]
 fn a_task_that_backs_off_lets_others_pass_and_then_takes_its_old_place() {
     let mut scenario = Scenario::new(&[1], &[gpu_quota(1)]);
-    scenario.submit_all(1, &[1, 1, 1], plain());
+    scenario.submit_all(1, &[1, 1, 1], default_fields());
     scenario.cluster.enqueue(0, Default::default(), Some(timestamp_at(MINUTE)));
     assert_eq!([scenario.run_for(MINUTE), scenario.end(1)].concat(), ["start 1", "start 0"]);
 

@@ -16,7 +16,7 @@ fn nothing_is_preempted_unless_the_whole_task_then_fits() {
         scenario.start(1, 7, merged(preemptible(), pinned_to(node)));
     }
 
-    scenario.submit(2, 8, plain());
+    scenario.submit(2, 8, default_fields());
     scenario.submit(2, 7, json!({"pytorch": {"nodes": 2}, "resources": {"cpu": "65"}}));
     assert!(!scenario.run_for(HOUR).concat().contains("evict"));
     assert_eq!([scenario.end(2), scenario.run_for(SECOND)].concat(), ["evict [3] for 4", "start 4"]);
@@ -34,7 +34,7 @@ fn the_victims_are_on_one_node_and_lose_the_least_work_there_is_to_lose() {
             scenario.run_for(minutes_until_next_job * MINUTE);
         }
 
-        let preemptor = scenario.submit(2, need, plain());
+        let preemptor = scenario.submit(2, need, default_fields());
         assert_eq!(
             scenario.run_for(SECOND),
             [format!("evict {victims} for {preemptor}"), format!("start {preemptor}")]
@@ -61,7 +61,7 @@ fn what_a_quick_victim_frees_is_held_until_the_slow_one_has_gone() {
     scenario.cluster.jobs[1].stop_duration = 30 * SECOND;
     scenario.run_for(MINUTE);
 
-    scenario.submit(2, 8, plain());
+    scenario.submit(2, 8, default_fields());
     assert_eq!(scenario.run_for(0), ["evict [0, 1] for 2"]);
 
     // Neither a very short job nor a job of high priority gets the freed GPUs.
@@ -77,7 +77,7 @@ fn a_victim_keeps_its_place_in_the_queue() {
     scenario.submit_all(1, &[1, 1], preemptible());
     scenario.run_for(MINUTE);
 
-    scenario.submit(2, 1, plain());
+    scenario.submit(2, 1, default_fields());
     assert_eq!([scenario.run_for(MINUTE), scenario.end(2)].concat(), ["evict [0] for 2", "start 2", "start 0"]);
 }
 
@@ -85,13 +85,13 @@ fn a_victim_keeps_its_place_in_the_queue() {
 fn a_task_is_not_preempted_before_its_minimum_run_time_or_when_it_is_about_to_end() {
     let mut scenario = Scenario::new(&[8], &[gpu_quota(0), gpu_quota(8)]);
     scenario.start(1, 8, preemptible());
-    scenario.submit(2, 8, plain());
+    scenario.submit(2, 8, default_fields());
     assert_eq!((scenario.run_for(10 * SECOND - 1), scenario.run_for(1)), (vec![], vec!["evict [0] for 1".into()]));
 
     let mut scenario = Scenario::new(&[8], &[gpu_quota(0), gpu_quota(8)]);
     scenario.start(1, 8, json!({"preemptible": true, "maxRunTime": "1m"}));
     scenario.run_for(50 * SECOND);
-    scenario.submit(2, 8, plain());
+    scenario.submit(2, 8, default_fields());
     assert_eq!(scenario.run_for(10 * SECOND), ["start 1"]);
 }
 
@@ -103,7 +103,7 @@ fn a_stream_of_young_borrowers_cannot_keep_a_team_from_its_quota() {
         scenario.run_for(SECOND);
     }
 
-    let preemptor = scenario.submit(2, 8, plain());
+    let preemptor = scenario.submit(2, 8, default_fields());
     for job in 0..8 {
         scenario.submit(1, 1, preemptible());
         let decisions = [scenario.run_for(SECOND), scenario.end(job)].concat();
@@ -158,7 +158,7 @@ fn a_task_that_would_in_turn_preempt_another_is_preempted_last() {
     scenario.start(2, 1, preemptible());
     scenario.run_for(MINUTE);
 
-    scenario.submit(3, 1, plain());
+    scenario.submit(3, 1, default_fields());
     assert_eq!(scenario.run_for(HOUR), ["evict [0] for 3", "start 3"]);
 }
 
@@ -167,7 +167,7 @@ fn a_preemptor_whose_node_is_lost_while_it_waits_returns_to_the_queue() {
     let mut scenario = Scenario::new(&[8, 8], &[gpu_quota(0), gpu_quota(8)]);
     scenario.submit_all(1, &[8, 8], preemptible());
     scenario.run_for(MINUTE);
-    scenario.submit(2, 8, plain());
+    scenario.submit(2, 8, default_fields());
     assert_eq!(scenario.run_for(0), ["evict [0] for 2"]);
 
     scenario.edit_node(0, |node| node.is_cordoned = true);
@@ -204,7 +204,7 @@ fn a_team_is_taken_below_its_quota_only_as_a_last_resort() {
         scenario.run_for(HOUR);
     }
 
-    scenario.submit(3, 4, plain());
+    scenario.submit(3, 4, default_fields());
     assert_eq!(scenario.run_for(HOUR), ["evict [1, 2, 3, 7] for 8", "start 8"]);
 }
 

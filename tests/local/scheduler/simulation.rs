@@ -112,7 +112,7 @@ impl History {
     fn submit_random_job(&mut self) {
         let rng = &mut self.rng;
         let layouts = [
-            plain(),
+            default_fields(),
             json!({"pytorch": {"nodes": rng.u8(2..4)}}),
             json!({"roles": {"worker": {"count": 2}, "ps": {"count": 1, "resources": {"gpus": 0, "cpu": "24"}}}}),
             json!({"nodeSelector": {"pool": "x"}}),
@@ -358,7 +358,7 @@ impl History {
 
         for vc in 1..=ACTIVE_VCS {
             self.scenario.set_vc(vc, json!({"quota": {"gpus": {"any": 8}, "cpu": "64", "preemptibleGpus": 8}}));
-            let jobs = [plain(), preemptible()]
+            let jobs = [default_fields(), preemptible()]
                 .map(|fields| self.scenario.start(vc, 8, merged(fields, json!({"resources": {"cpu": "64"}}))));
             for job in jobs {
                 self.scenario.cluster.end_attempt(job);

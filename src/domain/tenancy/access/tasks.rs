@@ -29,6 +29,7 @@ use crate::{
             error::{AtField, require},
             id::{TaskId, VcId},
         },
+        lifecycle::{Approval, TaskChange},
     },
     proto::{Ace, Level, Port, TaskKind},
 };
@@ -55,6 +56,20 @@ pub enum TaskOperation {
 }
 
 impl TaskOperation {
+    /// Returns the change that the user `by` asks for with this operation, or `None` for a deletion, which removes the
+    /// task. `approval` applies if the operation resumes the task.
+    pub fn to_change(self, by: &str, approval: Approval) -> Option<TaskChange> {
+        let by = by.to_owned();
+        match self {
+            Self::Approve => Some(TaskChange::Approve { by: Some(by) }),
+            Self::Pause => Some(TaskChange::Pause { by }),
+            Self::Resume => Some(TaskChange::Resume(approval)),
+            Self::Kill => Some(TaskChange::Kill { by }),
+            Self::SetPriority(priority) => Some(TaskChange::SetPriority { priority, by }),
+            Self::Delete => None,
+        }
+    }
+
     /// Describes for the audit log what the operation acts on.
     pub fn audit_target(self, task: impl std::fmt::Display) -> String {
         match self {

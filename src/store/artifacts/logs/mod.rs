@@ -25,7 +25,7 @@ use crate::{
         db::{
             bulk_insert::{ROWS_PER_INSERT, upsert_rows},
             connect::ConnectionPools,
-            entities::{log_chunk, log_chunk::Column, log_source},
+            entities::{LogChunkKind, log_chunk, log_chunk::Column, log_source},
             pool::{DatabasePool, Transaction},
         },
         notifications::change_signal::ChangeSignal,
@@ -39,18 +39,6 @@ const PAGES_PER_VACUUM: i64 = 256;
 /// The connections to the tables that hold logs, reports and the bytes of uploaded code.
 pub struct LogDatabase {
     pools: ConnectionPools,
-}
-
-/// The values of a chunk's `kind` column.
-#[derive(Debug, Clone, Copy, PartialEq)]
-enum LogChunkKind {
-    Output = 0,
-    /// A note that some output is missing, because the launcher could not get it or the server's disk was full.
-    Gap = 1,
-    /// Stands where output was dropped for the size limit. Each replica of an attempt has at most one.
-    Dropped = 2,
-    /// A note that is all that is left of a replica's output once the log has expired.
-    Expired = 3,
 }
 
 /// How far one replica's output has been collected.
@@ -157,7 +145,7 @@ impl LogDatabase {
             log_chunk::Entity::find().select_only().expr(Column::EndOffset.max()).filter(Column::TaskId.eq(task.0));
         let last_offsets = last_offsets.group_by(Column::Attempt).group_by(Column::Replica).into_tuple::<i64>();
         let note = log_chunk::ActiveModel {
-            kind: Set(LogChunkKind::Expired as i32),
+            kind: Set(LogChunkKind::Expired),
             lines: Set(0),
             body: Set(Vec::new()),
             ..Default::default()
@@ -171,7 +159,7 @@ impl LogDatabase {
             update.exec(self.writer()).await?;
         }
 
-        self.remove_chunks(task, Condition::all().add(Column::Kind.ne(LogChunkKind::Expired as i32))).await?;
+        self.remove_chunks(task, Condition::all().add(Column::Kind.ne(LogChunkKind::Expired))).await?;
         self.return_free_pages().await
     }
 
@@ -213,7 +201,7 @@ fn compress_chunk(source: &ReplicaLogId, kind: LogChunkKind, text: &LogText) -> 
         end_offset: 0,
         attempt: source.attempt.number,
         replica: source.replica.clone(),
-        kind: kind as i32,
+        kind,
         size: text.data().len() as i64,
         lines: text.data().iter().filter(|byte| **byte == b'\n').count() as i64,
         last_time: text.last_time().unwrap_or_default(),
@@ -251,7 +239,7 @@ async fn drop_middle_of_log(transaction: &Transaction, task: TaskId, total: i64,
             end_offset,
             attempt,
             replica,
-            kind: LogChunkKind::Dropped as i32,
+            kind: LogChunkKind::Dropped,
             size: earlier_size + size,
             lines: 0,
             last_time,

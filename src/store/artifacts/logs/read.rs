@@ -6,7 +6,6 @@ use sea_orm::{
     sea_query::{Expr, Func},
 };
 
-use super::LogChunkKind;
 use crate::{
     domain::{
         Error, Result,
@@ -17,7 +16,7 @@ use crate::{
     notify::Subscription,
     store::{
         Store,
-        db::entities::{log_chunk, log_chunk::Column},
+        db::entities::{LogChunkKind, log_chunk, log_chunk::Column},
     },
 };
 
@@ -109,7 +108,7 @@ impl Store {
     pub async fn log_tail_offset(&self, permit: &Permit<TaskId>, filter: &LogFilter, lines: i64) -> Result<LogOffset> {
         let readers = &self.inner.logs.pools.readers;
         let newest_first = filtered_chunks_query(permit, filter)
-            .filter(Column::Kind.ne(LogChunkKind::Dropped as i32))
+            .filter(Column::Kind.ne(LogChunkKind::Dropped))
             .order_by_desc(Column::EndOffset);
         let up_to = |end: i64| newest_first.clone().filter(Column::EndOffset.lte(end));
         let Some(last) = up_to(i64::MAX).one(readers).await? else { return Ok(0) };
@@ -160,14 +159,14 @@ fn decode_chunk(row: log_chunk::Model, after: LogOffset, since: Option<i64>) -> 
     let note = |message: String| (LogText::gap_notice(row.last_time, &message).data().to_vec(), true);
     let (data, is_gap) = if since.is_some_and(|since| row.last_time < since) {
         (Vec::new(), false)
-    } else if row.kind == LogChunkKind::Dropped as i32 {
+    } else if row.kind == LogChunkKind::Dropped {
         note(format!("{size} of output were dropped here, since the log passed its size limit"))
-    } else if row.kind == LogChunkKind::Expired as i32 {
+    } else if row.kind == LogChunkKind::Expired {
         note("this output has expired, and was removed".into())
     } else if let Some(text) = decompress_chunk(&row) {
         let already_read = usize::try_from(after - (row.end_offset - row.size)).unwrap_or(0);
         let skip = already_read.max(since.map_or(0, |since| text.bytes_before(since)));
-        (text.data().get(skip..).unwrap_or_default().to_vec(), row.kind == LogChunkKind::Gap as i32)
+        (text.data().get(skip..).unwrap_or_default().to_vec(), row.kind == LogChunkKind::Gap)
     } else {
         note(format!("{size} of stored output are damaged"))
     };

@@ -1,6 +1,20 @@
 //! These tables have a SQLite file or PostgreSQL connections of their own, so that their size slows no call.
 
 use super::*;
+use crate::domain::artifacts::report::Reduction;
+
+/// What a chunk of a log holds.
+#[derive(Debug, Clone, Copy, PartialEq, EnumIter, DeriveActiveEnum)]
+#[sea_orm(rs_type = "i32", db_type = "Integer")]
+pub enum LogChunkKind {
+    Output = 0,
+    /// A note that some output is missing, because the launcher could not get it or the server's disk was full.
+    Gap = 1,
+    /// Stands where output was dropped for the size limit. Each replica of an attempt has at most one.
+    Dropped = 2,
+    /// A note that is all that is left of a replica's output once the log has expired.
+    Expired = 3,
+}
 
 /// The pieces of a task's log, in one order across attempts and replicas.
 pub mod log_chunk {
@@ -16,8 +30,7 @@ pub mod log_chunk {
         pub end_offset: i64,
         pub attempt: i32,
         pub replica: String,
-        /// A `LogChunkKind`.
-        pub kind: i32,
+        pub kind: LogChunkKind,
         /// The bytes of text in the chunk. For a `Dropped` chunk, the bytes that were dropped.
         pub size: i64,
         /// The number of line feeds in the chunk.
@@ -108,8 +121,7 @@ pub mod metric_series {
         pub task_id: Uuid,
         #[sea_orm(primary_key, auto_increment = false)]
         pub name: String,
-        /// A `Reduction`.
-        pub reduction: i32,
+        pub reduction: Reduction,
         pub points: i64,
     }
     standalone!();

@@ -3,6 +3,11 @@
 
 use sea_orm::entity::prelude::*;
 
+use crate::{
+    domain::spec::dependency::DependencyOutcome,
+    proto::{CommandState, EventType, Reason, TaskKind, TaskState},
+};
+
 /// Adds what SeaORM requires of an entity that has no relations and no hooks.
 macro_rules! standalone {
     () => {
@@ -120,12 +125,12 @@ pub mod task {
         #[sea_orm(primary_key, auto_increment = false)]
         pub seq: i64,
         pub id: Uuid,
-        pub kind: i32,
+        pub kind: TaskKind,
         /// The `VcId` of the task's virtual cluster.
         pub vc: i64,
         pub owner: String,
-        pub state: i32,
-        pub reason: i32,
+        pub state: TaskState,
+        pub reason: Reason,
         pub version: i64,
         /// A hash of the owner and their request id.
         pub request_key: Option<Uuid>,
@@ -141,7 +146,8 @@ pub mod task {
         /// The limit on the task's run time, in milliseconds.
         pub max_run_time: Option<i64>,
         /// The GPUs that count towards the owner's quota now. Null once the task has ended.
-        pub charge: Option<i64>,
+        #[sea_orm(column_name = "charge")]
+        pub charged_gpus: Option<i64>,
         /// Unix milliseconds.
         pub retry_time: Option<i64>,
         /// The bytes of `status` and `spec`, so that a page can be cut before it is read.
@@ -247,8 +253,7 @@ pub mod event {
         pub task_id: Uuid,
         pub vc: i64,
         pub owner: String,
-        /// An `EventType`.
-        pub kind: i32,
+        pub kind: EventType,
         /// An `Event`.
         pub body: Vec<u8>,
     }
@@ -267,8 +272,7 @@ pub mod job_command {
         pub task_id: Uuid,
         #[sea_orm(primary_key, auto_increment = false)]
         pub number: i32,
-        /// A `CommandState`.
-        pub state: i32,
+        pub state: CommandState,
         pub request_id: Option<String>,
         /// A `JobCommand`.
         pub body: Vec<u8>,
@@ -356,8 +360,9 @@ pub mod pending_dependency {
         pub waiter: Uuid,
         /// Whether the waiter accepts any end, and not only success.
         pub any_end: bool,
-        /// A `DependencyOutcome`, or null while that is undecided. It commits with the end that decides it.
-        pub fate: Option<i32>,
+        /// How the awaited job or sweep ended, or null while that is undecided. It commits with the end that decides it.
+        #[sea_orm(column_name = "fate")]
+        pub outcome: Option<DependencyOutcome>,
     }
     standalone!();
 }
@@ -376,7 +381,8 @@ pub mod code_upload {
         pub code: String,
         pub size: i64,
         /// False while the upload's chunks are being written or removed.
-        pub whole: bool,
+        #[sea_orm(column_name = "whole")]
+        pub is_complete: bool,
         /// When the upload was last asked for or found to be in use, in Unix milliseconds.
         pub use_time: i64,
     }

@@ -7,7 +7,7 @@ use crate::{
     domain::{
         Error, Result, lifecycle,
         lifecycle::Approval,
-        submit::{NewTask, check_parent_not_killed},
+        submit::{NewTask, check_parent_not_killed, launch_checks::check_code_uploaded},
         tenancy::vc::Vc,
     },
     proto::Task,
@@ -91,13 +91,8 @@ impl WriteBatch {
             check_parent_not_killed(&self.loaded_task(*parent)?.record.task)?;
         }
 
-        let is_missing = |code: &&String| !self.existing_uploads.contains(&(owner.clone(), (*code).clone()));
-        match prerequisites.code_ids.iter().find(is_missing) {
-            Some(code) => {
-                Err(Error::refused(format!("{owner} has uploaded no code {code}, or it has expired; upload it again")))
-            }
-            None => Ok(()),
-        }
+        let is_uploaded = |code: &str| self.existing_uploads.contains(&(owner.clone(), code.to_owned()));
+        check_code_uploaded(owner, &prerequisites.code_ids, is_uploaded)
     }
 
     /// Adds a new task and its rows to the batch. `submission` is `None` for a job's own TensorBoard.

@@ -2,12 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
-use jiff::Timestamp;
 use sea_orm::{EntityTrait, QueryFilter, QuerySelect};
 use uuid::Uuid;
 
 use super::{BatchTask, EventBuffer, SaveAction, WriteBatch, WriteOperation};
 use crate::{
+    clock,
     domain::{
         Result,
         base::id::TaskId,
@@ -37,7 +37,7 @@ impl WriteBatch {
             installation_row,
             directory,
             retry_policy,
-            now: Timestamp::now(),
+            now: clock::now(),
             tasks: HashMap::new(),
             tasks_by_request_key: HashMap::new(),
             user_quota_usage: HashMap::new(),

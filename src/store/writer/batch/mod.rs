@@ -4,9 +4,10 @@
 //! with no I/O, and collects the rows and events that they produce. `save.rs` writes those. Each write sees what the
 //! earlier writes of the batch did.
 //!
-//! Users' limits are judged here, under the write lock, so that no burst of calls gets past them. For example, a user
-//! who may have 10 active tasks, and has 9, submits two more at once. The first submission raises the batch's count to
-//! 10, so the second is refused. Had each call checked the limit by itself, both would have seen 9.
+//! The rules are in `domain`. Users' limits are checked from here, under the write lock, so that no burst of calls gets
+//! past them. For example, a user who may have 10 active tasks, and has 9, submits two more at once. The first
+//! submission raises the batch's count to 10, so the second is refused. Had each call checked the limit by itself, both
+//! would have seen 9.
 
 mod create;
 mod load;
@@ -38,7 +39,7 @@ use crate::{
             directory::Directory,
         },
     },
-    proto::{Attempt, Event, Reason, Replica, Task, TaskState},
+    proto::{Attempt, Event, Replica, Task, TaskState},
     scheduler::{Preemption, PreemptionVictim, UserInVc},
     store::{
         db::{
@@ -108,7 +109,7 @@ impl EventBuffer {
                 task_id: id.0,
                 vc: vc.0,
                 owner: task.owner.clone(),
-                kind: event.r#type,
+                kind: event.r#type(),
                 body: event.encode_to_vec(),
             });
         }
@@ -176,13 +177,10 @@ impl WriteBatch {
             }
             WriteOperation::UserOperations(permits) => return self.apply_user_operations(permits),
             WriteOperation::Kill(permits) => return self.apply_kills(permits),
-            WriteOperation::ApplyChange { id, change } if change.may_need_approval_again() => {
-                match self.approval_to_rejoin_queue(*id)? {
-                    Approval::Given => self.apply_change(*id, change.clone()),
-                    needed => self.apply_change(*id, TaskChange::FitsCapacityAgain(needed)),
-                }
+            WriteOperation::ApplyChange { id, change } => {
+                let replacement = self.change_to_await_approval(*id, change)?;
+                self.apply_change(*id, replacement.unwrap_or_else(|| change.clone()))
             }
-            WriteOperation::ApplyChange { id, change } => self.apply_change(*id, change.clone()),
             WriteOperation::Preempt(preemption) => return self.apply_preemption(preemption).map(|()| Vec::new()),
             WriteOperation::AddPort(permit) => {
                 let AddPortAccess(id, port) = permit.subject();
@@ -197,12 +195,10 @@ impl WriteBatch {
                 self.apply_change(*id, TaskChange::TakeSweepTurn(approval))
             }
             WriteOperation::ApproveIfWithinQuota(id) => {
-                let state = self.loaded_task(*id)?.record.task.state();
-                match (state, self.approval_for_task(*id)?) {
-                    (TaskState::Unapproved, Approval::Given) => {
-                        self.apply_change(*id, TaskChange::Approve { by: None })
-                    }
-                    _ => return Ok(Vec::new()),
+                let approval = self.approval_for_task(*id)?;
+                match self.loaded_task(*id)?.record.task.automatic_approval(&approval) {
+                    Some(change) => self.apply_change(*id, change),
+                    None => return Ok(Vec::new()),
                 }
             }
             WriteOperation::RecordAudit { audit_entry, refusal } => {
@@ -239,14 +235,12 @@ impl WriteBatch {
         Ok(self.approval_for_gpus(&account, gpus))
     }
 
-    /// Decides whether a task needs approval to rejoin the queue. A task that exceeded the capacity has counted towards
-    /// no quota, so it is judged again once it fits.
-    fn approval_to_rejoin_queue(&mut self, id: TaskId) -> Result<Approval> {
-        if self.loaded_task(id)?.record.task.exceeds_capacity() {
-            self.approval_for_task(id)
-        } else {
-            Ok(Approval::Given)
-        }
+    /// Returns the change to apply in place of `change`, if the task's owner needs approval first.
+    fn change_to_await_approval(&mut self, id: TaskId, change: &TaskChange) -> Result<Option<TaskChange>> {
+        self.loaded_task(id)?;
+        let record = &self.tasks[&id].record;
+        let decide_approval = || self.approval_for_gpus(&record.account(), record.quota_gpus);
+        Ok(record.task.change_to_await_approval(change, decide_approval))
     }
 
     /// Keeps a user's usage current when a task's `TaskRecord::charged_gpus` goes from `before` to `after`. `None`
@@ -276,25 +270,19 @@ impl WriteBatch {
 
     fn apply_user_operation(&mut self, permit: &Permit<TaskOperationAccess>) -> Result<Task> {
         let &TaskOperationAccess { task: id, operation } = permit.subject();
-        let by = permit.user().to_owned();
+        let by = permit.user();
         let vc = self.loaded_task(id)?.record.vc;
 
-        let task = match operation {
-            TaskOperation::Approve => self.apply_change(id, TaskChange::Approve { by: Some(by) }),
-            TaskOperation::Pause => self.apply_change(id, TaskChange::Pause { by }),
-            TaskOperation::Resume => {
-                self.approval_for_task(id).and_then(|approval| self.apply_change(id, TaskChange::Resume(approval)))
+        if matches!(operation, TaskOperation::Kill) {
+            for descendant in self.task_tree.descendants(id) {
+                // A descendant that was not loaded has ended already.
+                let _ = self.apply_change(descendant, TaskChange::Kill { by: format!("{by}, with task {id}") });
             }
-            TaskOperation::Kill => {
-                for descendant in self.task_tree.descendants(id) {
-                    // A descendant that was not loaded has ended already.
-                    let _ = self.apply_change(descendant, TaskChange::Kill { by: format!("{by}, with task {id}") });
-                }
-                self.apply_change(id, TaskChange::Kill { by })
-            }
-            TaskOperation::SetPriority(priority) => self.apply_change(id, TaskChange::SetPriority { priority, by }),
-            TaskOperation::Delete => self.delete_task(id, &by),
-        }?;
+        }
+        let task = match operation.to_change(by, self.approval_for_task(id)?) {
+            Some(change) => self.apply_change(id, change)?,
+            None => self.delete_task(id, by)?,
+        };
         self.record_audit_entry(permit.audit_entry(operation.audit_target(id)), vc);
         Ok(task)
     }
@@ -310,11 +298,11 @@ impl WriteBatch {
     }
 
     fn apply_preemption(&mut self, Preemption { preemptor, assignment, victims }: &Preemption) -> Result<()> {
-        if let needed @ Approval::Needed(_) = self.approval_to_rejoin_queue(*preemptor)? {
-            return self.apply_change(*preemptor, TaskChange::FitsCapacityAgain(needed)).map(drop);
+        let change = TaskChange::AwaitPreemption { assignment: assignment.clone(), victim_count: victims.len() };
+        if let Some(replacement) = self.change_to_await_approval(*preemptor, &change)? {
+            return self.apply_change(*preemptor, replacement).map(drop);
         }
 
-        let change = TaskChange::AwaitPreemption { assignment: assignment.clone(), victim_count: victims.len() };
         let is_still_waiting = self.apply_change(*preemptor, change)?.assignment.is_some();
         if is_still_waiting {
             for PreemptionVictim { task, attempt, cause } in victims {
@@ -366,24 +354,16 @@ impl WriteBatch {
         self.update_user_quota_usage(&account, charged_before, charged_after);
         self.event_buffer.append_events(&self.tasks[&id].record, events);
 
-        if before.may_affect_own_tensorboard()
-            && !task.may_affect_own_tensorboard()
-            && let Ok(tensorboard_id) = task.tensorboard_id.parse()
-        {
+        if let Some((tensorboard_id, change)) = task.change_for_own_tensorboard(&before) {
             // The TensorBoard may have been deleted.
-            let _ = self.apply_change(tensorboard_id, TaskChange::FollowJob(task.clone().into()));
+            let _ = self.apply_change(tensorboard_id, change);
         }
         Ok(task)
     }
 
-    /// Adds the row of a new attempt. However often a ResourceQuota refuses a task, only its first and its latest such
-    /// attempt are kept, so the `previous` attempt may be marked for deletion.
+    /// Adds the row of a new attempt, and marks the `previous` attempt for deletion if the new one supersedes it.
     fn record_admitted_attempt(&mut self, row: attempt::Model, previous: Option<&Attempt>) {
-        if let Some(previous) = previous
-            && previous.reason() == Reason::NamespaceQuota
-            && previous.start_time.is_none()
-            && previous.number > 1
-        {
+        if let Some(previous) = previous.filter(|previous| previous.is_superseded_by_next_attempt()) {
             self.superseded_attempts.push(AttemptId { task: TaskId(row.task_id), number: previous.number });
         }
         self.admitted_attempts.push(row);

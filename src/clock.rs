@@ -1,0 +1,57 @@
+//! The clock that the control loops and the store read.
+//!
+//! It is the system's clock, except in a unit test that has called `pause`. There it follows Tokio's paused time, which
+//! jumps to the next timer whenever nothing else is left to do. A test can then wait out a deadline of 15 minutes in a
+//! few milliseconds.
+
+use jiff::Timestamp;
+
+#[cfg(test)]
+pub use self::paused::{hold_still, is_paused, pause};
+
+pub fn now() -> Timestamp {
+    #[cfg(test)]
+    if let Some(now) = paused::now() {
+        return now;
+    }
+    Timestamp::now()
+}
+
+#[cfg(test)]
+mod paused {
+    use std::{cell::Cell, sync::mpsc};
+
+    use jiff::Timestamp;
+    use tokio::time::Instant;
+
+    thread_local! {
+        /// The moment at which this thread's test paused the clock, by the system's clock and by Tokio's.
+        static PAUSED_AT: Cell<Option<(Timestamp, Instant)>> = const { Cell::new(None) };
+    }
+
+    /// Pauses the clock for the calling test, whose runtime must have only one thread.
+    pub fn pause() {
+        tokio::time::pause();
+        PAUSED_AT.set(Some((Timestamp::now(), Instant::now())));
+    }
+
+    pub fn is_paused() -> bool {
+        PAUSED_AT.get().is_some()
+    }
+
+    pub fn now() -> Option<Timestamp> {
+        PAUSED_AT.get().map(|(timestamp, instant)| timestamp + instant.elapsed())
+    }
+
+    /// Keeps a paused clock from jumping until the returned guard is dropped.
+    ///
+    /// SQLite runs each statement on a thread that Tokio does not know of, so a runtime that waits for a statement
+    /// looks idle. Tokio does not advance its time while a blocking task runs, and the guard keeps one running.
+    pub fn hold_still() -> Option<impl Send> {
+        is_paused().then(|| {
+            let (guard, guard_dropped) = mpsc::channel::<()>();
+            tokio::task::spawn_blocking(move || guard_dropped.recv());
+            guard
+        })
+    }
+}

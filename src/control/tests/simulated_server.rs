@@ -1,0 +1,191 @@
+//! A `SimulatedServer` is a server without its API: a store on SQLite, the control loops, and a fake launcher.
+
+use std::{sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use prost_reflect::DynamicMessage;
+use serde_json::Value;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::{
+    clock,
+    control::{Controller, ExplainQuerySender, TaskControlSettings},
+    domain::{
+        base::{id::TaskId, limits::Limits, time},
+        submit::ProposedTask,
+        tenancy::{
+            access::{Caller, Permit, TaskIdentity, TaskOperation},
+            edit::ADMIN_USER,
+        },
+    },
+    launcher::fake::{FakeLauncher, ReplicaScript},
+    proto::{Event, Task, TaskKind, TaskSpec, TaskState, descriptor},
+    store::{Database, LeaderElection, LogFilter, Store, TaskSubmission},
+};
+
+pub const SECOND: Duration = Duration::from_secs(1);
+pub const MINUTE: Duration = Duration::from_secs(60);
+pub const HOUR: Duration = Duration::from_secs(3600);
+
+/// The deadline of every wait, by the paused clock.
+const WAIT_TIMEOUT: Duration = Duration::from_secs(48 * 3600);
+/// How long the control loops stay down after a crash.
+const DOWNTIME: Duration = Duration::from_secs(5);
+
+/// The server of one test. All of its calls are made as the admin.
+pub struct SimulatedServer {
+    pub launcher: Arc<FakeLauncher>,
+    store: Store,
+    _control_loops: AbortOnDropHandle<()>,
+    _election: LeaderElection,
+    _folder: tempfile::TempDir,
+}
+
+/// Runs the control loops, and starts them afresh after each crash that the launcher's countdown calls for.
+async fn run_control_loops(control: Controller, launcher: Arc<FakeLauncher>) {
+    loop {
+        let mut commits = control.store.subscribe_to_task_changes(None);
+        let count_commits = async {
+            loop {
+                commits.notified().await;
+                launcher.crash_countdown.count_step().await;
+            }
+        };
+        let (_explain_sender, explain_queries) = ExplainQuerySender::new();
+        tokio::select! {
+            biased;
+            () = launcher.crash_countdown.wait_for_crash() => {}
+            () = count_commits => {}
+            () = control.clone().run(explain_queries) => {}
+        }
+        sleep(DOWNTIME).await;
+    }
+}
+
+/// Returns the whole seconds between two times of a task or an attempt.
+pub fn seconds_between(start: Option<prost_types::Timestamp>, end: Option<prost_types::Timestamp>) -> u64 {
+    let [start, end]: [Timestamp; 2] = [start, end].map(|time| time::from_proto(time).unwrap());
+    time::duration_until(end, start).as_secs()
+}
+
+impl SimulatedServer {
+    /// Pauses the clock, and starts a server with the default settings on a cluster of `node_count` nodes.
+    pub async fn start(node_count: usize) -> Self {
+        clock::pause();
+        let _clock_guard = clock::hold_still();
+        let settings = TaskControlSettings::default();
+        let folder = tempfile::tempdir().unwrap();
+        let database = Database::Sqlite(folder.path().join("yard.db"));
+        let election = LeaderElection::join(&database, true).await.unwrap();
+        let store = Store::open_as_server(&election, &database, settings.retry_policy()).await.unwrap();
+        store
+            .system()
+            .edit_directory(None, |editor| editor.bootstrap_admin(ADMIN_USER, "0".repeat(64), ""))
+            .await
+            .unwrap();
+
+        let launcher = Arc::new(FakeLauncher::with_nodes(node_count));
+        let control = Controller {
+            store: store.system(),
+            launcher: launcher.clone(),
+            prober: launcher.clone(),
+            settings,
+            scheduler_settings: Default::default(),
+            log_limit_bytes: Limits::default().log_size_per_task,
+            retention: Default::default(),
+            session_lifetime: 12 * HOUR,
+        };
+        let control_loops = AbortOnDropHandle::new(tokio::spawn(run_control_loops(control, launcher.clone())));
+        Self { launcher, store, _control_loops: control_loops, _election: election, _folder: folder }
+    }
+
+    async fn admin(&self) -> Caller {
+        Caller::from_user_name(self.store.directory().await.unwrap(), ADMIN_USER).unwrap()
+    }
+
+    async fn identity(&self, id: TaskId) -> TaskIdentity {
+        self.store.find_tasks_by_prefix(&id.to_string().parse().unwrap(), None).await.unwrap().remove(0)
+    }
+
+    async fn read_permit(&self, id: TaskId) -> Permit<TaskId> {
+        self.admin().await.authorize_read(&self.identity(id).await).unwrap()
+    }
+
+    /// Submits a job whose replicas follow `script`. `spec` is the job's spec as JSON, without a command.
+    pub async fn submit(
+        &self,
+        mut spec: Value,
+        script: impl Fn(i32, &str) -> ReplicaScript + Send + 'static,
+    ) -> TaskId {
+        let id = TaskId(uuid::Uuid::new_v4());
+        self.launcher.script_task(id, script);
+
+        spec["command"] = serde_json::json!(["train"]);
+        let sent_spec = DynamicMessage::deserialize(descriptor::<TaskSpec>(), spec).unwrap().transcode_to().unwrap();
+        let proposal = ProposedTask {
+            id: Some(id),
+            kind: TaskKind::Job,
+            sent_spec: &sent_spec,
+            referenced_tasks: &Default::default(),
+            images: &Default::default(),
+            ssh_public_key: "",
+            now: clock::now(),
+            sweep_member: None,
+            notices: &[],
+        };
+        let permit = self.admin().await.authorize_submit(&proposal).unwrap();
+        self.store.submit_task(TaskSubmission::new(permit, "", &sent_spec)).await.unwrap();
+        id
+    }
+
+    pub async fn apply(&self, id: TaskId, operation: TaskOperation) {
+        let permit = self.admin().await.authorize_operation(&self.identity(id).await, operation).unwrap();
+        self.store.apply_user_operations(vec![permit]).await.unwrap();
+    }
+
+    /// Returns the task with its newest attempts.
+    pub async fn get(&self, id: TaskId) -> Task {
+        self.store.get_task_with_attempts(&self.read_permit(id).await, None).await.unwrap()
+    }
+
+    /// Waits until the task, with only its latest attempt, meets `condition`. Returns what `get` then returns.
+    pub async fn wait_for(&self, id: TaskId, condition: impl Fn(&Task) -> bool) -> Task {
+        let store = self.store.system();
+        let mut changes = store.subscribe_to_task_changes(Some(id));
+        let wait = async {
+            while !condition(&store.get_task(id).await.unwrap()) {
+                changes.notified().await;
+            }
+        };
+        let outcome = timeout(WAIT_TIMEOUT, wait).await;
+        let task = self.get(id).await;
+        assert!(outcome.is_ok(), "gave up waiting, and the task is {task:#?}");
+        task
+    }
+
+    pub async fn wait_for_state(&self, id: TaskId, state: TaskState) -> Task {
+        self.wait_for(id, |task| task.state() == state).await
+    }
+
+    /// Waits until the attempt with this number runs, and returns the nodes of its replicas.
+    pub async fn wait_for_running_attempt(&self, id: TaskId, number: i32) -> Vec<String> {
+        let is_running = |task: &Task| task.state() == TaskState::Running && task.attempt_number() == number;
+        let attempt = self.wait_for(id, is_running).await.attempts.pop().unwrap();
+        attempt.replicas.into_iter().map(|replica| replica.node).collect()
+    }
+
+    /// Returns the output of the replica with this name, over all attempts.
+    pub async fn log(&self, id: TaskId, replica: &str) -> String {
+        let filter = LogFilter { replica: Some(replica.into()), ..LogFilter::default() };
+        let chunks = self.store.read_log(&self.read_permit(id).await, &filter, 0).await.unwrap();
+        String::from_utf8(chunks.into_iter().flat_map(|chunk| chunk.data).collect()).unwrap()
+    }
+
+    pub async fn events(&self, id: TaskId) -> Vec<Event> {
+        let scope = self.store.task_event_scope(&self.read_permit(id).await).await.unwrap();
+        let page = self.store.read_events(&scope, 0).await.unwrap();
+        assert!(!page.has_more);
+        page.events.into_iter().map(|(_, event)| event).collect()
+    }
+}

@@ -1,0 +1,51 @@
+//! Decides how a user's own GPU quota bears on the changes to that user's tasks.
+//!
+//! A task that would take its owner past `gpus_per_user` waits as UNAPPROVED. That is judged whenever a task begins to
+//! count towards the quota: at its submission, when it resumes, and when it no longer exceeds the cluster's capacity.
+//! The store counts the owner's GPUs under its write lock, and passes the resulting `Approval` to these functions.
+
+use super::{Approval, TaskChange};
+use crate::proto::{Reason, Task, TaskState};
+
+impl Task {
+    /// Returns the GPUs that count towards the owner's quota now, or `None` once the task has ended. `quota_gpus` is
+    /// what the task counts while it is queued or live.
+    pub fn gpus_charged_now(&self, quota_gpus: u64) -> Option<u64> {
+        if self.state().has_ended() {
+            None
+        } else if self.state().counts_towards_user_quota(self.reason()) {
+            Some(quota_gpus)
+        } else {
+            Some(0)
+        }
+    }
+
+    /// Returns the change that must be applied in place of `change`, if `change` would let this task bypass the quota.
+    ///
+    /// A task that exceeded the cluster's capacity has counted towards no quota. When it is admitted, preempts other
+    /// tasks or returns to the queue, it is judged again, and `decide_approval` is called.
+    pub fn change_to_await_approval(
+        &self,
+        change: &TaskChange,
+        decide_approval: impl FnOnce() -> Approval,
+    ) -> Option<TaskChange> {
+        let starts_counting = match change {
+            TaskChange::SetWaitReason(cause) => {
+                cause.as_ref().is_none_or(|cause| cause.reason != Reason::ExceedsCapacity)
+            }
+            TaskChange::Admit { .. } | TaskChange::AwaitPreemption { .. } => true,
+            _ => false,
+        };
+        match (starts_counting && self.exceeds_capacity()).then(decide_approval)? {
+            Approval::Given => None,
+            needed => Some(TaskChange::FitsCapacityAgain(needed)),
+        }
+    }
+
+    /// Returns the change that approves this task without an admin, if the task waits for approval and its owner is
+    /// within the quota now.
+    pub fn automatic_approval(&self, approval: &Approval) -> Option<TaskChange> {
+        let is_due = self.state() == TaskState::Unapproved && *approval == Approval::Given;
+        is_due.then_some(TaskChange::Approve { by: None })
+    }
+}

@@ -1,0 +1,141 @@
+//! The fake launcher runs no program. A test scripts what its nodes and replicas do, and `control::tests` runs the real
+//! control loops against it with a paused clock.
+//!
+//! This file has the methods that tests call. `launcher_traits.rs` has the methods that the server calls.
+
+mod crash_countdown;
+mod launcher_traits;
+mod replica;
+
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    sync::Arc,
+};
+
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+pub use self::replica::{ReplicaScript, SAVE_TIME};
+use self::{crash_countdown::CrashCountdown, replica::FakeReplica};
+use super::{LaunchError, LauncherNotifications, ReplicaHandle};
+use crate::{
+    domain::{
+        base::{
+            amount::ResourceAmount,
+            high_water_mark::HighWaterMark,
+            id::{AttemptId, TaskId},
+        },
+        cluster::node::{ClusterCapacity, ClusterNode, Taint, UNREACHABLE_TAINT},
+        lifecycle::Cause,
+    },
+    proto::Reason,
+};
+
+/// How many GPUs each fake node has.
+pub const GPUS_PER_NODE: u64 = 8;
+
+/// Chooses a replica's script. Its arguments are the number of the attempt and the replica's name.
+type JobScript = Box<dyn Fn(i32, &str) -> ReplicaScript + Send>;
+
+/// A launcher whose cluster exists only in memory, and outlasts any crash of the control loops.
+pub struct FakeLauncher {
+    cluster: Mutex<FakeCluster>,
+    capacity: watch::Sender<Option<ClusterCapacity>>,
+    notifications: Arc<LauncherNotifications>,
+    pub crash_countdown: CrashCountdown,
+}
+
+#[derive(Default)]
+struct FakeCluster {
+    scripts: HashMap<TaskId, JobScript>,
+    replicas: HashMap<ReplicaHandle, FakeReplica>,
+    /// The attempts that have a peer service.
+    peer_services: HashSet<AttemptId>,
+    /// Every replica that was ever created. A replica that was created twice is listed twice.
+    created_replicas: Vec<ReplicaHandle>,
+    /// The error with which the cluster answers every create and every dry run.
+    create_error: Option<LaunchError>,
+    high_water_mark: HighWaterMark,
+}
+
+impl FakeLauncher {
+    /// Creates a cluster of ready nodes, which are named `node-1`, `node-2` and so on.
+    pub fn with_nodes(count: usize) -> Self {
+        let node = |number| ClusterNode {
+            name: format!("node-{number}"),
+            gpu_type: Some("a100".into()),
+            allocatable: ResourceAmount { gpus: GPUS_PER_NODE, ..ResourceAmount::UNLIMITED },
+            is_ready: true,
+            ..ClusterNode::default()
+        };
+        Self {
+            cluster: Mutex::default(),
+            capacity: watch::Sender::new(Some(ClusterCapacity::from_nodes((1..=count).map(node)))),
+            notifications: Arc::default(),
+            crash_countdown: CrashCountdown::default(),
+        }
+    }
+
+    /// Says what the task's replicas do. `script` gets the number of the attempt and the replica's name.
+    pub fn script_task(&self, task: TaskId, script: impl Fn(i32, &str) -> ReplicaScript + Send + 'static) {
+        self.cluster.lock().scripts.insert(task, Box::new(script));
+    }
+
+    /// Makes every create and every dry run fail with `error`, or succeed again if `error` is `None`.
+    pub fn fail_creates_with(&self, error: Option<LaunchError>) {
+        self.cluster.lock().create_error = error;
+    }
+
+    /// Evicts the replicas on `node`. With `is_announced`, the eviction is a drain, and otherwise it is a fault.
+    pub fn evict_replicas_on(&self, node: &str, is_announced: bool) {
+        self.for_each_replica_on(node, |replica| {
+            replica.recorder.update(|record| {
+                record.observation.end_cause = Some(Cause::new(Reason::Evicted, "was evicted"));
+                record.observation.is_announced_disruption = is_announced;
+            });
+            replica.sigterm.cancel();
+        });
+    }
+
+    /// Ends the programs on `node`. The server learns nothing of this until `mark_unreachable` is called.
+    pub fn cut_power(&self, node: &str) {
+        self.for_each_replica_on(node, FakeReplica::cut_power);
+    }
+
+    /// Marks `node` as Kubernetes does once the node has missed its heartbeats.
+    pub fn mark_unreachable(&self, node: &str) {
+        let mut nodes = self.capacity.borrow().as_ref().map(|capacity| capacity.nodes().to_vec()).unwrap_or_default();
+        for lost in nodes.iter_mut().filter(|candidate| candidate.name == node) {
+            lost.is_ready = false;
+            lost.taints.push(Taint { key: UNREACHABLE_TAINT.into(), value: String::new(), effect: "NoExecute".into() });
+        }
+        self.capacity.send_replace(Some(ClusterCapacity::from_nodes(nodes)));
+    }
+
+    /// Whether no replica and no peer service exists.
+    pub fn is_empty(&self) -> bool {
+        let cluster = self.cluster.lock();
+        cluster.replicas.is_empty() && cluster.peer_services.is_empty()
+    }
+
+    /// Returns how often each of the task's replicas was created, by keys of the form `ATTEMPT/REPLICA`.
+    pub fn creation_counts(&self, task: TaskId) -> BTreeMap<String, usize> {
+        let mut counts = BTreeMap::new();
+        for handle in self.cluster.lock().created_replicas.iter().filter(|handle| handle.attempt.task == task) {
+            *counts.entry(format!("{}/{}", handle.attempt.number, handle.replica)).or_default() += 1;
+        }
+        counts
+    }
+
+    fn for_each_replica_on(&self, node: &str, action: impl Fn(&FakeReplica)) {
+        self.cluster.lock().replicas.values().filter(|replica| replica.observation().node == node).for_each(action);
+    }
+
+    /// Applies `change` to the cluster. A planned crash may come just before or just after the change.
+    async fn change_cluster<T>(&self, change: impl FnOnce(&mut FakeCluster) -> T) -> T {
+        self.crash_countdown.count_step().await;
+        let outcome = change(&mut self.cluster.lock());
+        self.crash_countdown.count_step().await;
+        outcome
+    }
+}
