@@ -142,7 +142,8 @@ pub async fn time_many_jobs(environment: &Environment, cluster: &Cluster) {
     let mut job_times = Series::default();
     let measure = async |namespace: &str| {
         let pods = cluster.pods(namespace);
-        let settle = || sleep(Duration::from_secs(environment.full_or_tiny(10, 0) as u64));
+        // The kubelet removes dead containers once a minute. A round that began sooner would pay for the round before.
+        let settle = || sleep(Duration::from_secs(environment.full_or_tiny(70, 0) as u64));
         for _ in 0..environment.full_or_tiny(3, 1) {
             let (server, client) = cluster.start_server(namespace).await;
             settle().await;

@@ -29,6 +29,9 @@ start_cluster() {
   eval "$variables"
 }
 
+# Starts the cluster for tests, where it may trade memory and durability for speed. Benchmarks use the usual settings.
+start_cluster_for_tests() { GOGC=400 ETCD_UNSAFE_NO_FSYNC=true start_cluster; }
+
 as_postgres() { (cd "$pg_dir" && "${pg_prefix[@]}" runuser -u postgres -- "$pg_bin/$1" --pgdata data "${@:2}"); }
 
 # start_postgres PORT [PREFIX...]: sets pg_url and pg_bin. PREFIX is a command that runs another.
