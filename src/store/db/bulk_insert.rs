@@ -11,13 +11,13 @@ use crate::domain::Result;
 
 /// Keeps a statement well below both databases' limits on parameters.
 pub const ROWS_PER_INSERT: usize = 256;
-/// Up to this many rows go into one statement, whatever their number.
+/// Up to this many rows go into a single statement, even if their number is not a power of two.
 const MAX_EXACT_SIZE_ROWS: usize = 32;
-/// On SQLite, statements that have at most this many values between them are sent as one.
+/// On SQLite, statements that have at most this many parameters in total are joined and sent together.
 const MAX_JOINED_VALUES: usize = 100;
 
-/// Splits `rows` into inserts that each have few rows, or else a power of two. That makes few distinct statements, so a
-/// connection usually has them prepared already.
+/// Splits `rows` into inserts. The number of rows in each insert is either at most `MAX_EXACT_SIZE_ROWS` or a power of
+/// two. There are then few distinct statements, so a connection can usually reuse a prepared statement.
 fn split_into_inserts<A: ActiveModelTrait>(
     rows: Vec<impl IntoActiveModel<A>>,
 ) -> impl Iterator<Item = InsertStatement> {
@@ -37,8 +37,8 @@ pub fn insert_statements<A: ActiveModelTrait>(
     split_into_inserts(rows).map(move |insert| {
         let mut statement = backend.build(&insert);
         if backend == DbBackend::Sqlite {
-            // A failure ends the transaction anyway. With `OR FAIL`, SQLite does not copy each page in order to undo
-            // the statement alone.
+            // A failure ends the transaction anyway. With `OR FAIL`, SQLite skips the copies of pages that it would
+            // need to roll back only this statement.
             statement.sql.insert_str("INSERT".len(), " OR FAIL");
         }
         statement
@@ -66,8 +66,8 @@ pub async fn upsert_rows<A: ActiveModelTrait>(
     execute_statements(transaction, split_into_inserts(rows).map(build).collect()).await
 }
 
-/// Runs `statements` in order. SQLite gets small statements joined into one, since handing a statement to its thread
-/// takes longer than running it.
+/// Runs `statements` in order. On SQLite, small statements are joined and sent together, since handing a statement to
+/// SQLite's thread takes longer than running the statement.
 pub async fn execute_statements(transaction: &Transaction, mut statements: Vec<Statement>) -> Result<()> {
     let values = statements.iter().flat_map(|statement| &statement.values).map(|values| values.0.len());
     if transaction.get_database_backend() == DbBackend::Sqlite && values.sum::<usize>() <= MAX_JOINED_VALUES {

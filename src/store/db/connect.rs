@@ -27,7 +27,8 @@ use crate::{
 /// Lets one process migrate at a time. The other advisory locks are in `ha::leader_election`.
 const TAKE_MIGRATION_LOCK: &str = "SELECT pg_advisory_xact_lock(2036429412, 1)";
 
-/// How many prepared statements a connection keeps. The writer has different statements for each number of rows.
+/// How many prepared statements a connection keeps. The task writer needs many, because its statements differ with the
+/// number of rows.
 const STATEMENT_CACHE_CAPACITY: usize = 256;
 /// How many rows SQLite may read ahead of the code that consumes them.
 pub(in crate::store) const SQLITE_ROW_BUFFER_SIZE: usize = 2000;
@@ -49,11 +50,13 @@ pub(in crate::store) struct ConnectionPools {
 pub(in crate::store) struct ServerPoolContext {
     pub server_id: ServerId,
     pub connection_resetter: ConnectionResetter,
-    /// The space that is set aside on SQLite's disk. `None` on PostgreSQL.
+    /// The space that is set aside on SQLite's disk, so that tasks can still be killed and deleted when the disk is
+    /// full. `None` on PostgreSQL.
     pub disk_reserve: Option<Arc<DiskReserve>>,
 }
 
 impl Database {
+    /// Parses a `postgres://` or `sqlite://` URL. An in-memory SQLite database is refused.
     pub fn from_url(url: &str) -> Result<Self, String> {
         match url.split_once(':') {
             Some(("postgres" | "postgresql", _)) => Ok(Self::Postgres(url.to_owned())),
@@ -73,6 +76,7 @@ impl Database {
         Ok(files.iter().flat_map(|file| ["", "-wal", "-shm"].map(|suffix| with_suffix(file, suffix))).collect())
     }
 
+    /// Connects to the task database, which has every table except the log tables, and migrates its schema.
     pub(in crate::store) async fn connect_task_database(
         &self,
         server: Option<&ServerPoolContext>,
@@ -80,7 +84,8 @@ impl Database {
         self.connect::<migrations::Tasks>(1, server).await
     }
 
-    /// Connects to the log tables. They have their own file or connections, so that a noisy job slows no call.
+    /// Connects to the log tables, and migrates their schema. They have their own SQLite file or PostgreSQL
+    /// connections, so that a job with a lot of output does not slow other calls.
     pub(in crate::store) async fn connect_log_database(
         &self,
         server: Option<&ServerPoolContext>,
@@ -154,8 +159,8 @@ impl Database {
             }
             Self::Sqlite(file) => {
                 let file = file.clone();
-                // `auto_vacuum` has an effect only on a new file. On an existing file, setting it would take the write
-                // lock for nothing.
+                // `auto_vacuum` has an effect only on a new file. On an existing file, setting it would take SQLite's
+                // write lock for nothing.
                 let is_new_logs_file = !file.exists() && file.to_string_lossy().ends_with(LOGS_EXTENSION) && size == 1;
                 let mut options = ConnectOptions::new("sqlite:");
                 options.test_before_acquire(false).map_sqlx_sqlite_opts(move |options| {
@@ -168,7 +173,7 @@ impl Database {
                     // A checkpoint runs only after 32 MiB of write-ahead log, so a page that changes often is copied to
                     // the database file less often.
                     let options = options.pragma("temp_store", "memory").pragma("wal_autocheckpoint", "8192");
-                    // The writer's cache is larger, to hold the index pages that new tasks are scattered over.
+                    // The writer's cache is larger, because inserting new tasks touches pages all over the indexes.
                     let options = options.pragma("cache_size", if size == 1 { "-32768" } else { "-4096" });
                     let options =
                         if is_new_logs_file { options.auto_vacuum(SqliteAutoVacuum::Incremental) } else { options };
@@ -193,7 +198,8 @@ pub(in crate::store) fn postgres_options(url: &str, server: Option<ServerId>) ->
     Ok(options.application_name(&server.map_or("marshalyard".into(), application_name_for)))
 }
 
-/// Returns the `application_name` of a server's pooled connections, by which the leader election finds them.
+/// Returns the `application_name` of a server's pooled connections, by which the leader election finds the transactions
+/// that a lost server left open.
 pub(in crate::store) fn application_name_for(server: ServerId) -> String {
     format!("marshalyard {server}")
 }

@@ -2,11 +2,11 @@
 //!
 //! Killing or deleting a task is itself a write. So the server keeps a file of `RESERVE_BYTES` beside the database.
 //! When the disk is nearly full, work that would take more space is refused (`check_space`), and every other write
-//! first gives a part of that file back to the file system (`release_space_if_low`). The file is filled up again before
-//! new work is accepted.
+//! first gives a part of that file back to the file system (`release_space_if_low`). The file grows back to its full
+//! size before new work is accepted.
 //!
 //! A task that keeps filling the disk would take the released space. So space is also allocated past the end of the
-//! tasks' write-ahead log, which lets a kill of that task commit.
+//! task database's write-ahead log. That space lets the server commit the kill of such a task.
 
 use std::{
     fs::File,
@@ -22,14 +22,14 @@ use super::sqlite_files::companion_file_path;
 use crate::domain::{Error, Result, base::quantity::format_bytes};
 
 const RESERVE_BYTES: u64 = 32 << 20;
-/// With less than this free beside the reserve, the disk counts as full.
+/// With less than this much free space in addition to the reserve, the disk counts as full.
 const MIN_FREE_BYTES: u64 = 8 << 20;
-/// How much the reserve gives back at a time, which covers one write that frees space.
+/// How much the reserve gives back at a time. It is enough for one write, such as a kill or a deletion.
 const RELEASE_STEP_BYTES: u64 = 2 << 20;
 
 /// How much space is allocated past the end of the write-ahead log.
 const WAL_HEADROOM_BYTES: u64 = 4 << 20;
-/// How often that space is renewed, at most.
+/// The least time between two allocations of `WAL_HEADROOM_BYTES`.
 const WAL_HEADROOM_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The reserve file beside one SQLite database.
@@ -45,7 +45,8 @@ struct DiskReserveState {
 }
 
 fn free_bytes(file: &File) -> u64 {
-    // Where the file system does not say, a write that fails still names the cause.
+    // If the file system does not report its free space, the disk counts as having room. A write to a full disk then
+    // fails with the database's own error.
     fstatvfs(file).map_or(u64::MAX, |disk| disk.blocks_available().saturating_mul(disk.fragment_size()))
 }
 
@@ -71,7 +72,8 @@ fn allocate(_: &File, _: u64, _: FileLengthEffect) -> io::Result<()> {
 }
 
 impl DiskReserve {
-    /// Opens the reserve beside the SQLite file `database`, and makes room for the server's start.
+    /// Opens the reserve beside the SQLite file `database`, and releases a part of the reserve if the disk is too full
+    /// for the server to start.
     pub fn open(database: &Path) -> io::Result<Self> {
         let file =
             File::options().write(true).create(true).truncate(false).open(companion_file_path(database, "reserve")?)?;
@@ -116,7 +118,7 @@ impl DiskReserve {
         }
     }
 
-    /// Allocates space past the end of the tasks' write-ahead log, without changing that file's length.
+    /// Allocates space past the end of the task database's write-ahead log, without changing that file's length.
     fn extend_write_ahead_log(&self) -> io::Result<()> {
         let mut path = self.database_path.canonicalize()?.into_os_string();
         path.push("-wal");

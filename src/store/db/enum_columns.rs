@@ -1,8 +1,8 @@
-//! Lets the enums of the API and of `domain` be the types of columns. Each is stored as its number.
+//! Makes the enums of the API and of `domain` usable as column types. Each variant is stored as its number.
 //!
-//! SeaORM's `DeriveActiveEnum` does the same for the store's own enums. It does not suit these, because their modules
-//! may not depend on SeaORM, and because it fails a whole query for one unknown number. Here an unknown number reads as
-//! a fixed value, so that one damaged row harms no other task.
+//! SeaORM's `DeriveActiveEnum` does the same for the store's own enums. It does not suit the enums here, because their
+//! modules may not depend on SeaORM, and because it fails a whole query for one unknown number. Here an unknown number
+//! reads as a fixed value, so that one damaged row harms no other task.
 
 use sea_orm::{
     ColIdx, QueryResult, TryGetError, TryGetable, Value,

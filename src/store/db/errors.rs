@@ -1,4 +1,4 @@
-//! Classifies the database's errors: a full disk, a passing failure, or an internal error.
+//! Classifies the database's errors: a full disk, a transient failure, or an internal error.
 
 use std::borrow::Cow;
 
@@ -37,7 +37,8 @@ impl From<DbErr> for Error {
                 | sqlx::Error::PoolClosed
                 | sqlx::Error::Tls(_)
                 | sqlx::Error::Protocol(_) => true,
-                // PostgreSQL's codes for a broken connection, a standby, a conflict, a lack of room and a shutdown.
+                // PostgreSQL's codes for a broken connection, a standby, a transaction that timed out or conflicted
+                // with another, a lack of resources, and a shutdown.
                 sqlx::Error::Database(cause) => cause.code().is_some_and(|code| {
                     code.len() == 5
                         && ["08", "25006", "25P03", "40", "53", "57"].iter().any(|class| code.starts_with(class))

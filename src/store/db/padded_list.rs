@@ -1,4 +1,5 @@
-//! Pads `IN` lists so that they make few distinct statements, which a connection then has prepared already.
+//! Pads SQL `IN` lists to a few standard lengths. Each length makes a different statement, so with few lengths a
+//! connection can usually reuse a prepared statement.
 
 use sea_orm::{ColumnTrait, Value, sea_query::Expr};
 

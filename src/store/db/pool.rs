@@ -1,7 +1,8 @@
 //! Connection pools whose statements can be cancelled, and whose connections can be replaced.
 //!
-//! A PostgreSQL server that falls silent closes no connection, so a statement would wait for ever, and the only task
-//! writer with it. When the leader election loses its session, it uses the `ConnectionResetter` to fail all such waits.
+//! A PostgreSQL server that stops answering does not close its connections. A statement would then wait for ever, and
+//! would block the one thread that writes tasks. The leader election notices such an outage when its own session is
+//! lost, and uses the `ConnectionResetter` to fail every waiting statement.
 
 use std::sync::Arc;
 
@@ -42,6 +43,7 @@ pub struct CancellableConnection<C> {
     cancellation: CancellationToken,
 }
 
+/// A transaction whose statements fail as soon as its pool is reset.
 pub type Transaction = CancellableConnection<DatabaseTransaction>;
 
 /// Runs `work`, but fails if its pool is reset meanwhile. If `work` finds the database server read-only, the pool is
@@ -82,7 +84,8 @@ pub struct DatabasePool {
 }
 
 impl DatabasePool {
-    /// Wraps `connection`. Only a PostgreSQL pool may ever be reset through `resetter`.
+    /// Wraps `connection`. For SQLite, `resetter` must never be used, because only PostgreSQL's connections can be
+    /// replaced.
     pub fn new(connection: DatabaseConnection, resetter: ConnectionResetter) -> Self {
         Self { current: Arc::new(resetter.make_cancellable(connection).into()), resetter, disk_reserve: None }
     }
@@ -114,7 +117,7 @@ impl DatabasePool {
     }
 
     /// Returns a pool for a thread with its own runtime. A socket is watched by the runtime that opened it, so
-    /// PostgreSQL gets new connections. SQLite takes only one writer, so its connection is shared.
+    /// PostgreSQL gets new connections. SQLite allows only one writer, so its connection is shared.
     pub fn for_own_thread(&self) -> Self {
         match self.get_database_backend() {
             DbBackend::Postgres => Self::new(new_pool_like(&self.current().inner), self.resetter.clone()),
@@ -122,8 +125,8 @@ impl DatabasePool {
         }
     }
 
-    /// Begins a transaction that will write. On SQLite it takes the lock at once, because the default would take the
-    /// lock late, and then fail instead of waiting for it.
+    /// Begins a transaction that will write. On SQLite it takes the file's write lock at once. By default SQLite would
+    /// take that lock only at the first write, and could then fail instead of waiting for the lock.
     pub async fn begin_write(&self) -> Result<Transaction, DbErr> {
         let sqlite_transaction_mode = Some(SqliteTransactionMode::Immediate);
         self.begin_with_options(TransactionOptions { sqlite_transaction_mode, ..Default::default() }).await

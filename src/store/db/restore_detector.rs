@@ -1,4 +1,8 @@
-//! Notices that the database has gone back in time while this process ran. `ha/restore.rs` deals with the restore.
+//! Notices that the database has gone back in time while this process ran, as it does when a backup is restored.
+//! `ha/restore.rs` deals with the restore.
+//!
+//! The database's progress is measured by its high-water mark: the numbers of its newest event and its newest audit
+//! record.
 
 use parking_lot::Mutex;
 use sea_orm::{ConnectionTrait, EntityTrait, QuerySelect};
@@ -17,10 +21,11 @@ impl installation::Model {
 #[derive(Default)]
 pub struct RestoreDetector {
     seen: Mutex<DatabaseProgress>,
-    /// Cancelled for good once a restore has been detected.
+    /// Cancelled, permanently, once a restore has been detected.
     detected: CancellationToken,
 }
 
+/// The furthest state of the database that this process has seen.
 #[derive(Clone, Copy, Default)]
 struct DatabaseProgress {
     mark: HighWaterMark,
@@ -29,14 +34,15 @@ struct DatabaseProgress {
 }
 
 impl RestoreDetector {
-    /// Reads the `installation` row, and fails if the database has gone back. With `take_lock` it also locks the row,
-    /// which is the write lock.
+    /// Reads the `installation` row, and fails if the database has gone back in time. With `take_lock` it also locks
+    /// the row, and that lock is the store's write lock.
     pub async fn read_installation_row(
         &self,
         connection: &impl ConnectionTrait,
         take_lock: bool,
     ) -> Result<installation::Model> {
-        // The progress is copied before the read, so that a commit in between cannot look like a loss.
+        // The progress is copied before the row is read. Otherwise a concurrent commit could raise the mark after the
+        // read, and the row would seem to be behind.
         let before = *self.seen.lock();
         let query = installation::Entity::find();
         let query = if take_lock { query.lock_exclusive() } else { query };
@@ -56,13 +62,14 @@ impl RestoreDetector {
         Ok(row)
     }
 
-    /// Notes that the database has reached `mark`, so that a later read which is behind it counts as a restore.
+    /// Notes that the database has reached `mark`, so that a later read which is behind that mark counts as a restore.
     pub fn raise_expected_mark(&self, mark: HighWaterMark) {
         let mut seen = self.seen.lock();
         seen.mark = seen.mark.max(mark);
     }
 
-    /// Notes the `restore_time` of a restore that this process knows about, so that it is not taken for a new restore.
+    /// Notes the `restore_time` of a restore that this process knows about, so that the changed column is not mistaken
+    /// for a new restore.
     pub fn expect_restore_time(&self, restore_time: Option<i64>) {
         self.seen.lock().restore_time = Some(restore_time);
     }

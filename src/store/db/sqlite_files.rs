@@ -1,4 +1,5 @@
-//! Names the files that belong to a SQLite database: the log database, the lock and the disk reserve.
+//! Names the files that belong to a SQLite database: the log database, the lock file that keeps other servers out, and
+//! the file that reserves disk space.
 
 use std::path::{Path, PathBuf};
 
@@ -6,6 +7,7 @@ use crate::domain::{Error, Result};
 
 pub const LOGS_EXTENSION: &str = "logs.db";
 
+/// Returns the path of the file that holds the log tables, such as `yard.logs.db` for `yard.db`.
 pub fn log_database_path(database: &Path) -> Result<PathBuf> {
     Ok(resolve_database_path(database).map_err(Error::internal)?.with_extension(LOGS_EXTENSION))
 }

@@ -1,4 +1,8 @@
-//! These tables have a SQLite file or PostgreSQL connections of their own, so that their size slows no call.
+//! Defines the tables of the log database: logs, uploaded code, and the reports in which jobs send their metrics and
+//! checkpoints.
+//!
+//! These tables have a SQLite file or PostgreSQL connections of their own, so that their size does not slow other
+//! calls.
 
 use super::*;
 use crate::domain::artifacts::report::Reduction;
@@ -10,9 +14,10 @@ pub enum LogChunkKind {
     Output = 0,
     /// A note that some output is missing, because the launcher could not get it or the server's disk was full.
     Gap = 1,
-    /// Stands where output was dropped for the size limit. Each replica of an attempt has at most one.
+    /// Marks where output was dropped because the log passed its size limit. Each replica of an attempt has at most one
+    /// such marker.
     Dropped = 2,
-    /// A note that is all that is left of a replica's output once the log has expired.
+    /// A note that replaces a replica's output once the log has expired.
     Expired = 3,
 }
 
@@ -25,7 +30,8 @@ pub mod log_chunk {
     pub struct Model {
         #[sea_orm(primary_key, auto_increment = false)]
         pub task_id: Uuid,
-        /// The bytes of the task's log up to the end of this chunk, dropped ones included. It is the cursor.
+        /// The bytes of the task's log up to the end of this chunk, including dropped bytes. Readers use this offset as
+        /// their cursor.
         #[sea_orm(primary_key, auto_increment = false)]
         pub end_offset: i64,
         pub attempt: i32,
@@ -61,7 +67,8 @@ pub mod log_source {
         pub complete: bool,
         /// Where collection resumes, in a form that only the launcher can read.
         pub position: Vec<u8>,
-        /// The end of the stored output, if it may be the beginning of a report.
+        /// The last bytes of the stored output, if they may be the beginning of a report that the next output
+        /// completes.
         pub pending: Vec<u8>,
     }
 
@@ -70,8 +77,9 @@ pub mod log_source {
 
 /// How far each replica has reported its metrics.
 ///
-/// Two kinds of row have no replica. The row of attempt 0 is the lock that writers of the task's reports take first.
-/// The row of any other attempt holds the step of the checkpoint that the attempt resumed from, or -1.
+/// A row with an empty `replica` has another purpose. For attempt 0, the row is a lock, which every writer of the
+/// task's reports takes first. For any other attempt, its `step` is the step of the checkpoint that the attempt resumed
+/// from, or -1 if that step is unknown or there was no checkpoint.
 pub mod replica_progress {
     use super::*;
 
@@ -103,7 +111,9 @@ pub mod report_status {
         pub task_id: Uuid,
         /// Whether the job's metrics count their steps differently, such as one by batch and another by epoch.
         pub has_several_step_counts: bool,
+        /// How many of the job's reports were refused.
         pub refused_count: i64,
+        /// The reason for the most recent refusal.
         pub last_refusal: String,
     }
 
@@ -121,13 +131,15 @@ pub mod metric_series {
         pub task_id: Uuid,
         #[sea_orm(primary_key, auto_increment = false)]
         pub name: String,
+        /// How the replicas' values for one step are combined, such as by their mean.
         pub reduction: Reduction,
+        /// How many `metric_point` rows the metric has.
         pub points: i64,
     }
     standalone!();
 }
 
-/// The value of each metric at each step, reduced over the replicas as their reports arrive.
+/// The value of each metric at each step, combined over the replicas as their reports arrive.
 pub mod metric_point {
     use super::*;
 
@@ -143,7 +155,9 @@ pub mod metric_point {
         pub attempt: i32,
         /// Null for NaN, which SQLite cannot hold.
         pub value: Option<f64>,
+        /// The sum of the weights of the combined values. A value's weight is the `batches` of its report.
         pub weight: f64,
+        /// How many replicas' values have been combined.
         pub replicas: i32,
         /// Unix milliseconds.
         pub time: i64,
@@ -162,7 +176,9 @@ pub mod checkpoint {
         pub task_id: Uuid,
         #[sea_orm(primary_key, auto_increment = false)]
         pub path: String,
+        /// False if the checkpoint was only found in the job's `checkpoint_dir`.
         pub reported: bool,
+        /// Whether only TensorFlow's state file has named the checkpoint.
         pub from_state_file: bool,
         pub attempt: i32,
         pub step: Option<i64>,

@@ -1,5 +1,8 @@
-//! Defines the tables as SeaORM entities. Blobs are protobuf messages, and the other columns repeat what queries filter
-//! and sort by.
+//! Defines the tables as SeaORM entities. Most blob columns hold protobuf messages. The other columns of such a table
+//! repeat the fields that queries filter and sort by.
+//!
+//! Some tables and columns are stored under names that differ from their Rust names, as `table_name` and `column_name`
+//! show. A `vc` column holds the `VcId` of a virtual cluster.
 
 use sea_orm::entity::prelude::*;
 
@@ -29,6 +32,7 @@ pub mod installation {
     #[derive(Clone, Debug, DeriveEntityModel)]
     #[sea_orm(table_name = "installation")]
     pub struct Model {
+        /// Always 1, because the table has a single row.
         #[sea_orm(primary_key, auto_increment = false)]
         pub row: i32,
         /// Tells this installation's pods and processes from those of other installations.
@@ -47,25 +51,29 @@ pub mod installation {
         pub is_backup: bool,
         /// When a server last found that the database had been restored, in Unix milliseconds.
         pub restore_time: Option<i64>,
-        /// The last event of the restored backup, until its unfinished tasks have been adopted or paused.
+        /// The number of the restored backup's last event. It is cleared once each of the backup's unfinished tasks has
+        /// been adopted (allowed to run on) or paused.
         pub last_backup_event: Option<i64>,
         /// The latest `create_nanos` of any task.
         pub latest_create_nanos: i64,
-        /// The most by which a task's `create_nanos` lies before that of an older task, as servers' clocks differ.
+        /// The largest amount by which a task's `create_nanos` is earlier than that of a task submitted before it. This
+        /// happens when servers' clocks differ.
         pub clock_lag_nanos: i64,
     }
 
     standalone!();
 }
 
-/// The newest term and the server that began it. It has one row on PostgreSQL, once a server has led. A leader's
-/// transactions hold the row shared, so that no new term can begin while they are open.
+/// The newest term (a numbered period in which one server leads), and that term's leader. The table has one row on
+/// PostgreSQL, once a server has led. A leader's transactions hold a shared lock on the row, so that no new term can
+/// begin while they are open.
 pub mod leadership {
     use super::*;
 
     #[derive(Clone, Debug, DeriveEntityModel)]
     #[sea_orm(table_name = "leadership")]
     pub struct Model {
+        /// Always 1, because the table has a single row.
         #[sea_orm(primary_key, auto_increment = false)]
         pub row: i32,
         pub term: i64,
@@ -75,15 +83,15 @@ pub mod leadership {
     standalone!();
 }
 
-/// The entries of the directory. A deleted entry keeps its row, with no body, so that every server's cache learns of
-/// the deletion.
+/// The entries of the directory: users, groups, tokens, virtual clusters and the like. A deleted entry keeps its row,
+/// with no body, so that every server's cache learns of the deletion.
 pub mod directory_entry {
     use super::*;
 
     #[derive(Clone, Debug, DeriveEntityModel)]
     #[sea_orm(table_name = "directory")]
     pub struct Model {
-        /// The name of the message in `body`.
+        /// The name of the protobuf message type in `body`.
         #[sea_orm(primary_key, auto_increment = false)]
         pub kind: String,
         #[sea_orm(primary_key, auto_increment = false)]
@@ -121,7 +129,7 @@ pub mod task {
     #[derive(Clone, Debug, DeriveEntityModel)]
     #[sea_orm(table_name = "tasks")]
     pub struct Model {
-        /// The number of the task's first event, which is its place in lists and in the queue.
+        /// The number of the task's first event, which orders tasks by submission in lists and in the queue.
         #[sea_orm(primary_key, auto_increment = false)]
         pub seq: i64,
         pub id: Uuid,
@@ -131,6 +139,7 @@ pub mod task {
         pub owner: String,
         pub state: TaskState,
         pub reason: Reason,
+        /// A number that grows with every change to the task.
         pub version: i64,
         /// A hash of the owner and their request id.
         pub request_key: Option<Uuid>,
@@ -138,31 +147,36 @@ pub mod task {
         pub create_nanos: i64,
         pub priority: i32,
         pub preemptible: bool,
+        /// The GPUs that the task requests, over all its replicas.
         pub gpus: i64,
         /// Unix milliseconds.
         pub end_time: Option<i64>,
-        /// A copy of `end_time`, which is cleared once the task's log has expired.
+        /// A copy of `end_time`. The copy is cleared once the task's log has expired.
         pub log_end_time: Option<i64>,
         /// The limit on the task's run time, in milliseconds.
         pub max_run_time: Option<i64>,
         /// The GPUs that count towards the owner's quota now. Null once the task has ended.
         #[sea_orm(column_name = "charge")]
         pub charged_gpus: Option<i64>,
-        /// Unix milliseconds.
+        /// While the task backs off after a failure, the earliest time for its next attempt, in Unix milliseconds.
         pub retry_time: Option<i64>,
-        /// The bytes of `status` and `spec`, so that a page can be cut before it is read.
+        /// The size of `status` and `spec` in bytes, so that a list can decide which tasks fit a page before it reads
+        /// them.
         pub size: i64,
         /// The task's nearest ancestor that has not been deleted.
         pub parent: Option<Uuid>,
         pub sweep: Option<Uuid>,
+        /// How many jobs of the task's sweep may run at once.
         pub max_parallel: Option<i32>,
-        /// The id of the upload that the task uses. Null once the task has ended.
+        /// The id of the code upload that the task uses. Null once the task has ended.
         pub code: Option<String>,
-        /// The task's `TaskShape` when it last joined the queue.
+        /// The task's `TaskShape`, which is what the scheduler needs to place the task, as of when the task last joined
+        /// the queue.
         pub shape: Vec<u8>,
         /// A hash of the spec as it was sent. Empty without a request id.
         pub request_digest: Vec<u8>,
-        /// A `Task` with its latest attempt, but without its spec and its replicas' launch details.
+        /// A `Task` with its latest attempt, but without its spec and its replicas' launch details (their definitions
+        /// and placement rules).
         pub status: Vec<u8>,
         /// A `TaskSpec`. It never changes, so it holds the priority that the task was submitted with.
         pub spec: Vec<u8>,
@@ -173,7 +187,7 @@ pub mod task {
     standalone!();
 }
 
-/// The labels of tasks, ordered for lists.
+/// The labels of tasks. The primary key lets a list find the tasks that have a label, in the order of their `seq`.
 pub mod label {
     use super::*;
 
@@ -213,7 +227,7 @@ pub mod attempt {
     standalone!();
 }
 
-/// The attempts that held GPUs and have ended. Nothing deletes them.
+/// The attempts that held GPUs and have ended. These rows record GPU time, and are never deleted.
 pub mod gpu_usage_span {
     use super::*;
 
@@ -281,7 +295,8 @@ pub mod job_command {
     standalone!();
 }
 
-/// The gateway's links and cookies.
+/// Browser sessions, each of which gives access to one endpoint of a task through the gateway. A session starts as a
+/// link that works once, and then becomes a cookie.
 pub mod browser_session {
     use super::*;
 
@@ -317,7 +332,8 @@ pub mod deleted_task {
     standalone!();
 }
 
-/// Sweeps, with counts that outlast their jobs. A sweep's row is deleted with the last of its jobs.
+/// Sweeps, which are sets of jobs submitted together. A sweep's counts still include the jobs that have been deleted. A
+/// sweep's row is deleted with the last of its jobs.
 pub mod sweep {
     use super::*;
 
@@ -335,12 +351,15 @@ pub mod sweep {
         /// The sweep's jobs, and no other tasks, have a `seq` from `first_seq` to `last_seq`.
         pub first_seq: i64,
         pub last_seq: i64,
+        /// How many of the sweep's jobs may run at once, or 0 for no limit.
         pub max_parallel: i32,
+        /// How many jobs the sweep was submitted with.
         pub count: i32,
         pub succeeded: i32,
         pub failed: i32,
         pub killed: i32,
         pub deleted: i32,
+        /// A hash of the specs as they were sent.
         pub request_digest: Vec<u8>,
     }
     standalone!();
@@ -356,18 +375,20 @@ pub mod pending_dependency {
         /// The id of the job or sweep that is waited for.
         #[sea_orm(primary_key, auto_increment = false)]
         pub awaited: Uuid,
+        /// The id of the job that waits.
         #[sea_orm(primary_key, auto_increment = false)]
         pub waiter: Uuid,
-        /// Whether the waiter accepts any end, and not only success.
+        /// Whether the waiter accepts any way of ending, and not only success.
         pub any_end: bool,
-        /// How the awaited job or sweep ended, or null while that is undecided. It commits with the end that decides it.
+        /// How the awaited job or sweep ended, or null while that is undecided. The outcome is set in the same commit
+        /// that decides it.
         #[sea_orm(column_name = "fate")]
         pub outcome: Option<DependencyOutcome>,
     }
     standalone!();
 }
 
-/// Uploaded code.
+/// Uploaded archives of code. Their bytes are in `code_chunk`.
 pub mod code_upload {
     use super::*;
 
