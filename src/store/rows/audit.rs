@@ -8,8 +8,8 @@ use crate::{
     store::db::entities::{audit_record, installation},
 };
 
-/// Builds the next row of the audit log, and advances `last_record`. The caller must hold the write lock, and save the
-/// new `last_record`.
+/// Builds the next row of the audit log, and advances `last_record`, which is the number of the newest audit record.
+/// The caller must hold the store's write lock, and must save the new `last_record`.
 pub fn next_audit_row(
     installation_row: &mut installation::Model,
     audit_entry: &AuditEntry,

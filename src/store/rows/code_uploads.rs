@@ -7,7 +7,7 @@ use crate::{
     store::db::entities::{code_upload, code_upload::Column},
 };
 
-/// Finds the upload of `owner` with the id `code`, if all its chunks are stored.
+/// Finds the upload that belongs to `owner` and has the id `code`. An upload counts only if all its chunks are stored.
 pub async fn find_complete_upload(
     connection: &impl ConnectionTrait,
     owner: &str,

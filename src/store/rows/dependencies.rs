@@ -1,4 +1,7 @@
-//! Records the outcome of a dependency in the commit that decides it. `tasks/dependencies.rs` applies it later.
+//! Records the outcome of a dependency, which is a job or a sweep (a set of jobs) that another job waits for.
+//!
+//! The outcome is recorded in the same commit that decides it. `tasks/dependencies.rs` later applies the outcome to the
+//! waiting job.
 
 use std::collections::{HashMap, HashSet};
 
@@ -17,13 +20,15 @@ use crate::{
 /// The outcome of a dependency, which has yet to be applied to the job that waits.
 #[derive(Debug, Clone, Copy)]
 pub struct ResolvedDependency {
+    /// The job that waits.
     pub waiter: TaskId,
+    /// The job or sweep that `waiter` waits for.
     pub awaited: TaskId,
     pub outcome: DependencyOutcome,
 }
 
-/// Returns the outcome of the job or sweep `id` twice: first for waiters that need its success, then for waiters that
-/// accept any end. `None` means that the outcome is not decided yet.
+/// Returns two outcomes of the job or sweep `id`: the first for waiting jobs that need it to succeed, and the second
+/// for waiting jobs that accept any way of ending. `None` means that the outcome is not decided yet.
 async fn dependency_outcomes(
     transaction: &Transaction,
     id: Uuid,
@@ -43,8 +48,9 @@ async fn dependency_outcomes(
     Ok([outcome; 2])
 }
 
-/// Records the outcome of each of `candidate_ids` that has one now and that a job waits for. Returns whether it
-/// recorded any.
+/// Records the outcome of each job or sweep in `candidate_ids`, if some job waits for it and the outcome is now
+/// decided. Returns whether any outcome was recorded. `ended_tasks` holds the tasks that have ended in this
+/// transaction.
 pub async fn record_dependency_outcomes(
     transaction: &Transaction,
     candidate_ids: HashSet<Uuid>,

@@ -8,8 +8,8 @@ use crate::{
     store::db::entities::gpu_usage_span,
 };
 
-/// Builds the span of the task's latest attempt up to `end`, or `None` if the attempt used no GPU time. `seq` becomes
-/// the row's key, and is the number of one of the task's events.
+/// Builds the span of the task's latest attempt up to `end`. Returns `None` if the attempt used no GPU time. `seq`
+/// becomes the row's key, and is the number of one of the task's events.
 pub fn gpu_usage_row(
     seq: i64,
     task: &Task,

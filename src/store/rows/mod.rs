@@ -1,5 +1,5 @@
-//! These modules build, read and write rows for both the writer and the store's methods. They work on the connection or
-//! transaction that they are given, and commit nothing.
+//! These modules build, read and write rows for both the task writer (`writer/`) and the store's methods. They work on
+//! the connection or transaction that they are given, and commit nothing.
 
 pub(in crate::store) mod audit;
 pub(in crate::store) mod code_uploads;

@@ -1,4 +1,4 @@
-//! Counts the tasks that have not ended, and the GPUs that they charge to their owners.
+//! Counts active tasks, which are the tasks that have not ended, and the GPUs that count towards their owners' quotas.
 
 use sea_orm::{
     ColumnTrait, ConnectionTrait, EntityTrait, PaginatorTrait, QueryFilter, QuerySelect, Select,
@@ -10,13 +10,16 @@ use crate::{
     store::db::entities::task,
 };
 
-/// What one user has in one virtual cluster. A field is loaded only if the virtual cluster has a limit on it.
+/// How much of the per-user limits one user is using in one virtual cluster. A field is loaded only if the virtual
+/// cluster has the matching limit, and is 0 otherwise.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct UserQuotaUsage {
     pub active_tasks: u64,
+    /// The GPUs that count towards the user's quota.
     pub charged_gpus: u64,
 }
 
+/// Selects a virtual cluster's active tasks. A task's `charged_gpus` is null only once the task has ended.
 fn active_tasks_query(vc: VcId) -> Select<task::Entity> {
     task::Entity::find().select_only().filter(task::Column::Vc.eq(vc.0)).filter(task::Column::ChargedGpus.is_not_null())
 }
@@ -25,7 +28,8 @@ pub async fn count_active_tasks(connection: &impl ConnectionTrait, vc: VcId) -> 
     Ok(active_tasks_query(vc).column(task::Column::Vc).count(connection).await?)
 }
 
-/// Counts what `owner` has in `vc`. The limits themselves bound how many index entries this reads.
+/// Counts the active tasks and the GPUs of `owner` in `vc`. Each count is made only if it has a limit, and that limit
+/// bounds how many index entries the query reads.
 pub async fn load_user_quota_usage(connection: &impl ConnectionTrait, vc: &Vc, owner: &str) -> Result<UserQuotaUsage> {
     let mut usage = UserQuotaUsage::default();
     let owned = || active_tasks_query(vc.id()).filter(task::Column::Owner.eq(owner));

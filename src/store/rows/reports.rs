@@ -1,4 +1,4 @@
-//! Locks and selects the rows that hold what a job has reported.
+//! Locks and selects the rows that hold the metrics and checkpoints that a job has reported.
 
 use sea_orm::ColumnTrait;
 
@@ -11,14 +11,15 @@ use crate::{
     },
 };
 
-/// Makes all other writers of the task's reports wait for this transaction.
+/// Makes all other writers of the task's reports wait for this transaction. It does so by writing the task's
+/// `replica_progress` row for attempt 0, which exists only to be locked.
 pub async fn lock_task_reports(transaction: &Transaction, task: TaskId) -> Result<()> {
     let row =
         replica_progress::Model { task_id: task.0, attempt: 0, replica: String::new(), step: 0, names: String::new() };
     upsert_rows(transaction, vec![row]).await
 }
 
-/// Selects all points of `series`.
+/// Returns the condition that selects all points (the values at each step) of one metric.
 pub fn series_points_condition(series: &metric_series::Model) -> sea_orm::Condition {
     sea_orm::Condition::all()
         .add(metric_point::Column::TaskId.eq(series.task_id))

@@ -1,4 +1,5 @@
-//! Finds and converts the row of a sweep, and counts the sweep's jobs as they end.
+//! Finds and converts the row of a sweep, and counts the sweep's jobs as they end. A sweep is a set of jobs that were
+//! submitted together.
 
 use jiff::Timestamp;
 use sea_orm::{
@@ -24,6 +25,7 @@ use crate::{
 };
 
 impl sweep::Model {
+    /// Returns what an access check needs to know about the sweep. A sweep is checked like a task that has no kind.
     pub fn to_task_identity(&self) -> TaskIdentity {
         TaskIdentity { id: TaskId(self.id), kind: TaskKind::Unspecified, owner: self.owner.clone(), vc: VcId(self.vc) }
     }
@@ -38,6 +40,7 @@ impl sweep::Model {
     }
 }
 
+/// Finds the sweep that was created with `key`, which is a hash of a user and a request id. With no key, finds nothing.
 pub async fn find_sweep_by_request_key(
     connection: &impl ConnectionTrait,
     key: Option<Uuid>,

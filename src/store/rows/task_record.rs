@@ -35,11 +35,12 @@ pub struct TaskRecordRow {
 pub struct TaskRecord {
     pub id: TaskId,
     pub task: Task,
-    /// The number of the task's first event, which is the key of its row.
+    /// The number of the task's first event. It is the primary key of the task's row.
     pub seq: i64,
+    /// The sweep (a set of jobs submitted together) that the task belongs to, if any.
     pub sweep: Option<Uuid>,
     pub vc: VcId,
-    /// The GPUs that count towards the owner's quota while the task is queued or live.
+    /// The GPUs that count towards the owner's quota while the task is queued, starting, running or stopping.
     pub quota_gpus: u64,
     /// Whether the row is damaged and its `state` column does not yet say that the task has ended.
     pub is_newly_damaged: bool,
@@ -66,7 +67,8 @@ impl From<TaskRecordRow> for TaskRecord {
         let vc = VcId(row.vc);
         let quota_gpus = gpus_charged_to_owner(row.gpus.unsigned_abs(), row.preemptible);
 
-        // Damaged bytes may still decode, so each blob is also checked for what it must contain.
+        // Damaged bytes may still decode, so the spec must also have a name, and the status must match the row's id and
+        // state.
         let spec = TaskSpec::decode(row.spec.as_slice()).ok().filter(|spec| spec.name.is_some());
         let status = Task::decode(row.status.as_slice()).ok().filter(|task| task.id == id && task.state() == row.state);
         let (status, spec) = match (status, spec) {

@@ -25,17 +25,17 @@ pub fn unix_nanos(time: Timestamp) -> i64 {
 
 /// Hashes an owner and their request id into the `request_key` column. An empty `request_id` has no key.
 ///
-/// The owner is part of the hash because, with a separate condition on the owner, a query planner may search all of the
-/// owner's tasks.
+/// The owner is part of the hash so that a lookup needs no condition on the `owner` column. With such a condition, a
+/// query planner might choose the index on the owner, and scan all of the owner's tasks.
 pub fn request_key(owner: &str, request_id: &str) -> Option<Uuid> {
-    // No user's name has a line feed, so the two parts cannot run together.
+    // No user's name has a line feed, so the boundary between the two parts is unambiguous.
     let hash = Sha256::new().chain_update(owner).chain_update("\n").chain_update(request_id).finalize();
     Uuid::from_slice(&hash[..16]).ok().filter(|_| !request_id.is_empty())
 }
 
 /// Builds the row of a new task, without a request key. It moves `submitted_spec` out of the record's task.
 pub fn new_task_row(record: &mut TaskRecord, gpus: u64, now: Timestamp) -> task::Model {
-    // Only Get calls show the submitted spec, so it is kept out of the status, which every change writes again.
+    // Only Get calls show the submitted spec, so it is kept out of the status, which is rewritten on every change.
     let submitted_spec = record.task.submitted_spec.take().map(|spec| spec.encode_to_vec());
     let status = encode_status(&mut record.task);
     let task = &record.task;
@@ -86,6 +86,7 @@ pub fn label_rows(record: &TaskRecord) -> impl Iterator<Item = label::Model> {
     })
 }
 
+/// Builds one row for each job or sweep that the task waits for, as named in its spec's `after` list.
 pub fn dependency_rows(record: &TaskRecord) -> impl Iterator<Item = pending_dependency::Model> {
     let after = record.task.spec.iter().flat_map(|spec| dependency::parse_stored_dependencies(&spec.after));
     after.map(|(awaited, dependency)| pending_dependency::Model {
@@ -135,6 +136,7 @@ pub async fn update_task_row(
     }
 }
 
+/// Stores how an attempt ended, in the row that was inserted when the attempt was admitted.
 pub async fn save_attempt_outcome(transaction: &Transaction, attempt: attempt::ActiveModel) -> Result<()> {
     attempt::Entity::update_many()
         .filter(attempt::Column::TaskId.eq(*attempt.task_id.as_ref()))
@@ -145,8 +147,8 @@ pub async fn save_attempt_outcome(transaction: &Transaction, attempt: attempt::A
     Ok(())
 }
 
-/// Deletes a task's rows, and lists it in `deleted_tasks` for garbage collection. Its children pass to its parent. Its
-/// events stay, so that no stream has a gap.
+/// Deletes a task's rows, and lists the task in `deleted_tasks` for garbage collection. The task's children become
+/// children of its parent. Its events stay, so that no event stream has a gap.
 pub async fn delete_task_rows(transaction: &Transaction, id: Uuid, seq: i64) -> Result<()> {
     let parent = task::Entity::find_by_id(seq).select_only().column(task::Column::Parent).into_tuple();
     let new_parent = task::ActiveModel { parent: Set(parent.one(transaction).await?.flatten()), ..Default::default() };
