@@ -1,20 +1,20 @@
 //! The task writer commits every change of a task's state, in batches, on a thread of its own.
 //!
 //! A call is answered only once its change is on disk, and a commit costs far more than the change does. So callers
-//! queue their writes, and all that arrive during one commit share the next. If 100 users submit at once, the first
-//! write may commit alone and the other 99 together: two commits, not 100.
+//! queue their writes, and all the writes that arrive during one commit share the next commit. If 100 users submit at
+//! once, the first write may commit alone and the other 99 together: two commits, not 100.
 //!
 //! Each batch is one transaction:
 //!
-//! 1. `WriteBatch::load` takes the write lock, which is the lock on the `installation` row, and reads all that the
-//!    writes need.
-//! 2. `WriteBatch::apply` runs each write in memory, in the order of arrival. A refused write changes nothing and
-//!    spoils no other. A write from a former leader is refused here.
+//! 1. `WriteBatch::load` takes the write lock, which is the lock on the `installation` row, and reads everything that
+//!    the writes need.
+//! 2. `WriteBatch::apply` runs each write in memory, in the order of arrival. A refused write changes nothing, and does
+//!    not affect the other writes. A write from a server that is no longer the leader is refused here.
 //! 3. `WriteBatch::save` writes the changed rows, with their events and audit records.
 //! 4. The writer commits, wakes the subscribers, and only then replies to the callers.
 //!
-//! Each server has its own writer, and the write lock makes them take turns. `tasks/events.rs` explains how that lock
-//! also orders the events.
+//! Each server has its own writer, and the write lock makes the writers take turns. `tasks/events.rs` explains how that
+//! lock also orders the events.
 
 pub(in crate::store) mod batch;
 pub(in crate::store) mod prepared_task;
@@ -40,13 +40,14 @@ use batch::{WriteBatch, WriteOperation};
 
 const MAX_WRITES_PER_BATCH: usize = 128;
 
-/// The tasks that a write concerned, as it left them.
+/// The result of one write: the tasks that it applied to, as they are after the write.
 type WriteOutcome = Result<Vec<Task>>;
 
 /// A write that waits for the writer thread.
 struct QueuedWrite {
     operation: WriteOperation,
-    /// For a leader's write, its term. The write is refused if a later term has begun.
+    /// For a write by the leader, the leader's term (the number of its period as the leader). The write is refused if a
+    /// later term has begun.
     term: Option<LeaderTerm>,
     reply: oneshot::Sender<WriteOutcome>,
 }
@@ -67,22 +68,24 @@ impl TaskWriter {
     ) -> Result<Self> {
         let (requests, receiver) = mpsc::channel(4 * MAX_WRITES_PER_BATCH);
         let thread = WriterThread { pool: pool.for_own_thread(), notifications, directory_cache, retry_policy };
-        // On the runtime that serves calls, the writer would wait for its turn again after each statement.
+        // The writer has its own runtime. On the runtime that serves calls, it would queue behind other Tokio tasks
+        // again after each statement.
         spawn_on_own_thread("writer", thread.run(receiver))?;
         Ok(Self { requests, pool })
     }
 
-    /// Returns the pool for the rare write that changes no task's state and makes no event.
+    /// Returns the task database's connection pool for writes. Use it directly only for the rare write that changes no
+    /// task's state and makes no event.
     pub fn pool(&self) -> &DatabasePool {
         &self.pool
     }
 
-    /// Commits a write to one task, and returns the task as the write left it, once that is on disk.
+    /// Commits a write to one task, and returns the task as the write left it, once the change is on disk.
     pub async fn write_one_task(&self, write: WriteOperation) -> Result<Task> {
         single_task(self.write_tasks(write).await)
     }
 
-    /// Commits a write, and returns the tasks as the write left them, once they are on disk.
+    /// Commits a write, and returns the tasks as the write left them, once the change is on disk.
     pub async fn write_tasks(&self, write: WriteOperation) -> WriteOutcome {
         self.write_in_term(None, write).await
     }
@@ -95,11 +98,12 @@ impl TaskWriter {
     }
 }
 
-/// Takes the task out of the outcome of a write that concerns exactly one.
+/// Takes the task out of the outcome of a write to exactly one task.
 pub fn single_task(outcome: WriteOutcome) -> Result<Task> {
     outcome?.pop().ok_or_else(|| Error::internal("a write to one task returned no task"))
 }
 
+/// The state of the thread that takes writes from the queue and commits them.
 struct WriterThread {
     pool: DatabasePool,
     notifications: Arc<StoreNotifications>,
@@ -111,6 +115,7 @@ struct WriterThread {
 type StagedBatch = (Transaction, WriteBatch, Vec<WriteOutcome>);
 
 impl WriterThread {
+    /// Commits the queued writes in batches and replies to their callers, until the `TaskWriter` is dropped.
     async fn run(self, mut receiver: mpsc::Receiver<QueuedWrite>) {
         let is_sweep = |write: &WriteOperation| matches!(write, WriteOperation::SubmitSweep(_));
         let mut requests = Vec::new();
@@ -120,12 +125,13 @@ impl WriterThread {
             let mut remaining_terms = terms.as_slice();
             let mut replies = replies.into_iter();
 
-            // A sweep gets a batch to itself, and the writes between sweeps share one.
+            // The submission of a sweep (a set of jobs) gets a batch to itself. The writes between two such submissions
+            // share a batch.
             for batch_writes in writes.chunk_by(|write, next| !is_sweep(write) && !is_sweep(next)) {
                 let batch_terms = remaining_terms.split_off(..batch_writes.len()).unwrap_or_default();
                 let outcomes = self.write_batch(batch_writes, batch_terms).await;
                 for (outcome, reply) in outcomes.into_iter().zip(&mut replies) {
-                    // A caller that has given up finds the outcome later by its request id.
+                    // The caller may have stopped waiting. It can find the outcome later by its request id.
                     let _ = reply.send(outcome);
                 }
             }
@@ -135,8 +141,8 @@ impl WriterThread {
     /// Commits `writes` together and returns the outcome of each. `terms` has one entry for each write.
     async fn write_batch(&self, writes: &[WriteOperation], terms: &[Option<LeaderTerm>]) -> Vec<WriteOutcome> {
         match self.stage_batch(writes, terms).await {
-            // Nothing was committed. A write that the database rejects must not fail its neighbours, so each write is
-            // tried again in a transaction of its own.
+            // Nothing was committed. A write that the database rejects must not fail the other writes of its batch, so
+            // each write is tried again in a transaction of its own.
             Err(Error::Internal(_) | Error::DiskFull(_)) if writes.len() > 1 => {
                 let mut outcomes = Vec::new();
                 for (write, term) in writes.chunks(1).zip(terms.chunks(1)) {

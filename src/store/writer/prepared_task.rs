@@ -1,4 +1,5 @@
-//! New tasks are prepared here before they are queued for the writer, along with a list of what the writer must check.
+//! Prepares new tasks for the task writer, which commits them, and lists what the writer must check before it creates
+//! them.
 
 use std::collections::BTreeSet;
 
@@ -17,7 +18,7 @@ use crate::{
     scheduler::UserInVc,
 };
 
-/// A new task that has no state yet. The writer gives it one.
+/// A new task that has no state yet. The writer gives the task its first state.
 pub struct PreparedTask {
     pub id: TaskId,
     pub task: Task,
@@ -25,7 +26,8 @@ pub struct PreparedTask {
     pub gpus: u64,
 }
 
-/// A `PreparedTask` in about a tenth of the memory. The jobs of a sweep wait for the writer in this form.
+/// A `PreparedTask` in about a tenth of the memory. The jobs of a sweep (a set of jobs submitted together) wait for the
+/// writer in this form.
 pub struct EncodedPreparedTask {
     id: TaskId,
     encoded_task: Vec<u8>,
@@ -60,14 +62,15 @@ impl EncodedPreparedTask {
 /// What the writer must look up and check before it creates some tasks of one user in one virtual cluster.
 #[derive(Default)]
 pub struct SubmissionPrerequisites {
+    /// The virtual cluster and the owner of the new tasks.
     pub account: UserInVc,
     pub vc_name: String,
-    /// The number of new tasks, including the jobs' own TensorBoards.
+    /// The number of new tasks, including each TensorBoard task that is created together with a job.
     pub task_count: u64,
     pub parents: BTreeSet<TaskId>,
-    /// The uploads that the tasks use.
+    /// The ids of the code uploads that the tasks use.
     pub code_ids: BTreeSet<String>,
-    /// The jobs and sweeps that the tasks name in `after`.
+    /// The jobs and sweeps that the tasks wait for, as named in their specs' `after` lists.
     pub awaited_ids: BTreeSet<Uuid>,
 }
 
@@ -81,6 +84,7 @@ impl SubmissionPrerequisites {
         prerequisites
     }
 
+    /// Adds what must be checked for one more task of the same user and virtual cluster.
     pub fn add_task(&mut self, new_task: &NewTask) {
         self.task_count += new_task.self_and_own_tensorboard().count() as u64;
         self.parents.extend(new_task.parent);

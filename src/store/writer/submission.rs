@@ -1,4 +1,9 @@
-//! The submissions of a task and of a sweep, in the form in which they are queued for the writer.
+//! Defines the submission of a task and of a sweep (a set of jobs submitted together), as they are queued for the task
+//! writer.
+//!
+//! A client may send a request id, so that a retry creates nothing twice. The `request_key` is a hash of the user and
+//! that id, and finds the earlier request. The `request_digest` is a hash of the specs, and shows whether both requests
+//! asked for the same thing.
 
 use std::ops::RangeInclusive;
 
@@ -35,14 +40,14 @@ pub struct TaskSubmission {
     pub(super) request_digest: Vec<u8>,
 }
 
-/// Hashes a spec as the client sent it. Repeated requests are compared by this digest, so a change of templates or
-/// defaults does not make them differ.
+/// Hashes a spec as the client sent it. Repeated requests are compared by this digest, so a retry still matches after a
+/// template or a default has changed.
 pub(in crate::store) fn digest_spec(kind: TaskKind, sent_spec: &TaskSpec) -> Vec<u8> {
     Sha256::new_with_prefix(kind.as_str_name()).chain_update(sent_spec.encode_to_vec()).finalize().to_vec()
 }
 
 impl TaskSubmission {
-    /// Prepares a submission. An empty `request_id` means that the request has none.
+    /// Prepares a submission. An empty `request_id` means that the request has no id.
     pub fn new(permit: Permit<NewTask>, request_id: &str, sent_spec: &TaskSpec) -> Self {
         let request_key = request_key(permit.user(), request_id);
         let request_digest = request_key.map(|_| digest_spec(permit.subject().kind, sent_spec)).unwrap_or_default();
@@ -55,8 +60,8 @@ impl TaskSubmission {
         }
     }
 
-    /// Returns the error for a request id that was used with another spec. It does not name the earlier task, which its
-    /// owner may no longer be allowed to see.
+    /// Returns the error for a request id that was used with another spec. The message does not name the earlier task,
+    /// because the caller may no longer be allowed to see that task.
     pub(super) fn request_id_conflict(&self) -> Error {
         let request = quoted(&self.request_id);
         Error::AlreadyExists(format!("request_id {request} has made a task from another spec; use a new request_id"))
@@ -83,7 +88,7 @@ pub(in crate::store) fn digest_specs(sent_specs: &[TaskSpec]) -> Vec<u8> {
 }
 
 impl SweepSubmission {
-    /// Starts a submission with its first job. An empty `request_id` means that the request has none.
+    /// Starts a submission with its first job. An empty `request_id` means that the request has no id.
     pub fn new(id: TaskId, first_job: Permit<NewTask>, request_id: &str, sent_specs: &[TaskSpec]) -> Self {
         let jobs = vec![PreparedTask::from_new_task(first_job.user(), first_job.subject()).encode()];
         let prerequisites = SubmissionPrerequisites::for_task(&first_job);
@@ -91,7 +96,7 @@ impl SweepSubmission {
         Self { id, first_job, jobs, prerequisites, request_key, request_digest: digest_specs(sent_specs) }
     }
 
-    /// Adds a job. Fails if it is in another virtual cluster than the first job.
+    /// Adds a job. Fails if the job is not in the first job's virtual cluster.
     pub fn add_job(&mut self, job: &Permit<NewTask>) -> Result<()> {
         let new_task = job.subject();
         let sweep_vc = &self.prerequisites.vc_name;
@@ -116,11 +121,12 @@ impl SweepSubmission {
         self.first_job.audit_entry(format!("sweep {}, of {} jobs", self.id, self.job_count()))
     }
 
+    /// Returns whether the same user has already created a sweep with this request id.
     pub(super) async fn is_repeated_request(&self, transaction: &Transaction) -> Result<bool> {
         Ok(find_sweep_by_request_key(transaction, self.request_key).await?.is_some())
     }
 
-    /// Builds the sweep's row. `seqs` are the numbers of the events that creating its jobs made.
+    /// Builds the sweep's row. `seqs` are the numbers of the events that were added when the sweep's jobs were created.
     pub(super) fn to_row(&self, seqs: RangeInclusive<i64>, now: Timestamp) -> sweep::Model {
         let (vc, _) = &self.prerequisites.account;
         sweep::Model {

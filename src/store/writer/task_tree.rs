@@ -10,7 +10,7 @@ use crate::{
     store::db::pool::Transaction,
 };
 
-/// The children of some tasks, and their children in turn.
+/// The descendants of some tasks, as a map from each parent to its children.
 #[derive(Default)]
 pub struct TaskTree {
     children: HashMap<TaskId, Vec<TaskId>>,
@@ -18,7 +18,7 @@ pub struct TaskTree {
 
 impl TaskTree {
     /// Loads the tree below `roots`, and the ids of the descendants that have not ended. The tree includes ended tasks,
-    /// because they may still have active children.
+    /// because an ended task may have children that have not ended.
     pub async fn load_descendants(transaction: &Transaction, roots: &[Uuid]) -> Result<(Self, Vec<Uuid>)> {
         let mut tree = Self::default();
         let mut active_ids = Vec::new();
@@ -35,7 +35,8 @@ impl TaskTree {
             for row in transaction.query_all_raw(statement).await? {
                 let id = row.try_get_by_index(0)?;
                 tree.add_child(TaskId(row.try_get_by_index(1)?), TaskId(id));
-                // The `charge` column is null once a task has ended.
+                // The `charge` column counts the task's GPUs towards its owner's quota. It is null only once the task
+                // has ended.
                 if row.try_get_by_index::<Option<i64>>(2)?.is_some() {
                     active_ids.push(id);
                 }

@@ -1,4 +1,7 @@
-//! Checks a submission against its limits, and creates its tasks in the batch.
+//! Checks a submission against its owner's limits, and creates its tasks in the batch.
+//!
+//! A job may ask for a TensorBoard. That TensorBoard is a second task, which is created with the job and is called the
+//! job's own TensorBoard.
 
 use jiff::Timestamp;
 
@@ -22,7 +25,8 @@ use crate::{
     },
 };
 
-/// Gives a new task its first state and events, and returns its record and its row. The row has no request key yet.
+/// Gives a new task its first state and events, and returns its record and its row. The caller sets the row's
+/// `request_key` and `request_digest`, if the request has an id.
 pub fn initialize_task(
     prepared: PreparedTask,
     account: &UserInVc,
@@ -44,8 +48,8 @@ pub fn initialize_task(
 }
 
 impl WriteBatch {
-    /// Creates the submitted task and its own TensorBoard, if any. A repeated request returns the task that it created
-    /// the first time.
+    /// Creates the submitted task and its own TensorBoard, if any. A repeated request returns the task that the first
+    /// request created.
     pub(super) fn apply_submission(&mut self, submission: &TaskSubmission) -> Result<Task> {
         let permit = &submission.permit;
         let new_task = permit.subject();
@@ -55,7 +59,8 @@ impl WriteBatch {
         if let Some((id, digest)) = earlier
             && let Ok(entry) = self.loaded_task(id)
         {
-            // If the earlier task is in another virtual cluster, its owner may have lost the right to see it.
+            // If the earlier task is in another virtual cluster, the caller may have lost the right to see that task,
+            // so the request does not count as a repeat.
             let is_same_request = digest == submission.request_digest && entry.record.vc == new_task.demand.vc;
             return if is_same_request { Ok(entry.record.task.clone()) } else { Err(submission.request_id_conflict()) };
         }
@@ -73,14 +78,15 @@ impl WriteBatch {
         Ok(task)
     }
 
+    /// Returns the virtual cluster of the new tasks. Fails if it has been deleted since the request was authorized.
     pub(super) fn submission_vc(&self, prerequisites: &SubmissionPrerequisites) -> Result<&Vc> {
         self.directory
             .vc_by_id(prerequisites.account.0)
             .ok_or_else(|| Error::not_found("virtual cluster", &prerequisites.vc_name))
     }
 
-    /// Checks all that could refuse new tasks: their virtual cluster, the limit on active tasks, their parents and
-    /// their uploads.
+    /// Checks that new tasks may be created: their virtual cluster exists, their owner stays within the limit on active
+    /// tasks, their parents have not been killed, and their code has been uploaded.
     pub(super) fn check_prerequisites(&mut self, prerequisites: &SubmissionPrerequisites) -> Result<()> {
         let vc = self.submission_vc(prerequisites)?;
         let (_, owner) = &prerequisites.account;

@@ -24,7 +24,7 @@ use crate::{
 };
 
 impl WriteBatch {
-    /// Takes the write lock, and loads the tasks, uploads and quota usage that `writes` depend on.
+    /// Takes the store's write lock, and loads the tasks, uploads and quota usage that `writes` depend on.
     pub async fn load(
         transaction: &Transaction,
         directory_cache: &DirectoryCache,
@@ -116,7 +116,7 @@ impl WriteBatch {
 
         batch.load_tasks(transaction, &task_ids).await?;
 
-        // A change to a job may also change the job's own TensorBoard.
+        // A change to a job may also change the TensorBoard task that was created with the job.
         let jobs =
             batch.tasks.values().map(|entry| &entry.record.task).filter(|task| task.may_affect_own_tensorboard());
         let tensorboard_ids: Vec<_> = jobs.filter_map(|job| job.tensorboard_id.parse().ok()).collect();
@@ -126,7 +126,7 @@ impl WriteBatch {
         Ok(batch)
     }
 
-    /// Finds out which of the uploads that the new tasks name exist.
+    /// Looks up each code upload that the new tasks name, and adds it to `existing_uploads` if it exists.
     async fn load_uploads(
         &mut self,
         transaction: &Transaction,
@@ -154,7 +154,8 @@ impl WriteBatch {
         let submitters: HashSet<_> = submissions.iter().map(|submission| &submission.account).collect();
         let mut accounts: Vec<_> = submitters.into_iter().cloned().collect();
         accounts.extend(ids_to_approve.iter().filter_map(|id| Some(self.tasks.get(&TaskId(*id))?.record.account())));
-        // A task that exceeds the capacity may be about to count towards its owner's quota again.
+        // A queued task that is too large for the cluster counts towards no quota. A write in this batch may make it
+        // count again, and its owner's quota must then be checked.
         let uncounted = self.tasks.values().filter(|entry| entry.record.task.exceeds_capacity());
         accounts.extend(uncounted.map(|entry| entry.record.account()));
 
@@ -170,7 +171,8 @@ impl WriteBatch {
         Ok(())
     }
 
-    /// Finds the tasks that these request keys have created before.
+    /// Finds the tasks that earlier requests with the same keys have created. A request key is a hash of a user and a
+    /// request id.
     async fn load_repeated_requests(&mut self, transaction: &Transaction, request_keys: &[Uuid]) -> Result<()> {
         use task::Column::{Id, RequestDigest, RequestKey};
         if !request_keys.is_empty() {
@@ -191,7 +193,7 @@ impl WriteBatch {
         Ok(())
     }
 
-    /// Adds a task to the batch unless it is there already. A damaged row makes its task fail in this batch.
+    /// Adds a task to the batch unless it is there already. If the row is damaged, the batch marks the task as failed.
     fn add_loaded_row(&mut self, row: TaskRecordRow) {
         let id = TaskId(row.id);
         if self.tasks.contains_key(&id) {

@@ -1,13 +1,13 @@
 //! A batch applies one transaction's worth of writes to tasks in memory.
 //!
 //! `load.rs` first reads every task and count that the writes need. This file then runs the writes one after another,
-//! with no I/O, and collects the rows and events that they produce. `save.rs` writes those. Each write sees what the
-//! earlier writes of the batch did.
+//! with no I/O, and collects the rows and events that they produce. `save.rs` writes those rows and events. Each write
+//! sees what the earlier writes of the batch did.
 //!
-//! The rules are in `domain`. Users' limits are checked from here, under the write lock, so that no burst of calls gets
-//! past them. For example, a user who may have 10 active tasks, and has 9, submits two more at once. The first
-//! submission raises the batch's count to 10, so the second is refused. Had each call checked the limit by itself, both
-//! would have seen 9.
+//! The rules are in `domain`. The batch calls them to check each user's limits while it holds the store's write lock,
+//! so that a burst of calls cannot exceed a limit. For example, a user who may have 10 active tasks, and has 9, submits
+//! two more at once. The first submission raises the batch's count to 10, so the second is refused. Had each call
+//! checked the limit by itself, both would have seen 9.
 
 mod create;
 mod load;
@@ -55,17 +55,20 @@ use crate::{
 /// A change that the writer can commit.
 pub enum WriteOperation {
     Submit(Arc<TaskSubmission>),
-    /// Creates a sweep and its jobs. It has a batch to itself, and returns no tasks.
+    /// Creates a sweep, which is a set of jobs submitted together. This write has a batch to itself, and returns no
+    /// tasks.
     SubmitSweep(Arc<SweepSubmission>),
     /// Tells a waiting job how one of its dependencies ended.
     ResolveDependency(ResolvedDependency),
     /// Releases a job that was waiting for its turn under its sweep's `max_parallel`.
     TakeSweepTurn(TaskId),
-    /// Applies all of the operations or none. Nothing is undone after a refusal, so several may come together only if
-    /// nothing but a missing task can refuse them.
+    /// Applies all of the operations or none. The batch checks first that every task exists, but undoes nothing if an
+    /// operation is refused later. So a write may have several operations only if a missing task is the only possible
+    /// reason to refuse them.
     UserOperations(Vec<Permit<TaskOperationAccess>>),
     /// Works as `UserOperations` does, but returns only the tasks that had not ended before.
     Kill(Vec<Permit<TaskOperationAccess>>),
+    /// Runs one change through the task's state machine.
     ApplyChange {
         id: TaskId,
         change: TaskChange,
@@ -73,7 +76,7 @@ pub enum WriteOperation {
     /// Stops the victims and keeps their resources for the preemptor. It returns no tasks.
     Preempt(Preemption),
     AddPort(Permit<AddPortAccess>),
-    /// Approves an unapproved task if that keeps its owner within their quota.
+    /// Approves an unapproved task if the task fits within its owner's quota.
     ApproveIfWithinQuota(TaskId),
     /// Deletes an ended task that has passed the retention period.
     DeleteExpired(TaskId),
@@ -87,12 +90,13 @@ pub enum WriteOperation {
 /// A task that the batch has loaded or created.
 struct BatchTask {
     record: TaskRecord,
-    /// The version in the task's row, which guards the update. For a new task, the row is in `new_task_rows`.
+    /// The version in the task's row, which must be unchanged when the row is updated. For a new task, it is the
+    /// version of the row in `new_task_rows`.
     stored_version: i64,
     save_action: SaveAction,
 }
 
-/// The new events of a batch, numbered on from the last committed event.
+/// The new events of a batch, whose numbers continue from the last committed event.
 pub struct EventBuffer {
     /// The number of the newest event, counting those in this buffer.
     last_seq: i64,
@@ -100,6 +104,7 @@ pub struct EventBuffer {
 }
 
 impl EventBuffer {
+    /// Numbers `events`, and adds them to the buffer as events of the record's task.
     fn append_events(&mut self, TaskRecord { id, seq, vc, task, .. }: &TaskRecord, events: Vec<Event>) {
         for event in events {
             self.last_seq += 1;
@@ -122,20 +127,23 @@ enum SaveAction {
     Nothing,
     /// Writes the status, and the columns that repeat parts of it.
     Status,
-    /// Writes only that the task has ended. A damaged row keeps its blobs, for whoever wants to rescue them.
+    /// Writes only that the task has ended. A damaged row keeps its `status` and `spec` bytes, so that someone can try
+    /// to recover them.
     StateOnly,
     Delete,
 }
 
 /// What one transaction has loaded, and the changes that it has yet to save.
 pub struct WriteBatch {
-    /// The row as it was when the write lock was taken, except that `last_record` counts the new audit records too.
+    /// The `installation` row as it was when the write lock was taken, except that `last_record` counts the new audit
+    /// records too.
     installation_row: installation::Model,
     directory: Arc<Directory>,
     retry_policy: RetryPolicy,
     now: Timestamp,
     tasks: HashMap<TaskId, Box<BatchTask>>,
-    /// The task that each request key has created, with the digest of the spec that was sent.
+    /// The task that each request key (a hash of a user and a request id) has created, with the digest of the spec that
+    /// was sent.
     tasks_by_request_key: HashMap<uuid::Uuid, (TaskId, Vec<u8>)>,
     /// The usage of each user whose limits these writes must check. It is kept current as the writes are applied.
     user_quota_usage: HashMap<UserInVc, UserQuotaUsage>,
@@ -143,6 +151,7 @@ pub struct WriteBatch {
     existing_uploads: HashSet<(String, String)>,
     /// Whether the request id of this batch's sweep has created a sweep before.
     is_repeated_sweep: bool,
+    /// The sweep that this batch has accepted. `save_sweep` creates its jobs.
     new_sweep: Option<Arc<SweepSubmission>>,
     new_task_rows: Vec<task::Model>,
     new_label_rows: Vec<label::Model>,
@@ -159,7 +168,7 @@ pub struct WriteBatch {
     new_audit_rows: Vec<entities::audit_record::Model>,
     admitted_attempts: Vec<attempt::Model>,
     ended_attempts: Vec<attempt::ActiveModel>,
-    /// Attempts that ran nothing and that a later attempt has made redundant. Their rows are deleted.
+    /// Attempts that ran nothing and that a later attempt has made redundant. The rows of these attempts are deleted.
     superseded_attempts: Vec<AttemptId>,
     new_gpu_usage_rows: Vec<entities::gpu_usage_span::Model>,
 }
@@ -221,13 +230,14 @@ impl WriteBatch {
         self.new_audit_rows.push(audit::next_audit_row(&mut self.installation_row, &audit_entry, None, self.now));
     }
 
-    /// Decides whether a user needs approval for `gpus` on top of the GPUs that are charged to them already.
+    /// Decides whether a user needs approval for `gpus` on top of the GPUs that already count towards the user's quota.
     fn approval_for_gpus(&self, account: &UserInVc, gpus: u64) -> Approval {
         let charged = self.user_quota_usage.get(account).map_or(0, |usage| usage.charged_gpus);
         let (vc_id, owner) = account;
         self.directory.vc_by_id(*vc_id).map_or(Approval::Given, |vc| vc.quota.decide_approval(owner, charged, gpus))
     }
 
+    /// Decides whether the task needs approval, given the GPUs that already count towards its owner's quota.
     fn approval_for_task(&mut self, id: TaskId) -> Result<Approval> {
         let record = &self.loaded_task(id)?.record;
         let account = record.account();
@@ -235,7 +245,8 @@ impl WriteBatch {
         Ok(self.approval_for_gpus(&account, gpus))
     }
 
-    /// Returns the change to apply in place of `change`, if the task's owner needs approval first.
+    /// Returns a change that makes the task wait for approval, if `change` would let the task bypass its owner's quota.
+    /// The caller then applies the returned change in place of `change`.
     fn change_to_await_approval(&mut self, id: TaskId, change: &TaskChange) -> Result<Option<TaskChange>> {
         self.loaded_task(id)?;
         let record = &self.tasks[&id].record;
@@ -244,7 +255,7 @@ impl WriteBatch {
     }
 
     /// Keeps a user's usage current when a task's `TaskRecord::charged_gpus` goes from `before` to `after`. `None`
-    /// means that the task is not active.
+    /// means that the task does not exist yet or has ended.
     fn update_user_quota_usage(&mut self, account: &UserInVc, before: Option<u64>, after: Option<u64>) {
         if let Some(UserQuotaUsage { active_tasks, charged_gpus }) = self.user_quota_usage.get_mut(account) {
             *active_tasks = (*active_tasks + u64::from(after.is_some())).saturating_sub(before.is_some().into());
@@ -252,7 +263,7 @@ impl WriteBatch {
         }
     }
 
-    /// Kills the tasks of `permits`, and returns those that had not ended before.
+    /// Kills the tasks of `permits`, and returns the tasks that had not ended before.
     fn apply_kills(&mut self, permits: &[Permit<TaskOperationAccess>]) -> Result<Vec<Task>> {
         let is_active = |id: &TaskId| self.loaded_task(*id).is_ok_and(|entry| !entry.record.task.state().has_ended());
         let active_ids: HashSet<_> = permits.iter().map(|permit| permit.subject().task).filter(is_active).collect();
@@ -268,6 +279,7 @@ impl WriteBatch {
         permits.iter().map(|permit| self.apply_user_operation(permit)).collect()
     }
 
+    /// Applies one user's operation to its task, and adds the audit record. A kill also kills the task's descendants.
     fn apply_user_operation(&mut self, permit: &Permit<TaskOperationAccess>) -> Result<Task> {
         let &TaskOperationAccess { task: id, operation } = permit.subject();
         let by = permit.user();
@@ -287,6 +299,7 @@ impl WriteBatch {
         Ok(task)
     }
 
+    /// Marks a task for deletion, and adds the event which says that `by` deleted it.
     fn delete_task(&mut self, id: TaskId, by: &str) -> Result<Task> {
         let now = self.now;
         let entry = self.loaded_task(id)?;
@@ -297,6 +310,8 @@ impl WriteBatch {
         Ok(task)
     }
 
+    /// Assigns nodes to the preemptor and interrupts its victims. The victims are left alone if the preemptor needs
+    /// approval first, or no longer waits.
     fn apply_preemption(&mut self, Preemption { preemptor, assignment, victims }: &Preemption) -> Result<()> {
         let change = TaskChange::AwaitPreemption { assignment: assignment.clone(), victim_count: victims.len() };
         if let Some(replacement) = self.change_to_await_approval(*preemptor, &change)? {
@@ -314,7 +329,7 @@ impl WriteBatch {
     }
 
     /// Runs `change` through the task's state machine, and collects all that follows from it: events, attempt rows, GPU
-    /// usage, the owner's quota usage, and the change to the job's own TensorBoard.
+    /// usage, the owner's quota usage, and any change to the TensorBoard task that was created with the job.
     fn apply_change(&mut self, id: TaskId, change: TaskChange) -> Result<Task> {
         let retry_policy = self.retry_policy;
         let now = self.now;
@@ -330,7 +345,8 @@ impl WriteBatch {
         task.version += 1;
         entry.save_action = SaveAction::Status;
 
-        // A new attempt's launch details go into its own row, and not into the status that every change rewrites.
+        // A new attempt's launch details (its replicas' definitions and placement rules) go into the `intent` column of
+        // the attempt's row, and not into the status that every change rewrites.
         let new_attempt = task.attempts.last_mut().filter(|attempt| attempt.number > before.attempt_number());
         let admitted_row = new_attempt.map(|attempt| {
             let intent = attempt.encode_to_vec();
@@ -361,7 +377,8 @@ impl WriteBatch {
         Ok(task)
     }
 
-    /// Adds the row of a new attempt, and marks the `previous` attempt for deletion if the new one supersedes it.
+    /// Adds the row of a new attempt, and marks the `previous` attempt for deletion if the new attempt makes it
+    /// redundant.
     fn record_admitted_attempt(&mut self, row: attempt::Model, previous: Option<&Attempt>) {
         if let Some(previous) = previous.filter(|previous| previous.is_superseded_by_next_attempt()) {
             self.superseded_attempts.push(AttemptId { task: TaskId(row.task_id), number: previous.number });
@@ -369,8 +386,8 @@ impl WriteBatch {
         self.admitted_attempts.push(row);
     }
 
-    /// Records the outcome and the GPU time of the task's latest attempt. Call it before the change's events are
-    /// appended, because the GPU usage row takes the number of the first of them.
+    /// Records the outcome and the GPU time of the task's latest attempt. Call this method before the change's events
+    /// are appended, because the GPU usage row takes the number of the first of those events as its key.
     fn record_ended_attempt(&mut self, id: TaskId, task: &Task, vc: VcId) {
         let Some(attempt) = task.attempts.last() else { return };
         let seq = self.event_buffer.last_seq + 1;

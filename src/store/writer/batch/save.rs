@@ -33,14 +33,15 @@ impl WriteBatch {
             attempt::Entity::delete_by_id((superseded.task.0, superseded.number)).exec(transaction).await?;
         }
 
-        // Deletions go before the new tasks' inserts, since a new task may take over a deleted one's request id.
+        // Deletions go before the new tasks' inserts, since a new task may reuse the request id of a deleted task.
         for entry in self.tasks.values().filter(|entry| entry.save_action == SaveAction::Delete) {
             tasks::delete_task_rows(transaction, entry.record.id.0, entry.record.seq).await?;
         }
         self.save_sweep(transaction).await?;
         execute_statements(transaction, self.take_insert_statements(transaction.get_database_backend())).await?;
 
-        // Updates follow the inserts, because a new task has changed too if its parent was killed in this batch.
+        // Updates follow the inserts, because a new task needs an update too if its parent was killed later in this
+        // batch.
         for entry in self.tasks.values_mut() {
             if matches!(entry.save_action, SaveAction::Status | SaveAction::StateOnly) {
                 let include_status = entry.save_action == SaveAction::Status;
@@ -93,7 +94,8 @@ impl WriteBatch {
             sweeps::add_to_sweep_counts(transaction, *sweep, counts).await?;
         }
 
-        // What a new task waits for may have ended long ago, so it is checked along with what has ended now.
+        // A job or sweep that a new task waits for may have ended long ago. So it is checked too, along with the tasks
+        // that ended in this batch and their sweeps.
         let mut candidate_ids = take(&mut self.awaited_ids);
         candidate_ids.extend(counts.keys().copied().chain(self.ended_tasks.keys().map(|id| id.0)));
         insert_rows(transaction, take(&mut self.new_dependency_rows)).await?;
@@ -106,15 +108,18 @@ impl WriteBatch {
         Ok(())
     }
 
-    /// Returns the mark that the database will have reached once the batch is committed.
+    /// Returns the numbers of the newest event and the newest audit record, as they will be once the batch is
+    /// committed.
     pub fn high_water_mark(&self) -> HighWaterMark {
         HighWaterMark { last_event: self.event_buffer.last_seq, last_record: self.installation_row.last_record }
     }
 
+    /// Returns whether `save` recorded the outcome of a job or sweep that some job waits for.
     pub fn has_resolved_dependencies(&self) -> bool {
         self.has_resolved_dependencies
     }
 
+    /// Returns whether this batch has grown the tables enough that PostgreSQL's planner statistics need an update.
     pub fn should_analyze_tables(&self) -> bool {
         planner_statistics::is_analyze_due(self.installation_row.last_event, self.event_buffer.last_seq)
     }
@@ -123,8 +128,8 @@ impl WriteBatch {
         self.tasks.values().any(|entry| entry.save_action == SaveAction::Delete)
     }
 
-    /// Returns the tasks that the batch created or changed. A new sweep's id stands for its jobs, to which nobody can
-    /// have subscribed yet.
+    /// Returns the tasks that the batch created or changed. For a new sweep, it returns the sweep's id in place of its
+    /// jobs' ids. Nobody can have subscribed to those jobs yet, and any id wakes the subscribers to all tasks.
     pub fn changed_task_ids(&self) -> impl Iterator<Item = TaskId> {
         let is_new = |entry: &BatchTask| entry.record.seq > self.installation_row.last_event;
         let changed =

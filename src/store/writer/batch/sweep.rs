@@ -1,7 +1,7 @@
-//! Creates the jobs of a sweep without holding all of their rows in memory.
+//! Creates the jobs of a sweep (a set of jobs submitted together) without holding all of their rows in memory.
 //!
-//! A sweep has a batch to itself, so no later write of the batch needs its jobs. Another thread turns the jobs into
-//! statements, a few at a time, while the database runs the earlier statements.
+//! A sweep's submission is the only write in its batch, so no later write needs the sweep's jobs in memory. Another
+//! thread turns the jobs into statements, a few at a time, while the database runs the earlier statements.
 
 use std::sync::Arc;
 
