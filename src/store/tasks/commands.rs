@@ -35,6 +35,7 @@ use crate::{
 
 const MAX_COMMANDS_PER_JOB: i32 = 1000;
 
+/// Decodes a command's row. A damaged row reads as a command whose message says so.
 fn decode_command(row: job_command::Model) -> JobCommand {
     let damaged = || JobCommand { message: "The command's stored record is damaged.".into(), ..JobCommand::default() };
     let stored = JobCommand::decode(row.body.as_slice()).unwrap_or_else(|_| damaged());
@@ -42,9 +43,9 @@ fn decode_command(row: job_command::Model) -> JobCommand {
 }
 
 impl Store {
-    /// Adds a command to the job's running attempt, or returns the command that the same request has added before.
+    /// Adds a command to the job's running attempt, or returns the earlier command if this request is a repeat.
     ///
-    /// An empty `replica` means the first replica, and an empty `request_id` means that the request has none.
+    /// An empty `replica` means the first replica, and an empty `request_id` means that the request has no id.
     pub async fn add_command(
         &self,
         permit: &Permit<AddCommandAccess>,
@@ -111,7 +112,8 @@ impl Store {
             installation::ActiveModel { last_record: Set(installation_row.last_record), ..Default::default() };
         installation::Entity::update_many().set(counters).exec(&transaction).await?;
 
-        // The commit runs in its own Tokio task, because the caller may give up between it and the notification.
+        // The commit runs in its own Tokio task, so that the notification follows the commit even if the caller is
+        // cancelled in between.
         let notifications = self.inner.notifications.clone();
         let commit = async move {
             let committed = transaction.commit().await;

@@ -1,7 +1,9 @@
-//! Tracks which jobs wait for which other jobs and sweeps.
+//! Applies the outcomes of dependencies to the jobs that wait for them. A dependency is a job, or a sweep (a set of
+//! jobs), that another job names in its `after` list.
 //!
-//! A dependency's outcome is recorded in the commit that decides it, and applied to the waiting job in a later commit.
-//! So neither a crash nor a deletion loses the outcome, and a long chain of jobs does not make a long transaction.
+//! A dependency's outcome is recorded in the same commit that decides the outcome, such as the commit that ends the
+//! awaited job. A later commit applies the outcome to the waiting job. So neither a crash nor a deletion loses the
+//! outcome, and a long chain of jobs does not make a long transaction.
 
 use sea_orm::{ColumnTrait, Condition, EntityTrait, QueryFilter, QuerySelect};
 
@@ -38,7 +40,8 @@ impl SystemStore {
         Ok(rows.into_iter().map(resolved).collect())
     }
 
-    /// Applies outcomes to their waiting jobs, and then deletes their rows. Applying an outcome twice does no harm.
+    /// Applies outcomes to their waiting jobs, and then deletes the dependencies' rows. Applying an outcome twice does
+    /// no harm.
     pub async fn apply_dependency_outcomes(&self, dependencies: &[ResolvedDependency]) -> Result<()> {
         let writes = dependencies.iter().map(|resolved| self.write(WriteOperation::ResolveDependency(*resolved)));
         for outcome in futures::future::join_all(writes).await {

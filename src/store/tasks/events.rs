@@ -1,8 +1,9 @@
-//! The event feed reads the event log in pages. This header also explains why an event stream has no gaps.
+//! Reads the event log in pages, in such a way that an event stream has no gaps.
 //!
 //! A client follows the log with a cursor, which is the number of the last event that it has seen. That is safe only if
-//! no event with a lower number can appear later. A database sequence would not ensure it: one transaction could draw
-//! 41, and another draw 42 and commit first. A reader would move on to 42, and never see 41.
+//! no event with a lower number can appear later. A database sequence would not ensure this order: one transaction
+//! could take the number 41, and another could take 42 and commit first. A reader would move on to 42, and never see
+//! 41.
 //!
 //! So the numbers come from `last_event` in the one `installation` row. Every transaction that adds events locks that
 //! row first, on whichever server it runs, and holds the lock until it commits (see `writer`). Event 42 cannot be
@@ -12,13 +13,14 @@
 //! Three more rules keep that true:
 //!
 //! - Notifications carry no events. A stream that wakes reads the log from its cursor, so a lost notification only
-//!   delays it until its next heartbeat.
+//!   delays the stream until the stream's next heartbeat.
 //! - A caller who sees only some tasks is served by several queries, one for each `VisibilityPartition`. All of them
 //!   stop at the same number, so the cursor cannot pass an event that committed between two queries.
-//! - Deleting a task keeps its events. Only retention removes events, and `EventPage::expired_up_to` tells the stream
-//!   when that may have affected it.
+//! - Deleting a task keeps its events. Only retention removes events, and `EventPage::expired_up_to` tells a stream
+//!   when it may have missed events for that reason.
 //!
-//! The numbers that one reader sees need not be consecutive: it skips others' events, and a restore skips numbers.
+//! The numbers that one reader sees need not be consecutive: the reader skips the events of tasks outside its scope,
+//! and restoring a backup skips numbers.
 
 use std::collections::BTreeMap;
 
@@ -48,15 +50,16 @@ pub struct EventPage {
     pub events: Vec<(i64, Event)>,
     /// The cursor for the next read. It may lie past the last of `events`, if the events in between are out of scope.
     pub next_cursor: i64,
-    /// Whether the page is full, so that more events may be stored already.
+    /// Whether the page is full, in which case more events may be stored already.
     pub has_more: bool,
-    /// Events in scope may have expired up to this number. A reader whose cursor is below it may have missed some.
+    /// Events in scope may have expired up to this number. A reader whose cursor is below it may have missed events.
     pub expired_up_to: i64,
 }
 
 /// Identifies a task in the event log, even after the task is deleted.
 pub struct EventTaskKey {
     id: TaskId,
+    /// The number of the task's first event, which every event of the task has as its `task_seq`.
     seq: i64,
 }
 
@@ -77,6 +80,7 @@ impl Store {
         self.inner.notifications.task_changes.subscribe(task_id)
     }
 
+    /// Returns a subscription that is notified when the task may have changed.
     pub fn subscribe_to_task(&self, permit: &Permit<TaskId>) -> Subscription<Option<TaskId>> {
         self.inner.notifications.task_changes.subscribe(Some(*permit.subject()))
     }
@@ -109,7 +113,7 @@ impl Store {
             EventScope::Task(task) => (vec![vec![event::Column::TaskSeq.eq(task.seq)]], None),
             EventScope::AllVisible(permit) if *permit.subject() == VisibleTasks::All => (vec![Vec::new()], None),
             // The partitions are read one after another, and a later query must not see events that an earlier query
-            // could not. So all of them stop at the event that is the newest now.
+            // could not. So all the queries stop at the event that is the newest now.
             EventScope::AllVisible(permit) => (
                 visible_partitions(permit, None, None).iter().map(partition_conditions).collect(),
                 Some(self.last_event_seq().await?),
@@ -132,8 +136,9 @@ impl Store {
         };
         let events = Vec::from_iter(rows.into_iter().map(|(seq, row)| (seq, decode_event(&row))));
 
-        // Expiry is read after the page, so it covers whatever the page lacks. A single task loses only the events
-        // before its end, so its page can lack some only if it starts with that end.
+        // The number of the last expired event is read after the page, so that number covers every event that had
+        // expired when the page was read. Expiry removes only the events that come before a task's end. So a single
+        // task's page can lack events only if the page starts with the event that ended the task.
         let expired_up_to = match (scope, events.first()) {
             (EventScope::AllVisible(_), _) => self.last_expired_event_seq().await?,
             (_, Some((seq, first))) if first.state().has_ended() && *seq <= self.last_expired_event_seq().await? => {
@@ -149,6 +154,7 @@ fn partition_conditions(partition: &VisibilityPartition) -> Vec<Expr> {
     partition.indexed_condition("events").into_iter().chain(partition.unindexed_conditions("events")).collect()
 }
 
+/// Builds the query for one page of the events that meet `conditions`, above `after` and up to `upper_bound`.
 fn event_page_query(conditions: Vec<Expr>, after: i64, upper_bound: Option<i64>) -> Select<event::Entity> {
     (conditions.into_iter().fold(event::Entity::find(), QueryFilter::filter))
         .filter(event::Column::Seq.gt(after))
@@ -157,6 +163,7 @@ fn event_page_query(conditions: Vec<Expr>, after: i64, upper_bound: Option<i64>)
         .limit(EVENTS_PER_PAGE as u64)
 }
 
+/// Decodes an event's row. A damaged row reads as a warning event.
 fn decode_event(row: &event::Model) -> Event {
     Event::decode(row.body.as_slice()).unwrap_or_else(|_| Event {
         task_id: row.task_id.to_string(),

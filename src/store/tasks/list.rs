@@ -1,11 +1,12 @@
 //! Lists tasks in pages, newest first, at a cost that does not grow with history.
 //!
-//! A task's `seq` is its place in every index. A list first turns its cursor, times and sweep into a range of `seq`s.
-//! It then scans one index for each visibility partition and state, merges the keys that it finds, and loads only the
-//! tasks that fit the page.
+//! A task's `seq` is the number of its first event, so it grows in the order of submission. Every index that a list
+//! scans is sorted by `seq`. A list first turns its cursor and its filters on time and sweep into a range of `seq`s. It
+//! then scans one index for each requested state and each partition of the tasks that the caller may see
+//! (`visibility.rs`). Last, it merges the `seq`s that the scans found, and loads only the tasks that fit the page.
 //!
 //! No index serves every filter. A search for the few notebooks among a million jobs examines `MAX_EXAMINED_ROWS`
-//! candidates at a time, and after `SEARCH_TIME_LIMIT` returns a short page with a cursor to go on from.
+//! candidates at a time, and after `SEARCH_TIME_LIMIT` returns a short page with a cursor from which to continue.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -39,7 +40,7 @@ use crate::{
 
 /// No index serves every combination of conditions. One query examines at most this many candidates.
 const MAX_EXAMINED_ROWS: u64 = 2000;
-/// After this long, a page ends short rather than miss the call's deadline.
+/// After this long, a search returns a short page, so that the call does not miss its deadline.
 const SEARCH_TIME_LIMIT: Duration = Duration::from_secs(5);
 
 /// The filters and limits of one page. A task must pass all filters that are set.
@@ -49,7 +50,7 @@ pub struct TaskListQuery {
     pub owner: Option<String>,
     pub vc: Option<VcId>,
     pub sweep: Option<TaskId>,
-    /// The task is in one of these states. An empty set allows all.
+    /// The task must be in one of these states. An empty set allows every state.
     pub states: BTreeSet<TaskState>,
     pub labels: BTreeMap<String, String>,
     pub created_since: Option<Timestamp>,
@@ -69,6 +70,7 @@ pub struct TaskPage {
 }
 
 impl Store {
+    /// Returns one page of the tasks that match `query` and that the caller may see, newest first.
     pub async fn list_tasks(&self, permit: &Permit<VisibleTasks>, query: &TaskListQuery) -> Result<TaskPage> {
         let started = Instant::now();
         let mut seqs = self.seqs_to_search(query).await?;
@@ -107,8 +109,10 @@ impl Store {
         Ok(seqs)
     }
 
-    /// Adds the sizes of the newest matching tasks among `seqs` to `found`, by `seq`.
-    /// Returns the lowest `seq` that was examined, unless the search reached the start of `seqs`.
+    /// Finds the newest matching tasks in a range of `seq`s, and adds each task's `seq` and size in bytes to `found`.
+    ///
+    /// If a scan stopped at `MAX_EXAMINED_ROWS`, returns the lowest `seq` that all scans have examined. Otherwise
+    /// returns `None`.
     async fn search_seq_range(
         &self,
         permit: &Permit<VisibleTasks>,
@@ -116,7 +120,7 @@ impl Store {
         Range { start: first_seq, end: before_seq }: Range<i64>,
         found: &mut BTreeMap<i64, u64>,
     ) -> Result<Option<i64>> {
-        // An index is in order only within one state, so each state gets its own scan.
+        // An index on the state is sorted by `seq` only within one state, so each state gets its own scan.
         let states: Vec<_> =
             if query.states.is_empty() { vec![None] } else { query.states.iter().copied().map(Some).collect() };
         let mut sizes = BTreeMap::new();
@@ -137,12 +141,13 @@ impl Store {
             }
         }
 
-        // Below the point at which any scan stopped, the matches are incomplete.
+        // The matches below `lowest_examined` are left out, because at least one scan did not get that far.
         found.extend(sizes.split_off(&lowest_examined.unwrap_or(0)));
         Ok(lowest_examined)
     }
 
-    /// Reads as many of the newest tasks in `sizes` as a page holds.
+    /// Reads as many of the newest tasks in `sizes` as a page holds. `sizes` maps each matching task's `seq` to its
+    /// size in bytes.
     async fn load_task_page(
         &self,
         query: &TaskListQuery,
@@ -162,7 +167,7 @@ impl Store {
         let mut tasks = Vec::new();
         for row in rows.into_partial_model().all(&self.inner.readers).await? {
             match self.decode_or_fail_task(row).await {
-                // The task's state may have changed since the keys were read.
+                // The task's state may have changed since the index was scanned.
                 Ok(task) if query.states.is_empty() || query.states.contains(&task.state()) => tasks.push(task),
                 Ok(_) | Err(Error::NotFound(_)) => {}
                 Err(error) => return Err(error),
@@ -173,8 +178,8 @@ impl Store {
 
     /// Returns the lowest `seq` of a task that was created at `since` or later.
     ///
-    /// Tasks are numbered in the order of their times, give or take the `lag` between servers' clocks. So the lowest
-    /// `seq` belongs to a task that was created at most `lag` after the earliest match.
+    /// Tasks are numbered in the order of their times, give or take `lag`, which is the largest difference seen between
+    /// servers' clocks. So the lowest `seq` belongs to a task that was created at most `lag` after the earliest match.
     async fn first_seq_since(&self, since: i64, lag: i64) -> Result<Option<i64>> {
         let earliest =
             self.aggregate_created_between(ColumnTrait::min(&task::Column::CreateNanos), since, i64::MAX).await?;
@@ -206,7 +211,7 @@ impl Store {
     }
 }
 
-/// One scan down one index, over the `seq`s from `first_seq` up to but not including `before_seq`.
+/// One scan of one index, newest task first, over the `seq`s from `first_seq` up to but not including `before_seq`.
 struct IndexScan<'a> {
     query: &'a TaskListQuery,
     partition: &'a VisibilityPartition,
@@ -228,14 +233,16 @@ fn label_condition((key, value): (&String, &String)) -> Expr {
 }
 
 impl IndexScan<'_> {
-    /// Returns the label whose index the scan uses, if any. Ended tasks pile up, so a label finds them faster than
-    /// their state does. The other states have few tasks anyway.
+    /// Returns the label whose index the scan uses, if any. Ended tasks accumulate, so a scan that may include them is
+    /// faster by the label's index than by the state's index. The other states have few tasks, so the state's index is
+    /// enough for them.
     fn indexed_label(&self) -> Option<(&String, &String)> {
         let piles_up = self.state.is_none_or(TaskState::has_ended) && self.partition.task_ids.is_none();
         self.query.labels.first_key_value().filter(|_| piles_up)
     }
 
-    /// Returns whether the scan's index may lead to any number of tasks that the query does not want.
+    /// Returns whether the query has a filter that the scan's index may not serve. The scan may then have to skip an
+    /// unbounded number of tasks.
     fn has_unindexed_filter(&self) -> bool {
         let has_other_filters = !self.query.labels.is_empty()
             || self.query.kind.is_some()
@@ -243,8 +250,8 @@ impl IndexScan<'_> {
         has_other_filters && self.partition.task_ids.is_none()
     }
 
-    /// Builds the query for each candidate's `seq`, newest first and from the index alone. Also returns the expression
-    /// that gives the `seq`.
+    /// Builds the query for the `seq` of each candidate, newest first. A candidate is a task that the scan's index
+    /// finds, before the other filters are applied. Also returns the SQL expression for the `seq`.
     fn candidate_query(&self) -> (SelectStatement, Expr) {
         let mut select = sea_query::Query::select();
         let mut seq = if let Some(label) = self.indexed_label() {
@@ -258,7 +265,8 @@ impl IndexScan<'_> {
             task_column(task::Column::Seq)
         };
         if self.partition.task_ids.is_some() {
-            // A few tasks by id are best fetched and then sorted.
+            // A few tasks are quickest to fetch by id and then sort. Adding 0 keeps the planner from scanning by `seq`
+            // instead.
             seq = seq.add(0);
         } else if self.indexed_label().is_none() {
             select.and_where_option(self.state.map(|state| task::Column::State.eq(state)));
@@ -274,7 +282,7 @@ impl IndexScan<'_> {
         let (mut select, _) = Self { first_seq, ..*self }.candidate_query();
         let uses_label_index = self.indexed_label().is_some();
         if uses_label_index {
-            // SQLite keeps the order of a CROSS JOIN; PostgreSQL goes by its statistics.
+            // A CROSS JOIN makes SQLite read the labels first. PostgreSQL chooses the order by its statistics.
             select.cross_join(task::Entity).and_where(task_column(task::Column::Seq).eq(label_task_seq_column()));
         }
         for label in self.query.labels.iter().skip(uses_label_index.into()) {
@@ -285,13 +293,14 @@ impl IndexScan<'_> {
             ));
         }
 
-        // Adding 0 keeps a planner from leaving the scan's index for another.
+        // Adding 0 keeps the query planner from using an index on these columns in place of the scan's index.
         let state = task_column(task::Column::State).add(0);
         let time = || task_column(task::Column::CreateNanos).add(0);
         let conditions = [
             self.state.map(|wanted| state.eq(wanted)),
             self.query.kind.map(|kind| task::Column::Kind.eq(kind)),
-            // The bounds on `seq` are wider than these if servers' clocks have ever differed.
+            // The times are checked too, because the range of `seq`s may include tasks from outside them if servers'
+            // clocks have ever differed.
             self.query.created_since.map(|since| time().gte(unix_nanos(since))),
             self.query.created_before.map(|until| time().lt(unix_nanos(until))),
         ];

@@ -1,4 +1,4 @@
-//! A user's calls on single tasks are served here: submit, find, read, change and delete.
+//! Serves a user's calls on single tasks: submit, find, read, change and delete.
 
 pub(in crate::store) mod commands;
 pub(in crate::store) mod dependencies;
@@ -38,11 +38,14 @@ use crate::{
 };
 
 const MAX_SHOWN_ATTEMPTS: u64 = 10;
-/// The size of each of two budgets that keep a reply within a client's usual size limit. One is for the replicas'
-/// launch details, which are their definitions and placement rules. The other is for the rest of the older attempts.
+/// Keeps a reply within a client's usual size limit. This limit applies separately to two parts of the reply: the
+/// replicas' launch details, which are their definitions and placement rules, and the older attempts without their
+/// launch details.
 const MAX_SHOWN_BYTES: usize = 1 << 20;
 
 impl Store {
+    /// Creates the submitted task. If the request repeats an earlier one, returns the task that the earlier request
+    /// created.
     pub async fn submit_task(&self, submission: TaskSubmission) -> Result<Task> {
         self.inner.writer.write_one_task(WriteOperation::Submit(Arc::new(submission))).await
     }
@@ -71,6 +74,7 @@ impl Store {
         Ok(self.query_task_identities(query).await?.pop())
     }
 
+    /// Runs `query`, and reads only the columns that an access check needs.
     async fn query_task_identities(&self, query: Select<task::Entity>) -> Result<Vec<TaskIdentity>> {
         let query =
             query.select_only().columns([task::Column::Id, task::Column::Kind, task::Column::Owner, task::Column::Vc]);
@@ -84,8 +88,8 @@ impl Store {
         self.load_task(*permit.subject()).await
     }
 
-    /// Returns the task with its submitted spec and its newest attempts up to the number `last_attempt`. The attempts
-    /// have their replicas' launch details as far as `MAX_SHOWN_BYTES` allows.
+    /// Returns the task with its submitted spec and its newest attempts up to the number `last_attempt`. The replicas'
+    /// launch details are included, newest attempt first, until they reach `MAX_SHOWN_BYTES`.
     pub async fn get_task_with_attempts(&self, permit: &Permit<TaskId>, last_attempt: Option<i32>) -> Result<Task> {
         let mut task = self.get_task(permit).await?;
         task.submitted_spec = self.submitted_spec(*permit.subject()).await?.or_else(|| task.spec_without_own_folders());
@@ -101,7 +105,8 @@ impl Store {
             .all(&self.inner.readers)
             .await?;
 
-        // The latest attempt comes from the task's status, because its row has no outcome until it ends.
+        // The latest attempt comes from the task's status, because an attempt's row has no `outcome` until the attempt
+        // ends.
         let mut latest = task.attempts.pop();
         let mut launch_detail_bytes = 0;
         let mut older_attempt_bytes = 0;
@@ -116,6 +121,7 @@ impl Store {
             }
 
             if launch_detail_bytes < MAX_SHOWN_BYTES {
+                // The `intent` column holds the attempt as it was admitted. Only that copy has the launch details.
                 let intent = Attempt::decode(row.intent.as_slice()).unwrap_or_default();
                 for (replica, mut intent) in attempt.replicas.iter_mut().zip(intent.replicas) {
                     if launch_detail_bytes < MAX_SHOWN_BYTES {
@@ -129,6 +135,7 @@ impl Store {
         Ok(task)
     }
 
+    /// Reads the spec as the client sent it, or `None` if that spec is not stored or is damaged.
     async fn submitted_spec(&self, id: TaskId) -> Result<Option<TaskSpec>> {
         let query = task::Entity::find().select_only().column(task::Column::SubmittedSpec);
         let stored =
@@ -136,8 +143,8 @@ impl Store {
         Ok(stored.flatten().and_then(|bytes| TaskSpec::decode(bytes.as_slice()).ok()))
     }
 
-    /// Applies the operations, and returns their tasks in the same order. Several operations may come together only if
-    /// all of them set priorities, and then all or none are applied.
+    /// Applies the operation that each permit names, and returns the tasks in the same order. A call may have several
+    /// operations only if all of them set priorities. Then either all of them are applied, or none.
     pub async fn apply_user_operations(&self, permits: Vec<Permit<TaskOperationAccess>>) -> Result<Vec<Task>> {
         self.inner.writer.write_tasks(WriteOperation::UserOperations(permits)).await
     }
@@ -151,6 +158,7 @@ impl Store {
         self.inner.writer.write_one_task(WriteOperation::AddPort(permit)).await
     }
 
+    /// Reads the task with only its latest attempt. It checks no permit.
     pub(super) async fn load_task(&self, id: TaskId) -> Result<Task> {
         let row = task::Entity::find()
             .filter(task::Column::Id.eq(id.0))
@@ -160,7 +168,8 @@ impl Store {
         self.decode_or_fail_task(row.ok_or_else(|| Error::task_not_found(id))?).await
     }
 
-    /// Decodes a row. If the row is damaged, the task's failure is committed before anyone is told of it.
+    /// Decodes a task's row. If the row is damaged, the task is marked as failed, and that failure is committed before
+    /// the task is returned.
     pub(super) async fn decode_or_fail_task(&self, row: TaskRecordRow) -> Result<Task> {
         let id = TaskId(row.id);
         let record = TaskRecord::from(row);
@@ -168,7 +177,8 @@ impl Store {
             return Ok(record.task);
         }
 
-        // The writer fails any damaged task that it loads; the change itself does nothing.
+        // The task writer marks every damaged task that it loads as failed. This change does nothing but make the
+        // writer load the task.
         let change = TaskChange::SetWaitReason(None);
         self.inner.writer.write_one_task(WriteOperation::ApplyChange { id, change }).await
     }

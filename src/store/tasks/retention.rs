@@ -24,7 +24,7 @@ const TASKS_PER_BATCH: u64 = 128;
 const EVENTS_PER_BATCH: u64 = 1000;
 
 impl SystemStore {
-    /// Returns one batch of the tasks whose time in `column` is before `horizon`, oldest first.
+    /// Returns one batch of the tasks whose time in `column` is before the cut-off time `horizon`, oldest first.
     async fn task_ids_older_than(&self, column: task::Column, horizon: Timestamp) -> Result<Vec<Uuid>> {
         let old = task::Entity::find().filter(column.lt(horizon.as_millisecond())).order_by_asc(column);
         let ids = old.select_only().column(task::Column::Id).limit(TASKS_PER_BATCH);
@@ -60,8 +60,9 @@ impl SystemStore {
         Ok(!old.is_empty())
     }
 
-    /// Removes old events. A task that ended before `horizon` keeps only the event of its end, and a task that was
-    /// deleted before `horizon` keeps none.
+    /// Removes old events. A task that ended before `horizon` keeps only the event that ended it, and a task that was
+    /// deleted before `horizon` keeps no events. The `pruned_event` column of the `installation` row records how far
+    /// through the event log this work has got.
     pub async fn expire_events(&self, horizon: Timestamp) -> Result<bool> {
         let expired_up_to = installation::Entity::find().require_one(&self.store.inner.readers).await?.pruned_event;
         let following =

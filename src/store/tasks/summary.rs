@@ -1,4 +1,5 @@
-//! Reads as much of each task as admission needs. For a task that only waits, neither spec nor status is read.
+//! Reads task summaries, which hold only what the admission loop needs to decide which tasks start. The large `spec`
+//! column is never read, and the `status` column is read only for a task that has nodes assigned.
 
 use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Duration};
 
@@ -34,17 +35,21 @@ const _: () = assert!(2 * SUMMARIES_PER_PAGE as usize <= SQLITE_ROW_BUFFER_SIZE)
 #[derive(Debug, Clone)]
 pub struct TaskSummary {
     pub id: TaskId,
+    /// The task's place in the queue: by priority, and then by order of submission.
     pub rank: QueueRank,
     pub state: TaskState,
     pub reason: Reason,
     pub request: Arc<SchedulingRequest>,
+    /// The task's sweep (a set of jobs submitted together) and that sweep's `max_parallel`, if the task has both.
     pub sweep_limit: Option<SweepLimit>,
     submit_time: Timestamp,
+    /// While the task backs off after a failure, the earliest time for its next attempt.
     retry_time: Option<Timestamp>,
     /// The task's status. It is loaded only if the task has nodes assigned.
     status: Option<Box<Task>>,
 }
 
+/// The columns that a `TaskSummary` is made from.
 #[derive(DerivePartialModel)]
 #[sea_orm(entity = "task::Entity")]
 struct TaskSummaryRow {
@@ -65,14 +70,16 @@ struct TaskSummaryRow {
     shape: Vec<u8>,
 }
 
-/// Returns whether a task is live, or is a preemptor that waits for its victims to leave its nodes.
+/// Returns whether a task is live (starting, running or stopping), or is a preemptor that waits for its victims to
+/// leave its nodes.
 fn has_assigned_nodes(state: TaskState, reason: Reason) -> bool {
     state.is_live() || reason == Reason::MakingRoom
 }
 
-/// Lets rows share their decoded requests, since most rows ask for the same as the row before.
+/// Lets tasks share one decoded `SchedulingRequest`, since most tasks request the same as the task in the previous row.
 #[derive(Default)]
 struct SchedulingRequestCache {
+    /// Each decoded `TaskShape` (what a task's replicas need in order to be placed), by its stored bytes.
     shapes: HashMap<Vec<u8>, Arc<TaskShape>>,
     last: Option<(SchedulingRequestColumns, Arc<SchedulingRequest>)>,
 }
@@ -136,7 +143,8 @@ async fn decode_summaries(connection: &DatabasePool, rows: Vec<QueryResult>) -> 
             query.filter(in_padded_list(task::Column::Seq, &assigned_seqs)).into_tuple().all(connection).await?;
         let mut statuses: HashMap<_, _> =
             rows.into_iter().filter_map(|(seq, status)| Some((seq, Task::decode(&status[..]).ok()?))).collect();
-        // A status may be newer than the rest of its summary. An event then follows, and the task is read again.
+        // A status is read by this second query, so it may be newer than the rest of its summary. The change in between
+        // then has an event, which makes the caller read the task again.
         for summary in &mut summaries {
             summary.status = statuses.remove(&summary.rank.submission_order).map(Box::new);
         }
@@ -146,8 +154,8 @@ async fn decode_summaries(connection: &DatabasePool, rows: Vec<QueryResult>) -> 
 
 /// Visits the tasks that a series of queries finds, decoding each page while the database works on the next.
 ///
-/// `next_query` gets the `seq` of the last task of the previous page, or `None` at the start and after an empty page.
-/// It returns `None` to stop.
+/// `next_query` gets the `seq` (the primary key) of the last task of the previous page, or `None` at the start and
+/// after an empty page. It returns `None` to stop.
 pub async fn visit_summary_pages(
     connection: &DatabasePool,
     mut next_query: impl FnMut(Option<i64>) -> Option<Select<task::Entity>>,

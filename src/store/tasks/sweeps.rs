@@ -1,4 +1,4 @@
-//! Submits and finds sweeps.
+//! Submits and finds sweeps. A sweep is a set of jobs that were submitted together.
 
 use std::sync::Arc;
 
@@ -29,7 +29,8 @@ impl Store {
         self.inner.writer.write_tasks(WriteOperation::SubmitSweep(Arc::new(submission))).await.map(drop)
     }
 
-    /// Finds the sweep that the caller has created under this request id. Fails if that sweep came from other specs.
+    /// Finds the sweep that the caller has created under this request id. Fails if that sweep was created from specs
+    /// other than `sent_specs`.
     pub async fn find_repeated_sweep(
         &self,
         caller: &Caller,

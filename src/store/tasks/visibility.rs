@@ -1,12 +1,13 @@
 //! Task visibility: a search reads only the tasks that its caller may see.
 //!
 //! Reading all tasks and dropping the hidden ones would be slow, and would leak: how long a search takes, and where its
-//! pages end, would tell of other teams' work. So what a caller can see is cut into partitions that each have an index
-//! of their own. Lists and event streams read every partition, and merge the results.
+//! pages end, would reveal something about other teams' work. So the tasks that a caller may see are divided into sets,
+//! called partitions, each of which can be read from one index. Lists and event streams read every partition, and merge
+//! the results.
 //!
-//! For example, Ana is a user in `vision`, a collaborator in `speech`, and one task has been shared with her. She gets
-//! three partitions: her own tasks in `vision` (by the index on the owner), all tasks in `speech` (by the index on the
-//! virtual cluster), and the shared task (by its id).
+//! For example, Ana has the role of user in the virtual cluster `vision` and the role of collaborator in `speech`, and
+//! one task has been shared with her. She gets three partitions: her own tasks in `vision` (by the index on the owner),
+//! all tasks in `speech` (by the index on the virtual cluster), and the shared task (by its id).
 //!
 //! Who may see what is decided in `domain::tenancy::access`, and arrives here as a `Permit<VisibleTasks>`.
 
@@ -20,15 +21,16 @@ use crate::domain::{
 /// Keeps a statement well below both databases' limits on parameters.
 const TASK_IDS_PER_PARTITION: usize = 1000;
 
-/// One set of tasks that an index can find. Each field that is set is a condition on the tables of tasks, labels and
-/// events alike, so the default is the set of all tasks.
+/// One set of tasks that an index can find. Each field that is set is a condition, which applies in the same way to the
+/// tables `tasks`, `labels` and `events`. The default has no condition, so it is the set of all tasks.
 #[derive(Debug, Clone, Default)]
 pub struct VisibilityPartition {
     pub owner: Option<String>,
     pub vc: Option<VcId>,
-    /// The task is in one of these virtual clusters. No index serves this condition: it only thins out an owner's rows.
+    /// The task must be in one of these virtual clusters. No index serves this condition: it only filters the rows that
+    /// the index on the owner finds.
     pub allowed_vcs: Option<Vec<VcId>>,
-    /// The task is one of these, which have been shared with the caller.
+    /// The task must have one of these ids, which belong to tasks that have been shared with the caller.
     pub task_ids: Option<Vec<uuid::Uuid>>,
 }
 
@@ -53,7 +55,8 @@ pub fn visible_partitions(
     let wants_only_own_tasks = owner == Some(permit.user());
     let mut partitions = Vec::new();
 
-    // The caller's own tasks. If no others are wanted, this partition also covers `all_tasks_in`.
+    // The caller's own tasks. If the search asks for only the caller's tasks, this partition also covers the virtual
+    // clusters of `all_tasks_in`.
     if wants_only_own_tasks || owner.is_none() {
         let mut allowed_vcs: Vec<_> = own_tasks_in.iter().filter(is_requested).copied().collect();
         if wants_only_own_tasks {
@@ -95,16 +98,16 @@ impl VisibilityPartition {
                     .take();
                 Some(column("task_seq").in_subquery(seqs))
             }
-            // The virtual cluster goes before the owner, so that a scan never passes over a teammate's tasks in other
-            // teams.
+            // If both are set, the index on the virtual cluster is used. The index on the owner would also scan that
+            // owner's tasks in other virtual clusters, which the caller may not be allowed to see.
             Self { vc: Some(vc), .. } => Some(column("vc").eq(vc.0)),
             Self { owner: Some(owner), .. } => Some(column("owner").eq(owner)),
             _ => None,
         }
     }
 
-    /// Returns the partition's other conditions. They compare `vc + 0` and `owner || ''`, so that no query planner uses
-    /// an index for them.
+    /// Returns the partition's conditions other than `indexed_condition`. They compare `vc + 0` and `owner || ''`, so
+    /// that no query planner uses an index for them.
     pub fn unindexed_conditions(&self, table: &'static str) -> Vec<Expr> {
         let vc = || Expr::col((table, "vc")).add(0);
         let has_task_ids = self.task_ids.is_some();
