@@ -23,9 +23,10 @@ impl Store {
     }
 
     /// Lists the records whose numbers are below `before`, newest first, within `max_rows` and `max_bytes`. Also
-    /// returns the `before` of the next page.
+    /// returns the value of `before` for the next page, or `None` at the end of the log.
     ///
-    /// A page of one virtual cluster's log is cut before `user` is applied, so that it costs one scan of an index.
+    /// For one virtual cluster's log, the page is read first and filtered by `user` afterwards, so that a page costs
+    /// one scan of an index. Such a page may be short, or even empty, although more records follow.
     pub async fn list_audit_records(
         &self,
         permit: &Permit<AuditLogAccess>,

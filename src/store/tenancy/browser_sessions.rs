@@ -1,5 +1,5 @@
-//! Stores browser sessions, each of which lets a browser in to one endpoint of a task. A session starts as a link that
-//! works once, and the link is exchanged for a cookie.
+//! Stores browser sessions, each of which gives a browser access to one endpoint of a task. A session starts as a link
+//! that works once, and the link is exchanged for a cookie.
 
 use jiff::Timestamp;
 use sea_orm::{ColumnTrait, EntityTrait, IntoActiveModel, QueryFilter, Select, Set};
@@ -28,6 +28,7 @@ pub struct BrowserSessionOwner {
 }
 
 impl BrowserSessionKey<'_> {
+    /// Builds the query for this key's session, if it has not expired. `is_link` chooses between a link and a cookie.
     fn unexpired_session_query(&self, is_link: bool) -> Select<browser_session::Entity> {
         browser_session::Entity::find_by_id(&self.secret_hash)
             .filter(browser_session::Column::TaskId.eq(self.task.0))
@@ -38,7 +39,8 @@ impl BrowserSessionKey<'_> {
 }
 
 impl Store {
-    /// Stores a new link for the caller, and deletes all browser sessions that have expired.
+    /// Stores a new link for the caller, and deletes all browser sessions that have expired. `hash` is the hash of the
+    /// link's secret.
     pub async fn add_browser_link(
         &self,
         caller: &Caller,
@@ -73,7 +75,7 @@ impl Store {
         cookie_hash: String,
         expire_time: Timestamp,
     ) -> Result<bool> {
-        // The link is looked up first, so that a stranger's guess costs no write.
+        // The link is looked up first, so that a wrong guess at a secret costs no write.
         if link.unexpired_session_query(true).one(&self.inner.readers).await?.is_none() {
             return Ok(false);
         }

@@ -1,8 +1,8 @@
 //! Serves the directory from `DirectoryCache`, and commits edits to it.
 //!
 //! The directory is the users, groups, tokens, SSH keys, names of secrets, access-control entries, virtual clusters,
-//! storages and templates. An edit runs on the newest directory under the write lock, so two edits cannot together
-//! remove the last admin.
+//! storages and templates. An edit runs on the newest directory under the store's write lock, so that, for example, two
+//! concurrent edits cannot together remove the last admin.
 
 use std::{sync::Arc, time::Duration};
 
@@ -32,8 +32,8 @@ use crate::{
     },
 };
 
-/// How long the cache is used without asking the database. Only an edit by another process, whose signal was missed,
-/// takes this long to show.
+/// How long the cache is used without asking the database. An edit takes this long to become visible only if another
+/// process made it and no notification of it arrived.
 pub const DIRECTORY_MAX_AGE: Duration = Duration::from_millis(750);
 
 // An edit must take effect within two seconds. A stream may read the cache just before the cache expires, and not again
@@ -41,14 +41,14 @@ pub const DIRECTORY_MAX_AGE: Duration = Duration::from_millis(750);
 const _: () = assert!(2 * DIRECTORY_MAX_AGE.as_millis() < 2000);
 
 impl Store {
-    /// Returns a directory that is at most `DIRECTORY_MAX_AGE` old. The database is asked once in that time, however
-    /// many callers there are.
+    /// Returns a directory that is at most `DIRECTORY_MAX_AGE` old. The database is asked at most once in that time,
+    /// however many callers there are.
     pub async fn directory(&self) -> Result<Arc<Directory>> {
         self.directory_with_max_age(DIRECTORY_MAX_AGE).await
     }
 
     /// Returns a directory with every edit that was committed before this call. Callers that wait share a refresh, so
-    /// only one runs at a time.
+    /// only one refresh runs at a time.
     pub async fn newest_directory(&self) -> Result<Arc<Directory>> {
         self.directory_with_max_age(Duration::ZERO).await
     }
@@ -61,7 +61,7 @@ impl Store {
     }
 
     /// Watches the directory. The value changes with each edit by this process, and with each edit by another process
-    /// once a refresh or a write has noticed it.
+    /// once a refresh or a write has noticed that edit.
     pub fn watch_directory(&self) -> watch::Receiver<Arc<Directory>> {
         self.inner.directory_cache.subscribe()
     }
@@ -77,7 +77,8 @@ impl Store {
         self.run_directory_edit(Some(audit_entry), move |edit| DirectoryEditor::run(&caller, edit, apply_edit)).await
     }
 
-    /// Creates or updates the user that an external identity describes, if needed, and returns the resulting directory.
+    /// Creates or updates the user that credentials from another identity system describe, if needed, and returns the
+    /// resulting directory.
     pub async fn enrol_external_user(&self, identity: &ExternalIdentity) -> Result<Arc<Directory>> {
         let directory = self.directory().await?;
         if identity.updated_user(&directory, clock::now()).is_some() {
@@ -88,6 +89,7 @@ impl Store {
         Ok(self.inner.directory_cache.cached())
     }
 
+    /// Waits for this server's earlier edits, and then commits this edit.
     async fn run_directory_edit<T: Send + 'static>(
         &self,
         audit_entry: Option<AuditEntry>,
@@ -95,8 +97,8 @@ impl Store {
     ) -> Result<T> {
         let store = self.clone();
         let edit_guard = self.inner.directory_cache.edit_lock.clone().lock_owned().await;
-        // The edit runs in its own Tokio task, because the caller may give up between the commit and the cache's
-        // update.
+        // The edit runs in its own Tokio task, so that the cache is updated after the commit even if the caller is
+        // cancelled in between.
         tokio::spawn(async move {
             let _edit_guard = edit_guard;
             store.commit_directory_edit(audit_entry, apply_edit).await
@@ -105,6 +107,8 @@ impl Store {
         .map_err(Error::internal)?
     }
 
+    /// Runs `apply_edit` under the write lock, and commits the changed entries with the audit record. Then updates the
+    /// cache and notifies the other servers.
     async fn commit_directory_edit<T>(
         &self,
         audit_entry: Option<AuditEntry>,
@@ -125,7 +129,8 @@ impl Store {
         }
         let target = edit.audit_target().map(str::to_owned);
         let (rows, directory) = edit.finish()?;
-        // Many first calls of one user may come at once. Only the call that enrols the user leaves an audit record.
+        // A new external user may make many calls at once, and each call tries to enrol (create) the user. Only the
+        // call that changes the directory leaves an audit record.
         let audit_entry = audit_entry.filter(|audit_entry| !(rows.is_empty() && audit_entry.is_enrolment()));
 
         installation_row.revision = directory.revision();

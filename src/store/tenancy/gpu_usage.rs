@@ -1,5 +1,5 @@
-//! Keeps the ledger of GPU time. It has one row, called a span, for each attempt that held GPUs. A span outlasts its
-//! task.
+//! Reads the record of GPU time. The record has one row, called a span, for each ended attempt that held GPUs. A span
+//! is kept even after its task is deleted.
 
 use std::collections::BTreeMap;
 
@@ -27,8 +27,8 @@ const SPANS_PER_PAGE: u64 = 5000;
 const MILLIS_PER_HOUR: f64 = 3_600_000.0;
 
 impl SystemStore {
-    /// Returns a cursor for `read_gpu_usage` that skips only spans which ended before `horizon`. `last_event` must be
-    /// the number of a committed event, and is the cursor if all spans are that old.
+    /// Returns a cursor for `read_gpu_usage` that skips only spans which ended before `horizon`. If every span ended
+    /// before `horizon`, the cursor is `last_event`, which must be the number of a committed event.
     pub async fn gpu_usage_cursor_at(&self, horizon: Timestamp, last_event: i64) -> Result<i64> {
         let later =
             gpu_usage_span::Entity::find().filter(gpu_usage_span::Column::EndTime.gte(horizon.as_millisecond()));
@@ -40,8 +40,8 @@ impl SystemStore {
         Ok(first.map_or(last_event, |row| row.seq - 1))
     }
 
-    /// Reads one page of the spans after `cursor`, and moves `cursor` past them. Also returns whether more may be
-    /// stored.
+    /// Reads one page of the spans after `cursor`, and moves `cursor` past that page. Also returns whether more spans
+    /// may follow.
     pub async fn read_gpu_usage(&self, cursor: &mut i64) -> Result<(Vec<GpuUsageSpan>, bool)> {
         let query = gpu_usage_span::Entity::find()
             .filter(gpu_usage_span::Column::Seq.gt(*cursor))
@@ -64,7 +64,7 @@ impl SystemStore {
 
 impl Store {
     /// Sums the GPU hours from `since` to `until` by virtual cluster, user and GPU type, including the attempts that
-    /// are still live. An empty `user` means all users.
+    /// have not ended yet. An empty `user` means all users.
     pub async fn gpu_hours(
         &self,
         permit: &Permit<Vec<VcId>>,

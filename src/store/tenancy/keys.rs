@@ -15,6 +15,7 @@ pub struct InstallationKeys {
 }
 
 impl InstallationKeys {
+    /// Starts an HMAC of `purpose` under the secret key. Each purpose gives a different secret.
     fn mac(&self, purpose: &str) -> Hmac<Sha256> {
         Hmac::<Sha256>::new_from_slice(&self.secret_key).expect("HMAC takes a key of any length").chain_update(purpose)
     }

@@ -1,5 +1,5 @@
-//! These modules store who may use the cluster and what they have used: the directory, credentials, the audit log and
-//! GPU usage.
+//! These modules store who may use the cluster and what they have used: the directory (users, groups, tokens, virtual
+//! clusters and the like), credentials, the audit log and GPU usage.
 
 pub(in crate::store) mod audit;
 pub(in crate::store) mod browser_sessions;

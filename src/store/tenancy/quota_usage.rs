@@ -22,16 +22,19 @@ use crate::{
 };
 
 impl Store {
+    /// Counts the virtual cluster's tasks that have not ended.
     pub async fn count_active_tasks(&self, permit: &Permit<VcId>) -> Result<u64> {
         count_active_tasks(&self.inner.readers, *permit.subject()).await
     }
 
-    /// Returns the GPUs that count towards the quota of a new task's owner, or 0 if `vc` has no quota per user.
+    /// Returns how many GPUs already count towards the quota of the user who submits a new task. Returns 0 if `vc` has
+    /// no quota per user.
     pub async fn charged_gpus(&self, permit: &Permit<NewTask>, vc: &Vc) -> Result<u64> {
         Ok(load_user_quota_usage(&self.inner.readers, vc, permit.user()).await?.charged_gpus)
     }
 
-    /// Returns the live tasks that have GPUs in these virtual clusters. The cluster's size bounds their number.
+    /// Returns the live (starting, running or stopping) tasks that hold GPUs in the virtual clusters of `permits`. The
+    /// query needs no limit, because the cluster's size bounds the number of such tasks.
     pub async fn live_gpu_tasks(&self, permits: &[Permit<VcId>]) -> Result<Vec<GpuHolder>> {
         use task::Column::*;
         let vcs: HashSet<_> = permits.iter().map(|permit| permit.subject().0).collect();
