@@ -58,8 +58,8 @@ async fn replace_checkpoints(transaction: &Transaction, task: TaskId, checkpoint
     insert_rows(transaction, checkpoints.into_iter().map(row).collect()).await
 }
 
-/// Adds the checkpoints that `reports` name, and trims the list if it grows too long. A path that is reported again has
-/// been written anew, so its row is replaced.
+/// Adds the checkpoints that `reports` name, and trims the list if it grows too long. If a path is reported again, the
+/// job has overwritten that checkpoint, so its row is replaced.
 pub(super) async fn add_reported_checkpoints(
     transaction: &Transaction,
     AttemptId { task, number: attempt }: AttemptId,
@@ -95,7 +95,8 @@ pub(super) async fn add_reported_checkpoints(
 }
 
 impl Store {
-    /// Lists a job's checkpoints: first those that it reported, newest first, and then the others.
+    /// Lists a job's checkpoints: first the checkpoints that the job reported, newest first, and then the checkpoints
+    /// that were only found in its `checkpoint_dir`.
     pub async fn list_checkpoints(&self, permit: &Permit<TaskId>) -> Result<Vec<Checkpoint>> {
         load_checkpoints(self.inner.logs.readers(), *permit.subject()).await
     }

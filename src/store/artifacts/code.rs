@@ -1,5 +1,5 @@
-//! Stores uploaded code. An upload's row is in the task database, so that the write lock stops the upload from expiring
-//! while a task that uses it is submitted. The upload's bytes are in the log database.
+//! Stores uploaded code. An upload's row is in the task database, so that the store's write lock stops the upload from
+//! expiring while a task that uses the upload is being submitted. The upload's bytes are in the log database.
 
 use std::time::Duration;
 
@@ -37,6 +37,7 @@ pub struct CodeArchiveStream {
 /// How long an upload may take to write its chunks before it counts as abandoned.
 const UPLOAD_WRITE_TIMEOUT: Duration = Duration::from_secs(3600);
 
+/// Sets whether all of an upload's chunks are stored, and the time (Unix milliseconds) from which its expiry counts.
 async fn set_upload_state(connection: &impl ConnectionTrait, id: Uuid, is_complete: bool, use_time: i64) -> Result<()> {
     let row = code_upload::ActiveModel { is_complete: Set(is_complete), use_time: Set(use_time), ..Default::default() };
     Ok(code_upload::Entity::update_many().set(row).filter(Column::Id.eq(id)).exec(connection).await.map(drop)?)
@@ -47,8 +48,8 @@ fn now_millis() -> i64 {
 }
 
 impl Store {
-    /// Restarts the expiry of the caller's upload with the id `code`, and returns its size, or `None` if there is no
-    /// such upload.
+    /// Marks the caller's upload with the id `code` as just used, which postpones its expiry. Returns the upload's
+    /// size, or `None` if there is no such upload.
     pub async fn renew_code_upload(&self, permit: &Permit<CodeUploadAccess>, code: &str) -> Result<Option<u64>> {
         let transaction = self.inner.writer.pool().begin_write().await?;
         self.inner.directory_cache.take_write_lock(&transaction).await?;
@@ -102,7 +103,7 @@ impl Store {
         };
         let written = chunks.enumerate().map(Ok).try_for_each(write_chunk).await;
 
-        // An upload that failed is marked as long unused, so that the next expiry removes it.
+        // A failed upload gets a `use_time` of 0, so that the next `expire_code_uploads` removes it.
         let use_time = if written.is_ok() { now_millis() } else { 0 };
         set_upload_state(writer, id, written.is_ok(), use_time).await?;
         written
@@ -110,6 +111,8 @@ impl Store {
 }
 
 impl SystemStore {
+    /// Opens the upload that belongs to `owner` and has the id `code`. Returns `None` if there is no such complete
+    /// upload.
     pub async fn open_code_archive(&self, owner: &str, code: &str) -> Result<Option<CodeArchiveStream>> {
         let Some(upload) = find_complete_upload(&self.store.inner.readers, owner, code).await? else { return Ok(None) };
         let store = self.store.clone();

@@ -1,4 +1,5 @@
-//! Serves a job's metrics a page at a time, either point by point or downsampled.
+//! Serves a job's metrics a page at a time, either point by point or downsampled. A point is one metric's value at one
+//! step, and a series is all the points of one metric.
 
 use std::collections::HashMap;
 
@@ -22,10 +23,10 @@ use crate::{
     },
 };
 
-/// The most stored points that one page of downsampled series reads, unless its first series alone has more.
+/// The most stored points that one page of downsampled series reads, unless the page's first series alone has more.
 const MAX_POINTS_TO_DOWNSAMPLE: i64 = 1_000_000;
 
-/// Where a page starts: a metric's name, and the first of its steps that is still to come.
+/// Where a page starts: a metric's name, and the first step of that metric that has not been returned yet.
 pub type MetricCursor = (String, i64);
 
 fn point_to_proto(row: metric_point::Model) -> MetricPoint {

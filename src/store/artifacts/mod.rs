@@ -1,4 +1,4 @@
-//! These modules store what tasks bring and produce: uploaded code, logs, metrics and checkpoints.
+//! These modules store the inputs and outputs of tasks: uploaded code, logs, metrics and checkpoints.
 
 pub(in crate::store) mod checkpoints;
 pub(in crate::store) mod code;

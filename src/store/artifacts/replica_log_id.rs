@@ -10,6 +10,7 @@ pub struct ReplicaLogId {
 }
 
 impl ReplicaLogId {
+    /// Returns the key of the replica's rows in `log_source` and `replica_progress`.
     pub(super) fn primary_key(&self) -> (uuid::Uuid, i32, String) {
         (self.attempt.task.0, self.attempt.number, self.replica.clone())
     }

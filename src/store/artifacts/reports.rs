@@ -1,9 +1,9 @@
 //! Stores the metrics and checkpoints that replicas report.
 //!
 //! The values that replicas report for one metric at one step are combined as they arrive, by the metric's reduction,
-//! such as the mean. The result is one row, called a point. When a later attempt resumes from a checkpoint, its points
-//! replace those that earlier attempts reported after that checkpoint: if attempt 1 reached step 900 and attempt 2
-//! resumes from step 500, attempt 1's points above step 500 are deleted.
+//! such as the mean. The result is one row, called a point, and all the points of one metric are a series. When a later
+//! attempt resumes from a checkpoint, its points replace those that earlier attempts reported after that checkpoint: if
+//! attempt 1 reached step 900 and attempt 2 resumes from step 500, attempt 1's points above step 500 are deleted.
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -43,6 +43,7 @@ const NO_STEP: i64 = -1;
 /// Checks one replica's reports, and collects their values until they are stored.
 struct ReportAccumulator {
     task: TaskId,
+    /// The job's metrics, by name.
     series: BTreeMap<String, metric_series::Model>,
     /// The last step at which the replica has reported each metric.
     last_steps: BTreeMap<String, i64>,
@@ -51,7 +52,8 @@ struct ReportAccumulator {
     new_values: BTreeMap<String, Vec<(i64, f64, f64)>>,
 }
 
-/// Reads each metric's last step from the `names` column.
+/// Reads each metric's last step from the `names` column. A line there is `NAME<tab>LAST_STEP`, or only `NAME` if the
+/// last step equals the row's `step`.
 fn decode_last_steps(row: &replica_progress::Model) -> BTreeMap<String, i64> {
     let entry = |line: &str| {
         let (name, step) = line.split_once('\t').unwrap_or((line, ""));
@@ -71,7 +73,7 @@ fn replica_progress_row(source: &ReplicaLogId, last_steps: &BTreeMap<String, i64
 
 impl ReportAccumulator {
     /// Accepts the values whose steps move forward. A metric that is repeated at the same step keeps its first value. A
-    /// report that breaks a limit or changes a metric's reduction is refused whole.
+    /// report that breaks a limit or changes a metric's reduction is refused entirely.
     fn add_report(&mut self, report: &Report) -> Result<(), String> {
         let step = report.step();
         if report.metrics.is_empty() {
@@ -89,8 +91,8 @@ impl ReportAccumulator {
             require(requested_reduction(&series.name).is_none_or(|requested| requested == reduction), || {
                 format!("a report was refused: {name} is reduced by {}", reduction.as_str())
             })?;
-            // A replica's first report of a metric is accepted even at the limit, because it may make room by replacing
-            // the points of earlier attempts.
+            // A replica's first report of a metric is accepted even at the limit, because that report may make room by
+            // replacing the points of earlier attempts.
             let has_room = series.points < MAX_POINTS_PER_SERIES || !self.last_steps.contains_key(&series.name);
             require(has_room, || {
                 format!("a report was refused: {name} has reached the limit of {MAX_POINTS_PER_SERIES} points")
@@ -126,7 +128,8 @@ impl ReportAccumulator {
     }
 }
 
-/// Reduces one replica's `values` into the series' points. An earlier attempt's point at the same step is replaced.
+/// Combines one replica's `values`, each a step, a value and a weight, into the series' points. An earlier attempt's
+/// point at the same step is replaced.
 async fn add_points(
     transaction: &Transaction,
     series: &mut metric_series::Model,
@@ -169,8 +172,8 @@ async fn add_points(
 }
 
 /// Stores reports that have been checked. An `Err` in `reports` stands for a report that could not be read, and counts
-/// as refused. Returns the reason for each refusal. The checkpoint of a report whose metrics were refused is stored all
-/// the same.
+/// as refused. Returns the reason for each refusal. The checkpoint of a report whose metrics were refused is still
+/// stored.
 pub(super) async fn store_reports(
     transaction: &Transaction,
     source: &ReplicaLogId,
@@ -215,8 +218,8 @@ pub(super) async fn store_reports(
     Ok(refusals)
 }
 
-/// Stores the accumulated values, and deletes the points of earlier attempts that they supersede. `is_first` says that
-/// the replica has reported no values before.
+/// Stores the accumulated values, and deletes the points of earlier attempts that the new values supersede. `is_first`
+/// says that the replica has reported no values before.
 async fn store_metric_values(
     transaction: &Transaction,
     source: &ReplicaLogId,
@@ -226,8 +229,9 @@ async fn store_metric_values(
     let AttemptId { task, number: attempt } = source.attempt;
     let Some(first_step) = accumulator.new_values.values().map(|values| values[0].0).min() else { return Ok(()) };
 
-    // The row with no replica name has the step from `record_resume_step`. That step is ignored if the metrics count
-    // their steps differently, such as by batch and by epoch, because it could belong to either count.
+    // The row with no replica name holds the step that the attempt resumed from (see `record_resume_step`). That step
+    // is ignored if the metrics count their steps differently, such as by batch and by epoch, because the step could
+    // then be a batch or an epoch.
     let resume_row = if is_first && !accumulator.status.has_several_step_counts {
         replica_progress::Entity::find_by_id((task.0, attempt, String::new())).one(transaction).await?
     } else {
@@ -256,8 +260,8 @@ async fn store_metric_values(
     upsert_rows(transaction, vec![replica_progress_row(source, &accumulator.last_steps)]).await
 }
 
-/// Removes all that a task has reported. Points are deleted one metric at a time, so that other writes are not held up
-/// for long.
+/// Removes all the metrics and checkpoints that a task has reported. Points are deleted one metric at a time, so that
+/// other writes are not held up for long.
 pub(super) async fn remove_reports(writer: &DatabasePool, task: TaskId) -> Result<()> {
     for series in metric_series::Entity::find().filter(metric_series::Column::TaskId.eq(task.0)).all(writer).await? {
         metric_point::Entity::delete_many().filter(series_points_condition(&series)).exec(writer).await?;
@@ -270,8 +274,9 @@ pub(super) async fn remove_reports(writer: &DatabasePool, task: TaskId) -> Resul
 }
 
 impl SystemStore {
-    /// Returns the number of the last earlier attempt that recorded a resume step or reported a metric, or 1 if none
-    /// did. No attempt between that attempt and the given attempt can have run.
+    /// Among the attempts before the given attempt, finds the latest that recorded a resume step or reported a metric.
+    /// Returns its number, or 1 if there is none. No attempt between the returned attempt and the given attempt can
+    /// have run.
     pub async fn last_resumed_attempt(&self, AttemptId { task, number }: AttemptId) -> Result<i32> {
         let rows = replica_progress::Entity::find()
             .filter(replica_progress::Column::TaskId.eq(task.0))
@@ -280,8 +285,8 @@ impl SystemStore {
         Ok(latest.map_or(1, |row| row.attempt.max(1)))
     }
 
-    /// Records the step of the checkpoint that an attempt is given. The attempt's first metrics then supersede the
-    /// points that earlier attempts reported after that step.
+    /// Records the step of the checkpoint that an attempt is told to resume from. The attempt's first metrics then
+    /// supersede the points that earlier attempts reported after that step.
     pub async fn record_resume_step(
         &self,
         AttemptId { task, number: attempt }: AttemptId,
@@ -297,8 +302,8 @@ impl SystemStore {
 }
 
 impl Store {
-    /// Stores a report from the replica that a report token names, as long as its attempt is live. If the report's
-    /// metrics are refused, the task also gets a warning event.
+    /// Stores a report from `source`, which is the replica that the caller's report token names. Fails if the replica's
+    /// attempt has ended. If the report's metrics are refused, the task also gets a warning event.
     pub async fn report_progress(&self, source: &ReplicaLogId, report: Report) -> Result<()> {
         let AttemptId { task: id, number: attempt } = source.attempt;
         match self.load_task(id).await {

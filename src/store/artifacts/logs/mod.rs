@@ -1,6 +1,7 @@
 //! Writes and removes tasks' logs, which are compressed chunks in tables of their own. `read.rs` serves them.
 //!
-//! What jobs report is kept beside the logs, because a report commits with the output that it was found in.
+//! A job can report metrics and checkpoints by printing them. Those reports are stored in the same database as the
+//! logs, so that a report is committed together with the output that it was found in.
 
 mod read;
 
@@ -32,8 +33,8 @@ use crate::{
     },
 };
 
-/// How many pages one step of shrinking SQLite's file frees. That is 1 MiB, so that on a full disk a step fits in the
-/// space that the disk reserve releases at a time.
+/// How many pages one step of shrinking SQLite's file frees. These pages make 1 MiB, so that on a full disk a step fits
+/// in the space that `DiskReserve` releases at a time.
 const PAGES_PER_VACUUM: i64 = 256;
 
 /// The connections to the tables that hold logs, reports and the bytes of uploaded code.
@@ -46,6 +47,7 @@ pub struct LogDatabase {
 pub struct LogCollectionState {
     /// Where collection resumes, in a form that only the launcher can read.
     pub resume_position: Vec<u8>,
+    /// Whether all of the replica's output has been stored.
     pub is_complete: bool,
 }
 
@@ -58,9 +60,11 @@ impl SystemStore {
             .unwrap_or_default())
     }
 
-    /// Stores a `gap` note, then `text`, then the replica's `state`, all or nothing, and keeps the task's log within
-    /// `limit` bytes. The caller must not run two appends to one task at once. Returns the reason for each report in
-    /// `text` that was refused.
+    /// Appends a replica's output to its task's log, and keeps that log within `limit` bytes.
+    ///
+    /// One transaction stores `gap` (a note about missing output, which may be empty), then `text`, then the replica's
+    /// `state`. The caller must not run two appends to one task at once. Returns the reason for each report in `text`
+    /// that was refused.
     pub async fn append_log(
         &self,
         source: &ReplicaLogId,
@@ -127,8 +131,8 @@ impl LogDatabase {
         &self.pools.readers
     }
 
-    /// Deletes the task's chunks that meet `condition`, in small steps so that running tasks' logs get their turns at
-    /// the writer.
+    /// Deletes the task's chunks that meet `condition`, in small steps so that appends to the logs of running tasks are
+    /// not held up for long.
     async fn remove_chunks(&self, task: TaskId, condition: Condition) -> Result<()> {
         let writer = &self.pools.writer;
         loop {
@@ -139,7 +143,8 @@ impl LogDatabase {
         }
     }
 
-    /// Removes a task's output. Each replica's last chunk becomes a note, so that no reader takes the log for empty.
+    /// Removes a task's output. Each replica's last chunk becomes a note which says that the output has expired, so
+    /// that no reader thinks that the task printed nothing.
     pub(in crate::store) async fn expire_task_log(&self, task: TaskId) -> Result<()> {
         let last_offsets =
             log_chunk::Entity::find().select_only().expr(Column::EndOffset.max()).filter(Column::TaskId.eq(task.0));
@@ -171,7 +176,7 @@ impl LogDatabase {
         self.return_free_pages().await
     }
 
-    /// Shrinks SQLite's file by the pages that deletions have freed, so that the rest of the machine can use them.
+    /// Shrinks SQLite's file by the pages that deletions have freed, so that the rest of the machine can use the space.
     pub(in crate::store) async fn return_free_pages(&self) -> Result<()> {
         let writer = &self.pools.writer;
         if writer.get_database_backend() != DbBackend::Sqlite {
@@ -181,8 +186,8 @@ impl LogDatabase {
         let row = writer.query_one_raw(Statement::from_string(DbBackend::Sqlite, query)).await?;
         let free_pages: i64 = row.map(|row| row.try_get_by_index(0)).transpose()?.unwrap_or(0);
         for _ in 0..free_pages / PAGES_PER_VACUUM {
-            // The checkpoint is what shortens the file. Without it, each step would also make the write-ahead log
-            // longer.
+            // SQLite shortens the file only at a WAL checkpoint. Without the checkpoint, each step would also make the
+            // write-ahead log longer.
             let step = format!("PRAGMA incremental_vacuum({PAGES_PER_VACUUM}); PRAGMA wal_checkpoint(PASSIVE)");
             writer.execute_unprepared(&step).await?;
         }
@@ -190,6 +195,7 @@ impl LogDatabase {
     }
 }
 
+/// Selects the `end_offset` of each of the task's chunks, which is the size of the log up to the end of that chunk.
 fn end_offsets_query(task: TaskId) -> sea_orm::Select<log_chunk::Entity> {
     log_chunk::Entity::find().select_only().column(Column::EndOffset).filter(Column::TaskId.eq(task.0))
 }
@@ -211,9 +217,10 @@ fn compress_chunk(source: &ReplicaLogId, kind: LogChunkKind, text: &LogText) -> 
 
 /// Shrinks a log of `total` bytes to about `limit`, by dropping its middle.
 ///
-/// It keeps the chunks that reach into the first quarter of `limit` or into the newest three quarters. Each replica's
-/// chunks in between are replaced by one `Dropped` marker. The marker takes the offset of the last of them, so that a
-/// reader whose cursor is among them still meets it.
+/// A quarter of `limit` goes to the start of the log, and three quarters go to its end. Every chunk that overlaps one
+/// of those two parts is kept. Each replica's chunks in between are replaced by one `Dropped` marker. The marker takes
+/// the offset of the last chunk that it replaces, so that a reader whose cursor is among the dropped chunks still gets
+/// the marker.
 async fn drop_middle_of_log(transaction: &Transaction, task: TaskId, total: i64, limit: i64) -> Result<()> {
     let head_bytes = limit / 4;
     let last_of_head =

@@ -42,17 +42,19 @@ pub struct DecodedLogChunk {
     pub data: Vec<u8>,
     pub attempt: i32,
     pub replica: String,
-    /// The cursor from which to read on after this chunk.
+    /// The cursor from which to continue reading after this chunk.
     pub end_offset: LogOffset,
     /// Whether `data` is a note about missing output, and not the replica's own output.
     pub is_gap: bool,
 }
 
 impl Store {
+    /// Returns a subscription that is notified when the task's log may have grown.
     pub fn subscribe_to_log(&self, permit: &Permit<TaskId>) -> Subscription<TaskId> {
         self.inner.notifications.log_appends.subscribe(*permit.subject())
     }
 
+    /// Returns the offset at which the stored log ends, or 0 if the log is empty.
     pub async fn log_end_offset(&self, permit: &Permit<TaskId>) -> Result<LogOffset> {
         let last = super::end_offsets_query(*permit.subject()).order_by_desc(Column::EndOffset).into_tuple();
         Ok(last.one(&self.inner.logs.pools.readers).await?.unwrap_or(0))
@@ -95,7 +97,8 @@ impl Store {
             };
 
             let rows = following.clone().filter(Column::EndOffset.lte(last)).all(readers).await?;
-            // There are no rows only if the size limit dropped them between the two reads.
+            // `rows` is empty only if the chunks were dropped between the two queries, because the log passed its size
+            // limit. The loop then tries again.
             if !rows.is_empty() {
                 let since = filter.since;
                 let decode = move || rows.into_iter().map(|row| decode_chunk(row, after, since)).collect();
@@ -116,6 +119,7 @@ impl Store {
             return Ok(last.end_offset);
         }
 
+        // The tail begins after this many line feeds, counted back from the end of the log.
         let mut feeds_to_pass = lines.saturating_add(chunk_text_or_empty(&last).data().ends_with(b"\n").into());
         let mut end = last.end_offset;
         loop {
@@ -153,7 +157,8 @@ fn chunk_text_or_empty(row: &log_chunk::Model) -> LogText {
     decompress_chunk(row).unwrap_or_default()
 }
 
-/// Decodes the part of a chunk that follows `after` and `since`. Dropped, expired and damaged output becomes a note.
+/// Decodes the part of a chunk that comes after the offset `after` and was not written before the time `since`.
+/// Dropped, expired and damaged output becomes a note.
 fn decode_chunk(row: log_chunk::Model, after: LogOffset, since: Option<i64>) -> DecodedLogChunk {
     let size = format_bytes(row.size.unsigned_abs());
     let note = |message: String| (LogText::gap_notice(row.last_time, &message).data().to_vec(), true);
