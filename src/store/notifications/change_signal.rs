@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::{domain::base::id::TaskId, notify::PendingSet};
 
-/// What subscribers are woken for.
+/// A kind of change in the store, for which subscribers are woken.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum ChangeSignal {
     TaskChanged(TaskId),
@@ -12,8 +12,11 @@ pub enum ChangeSignal {
     /// Someone is using the task, so it is not idle.
     TaskUsed(TaskId),
     TaskDeleted,
+    /// A user has added a command to a running job.
     CommandAdded,
+    /// The outcome of a job or sweep that another job waits for has been recorded.
     DependencyResolved,
+    /// The directory (users, tokens, virtual clusters and the like) has been edited.
     DirectoryChanged,
     /// Wakes every subscriber. It stands in for signals that were lost or were too many to send.
     AnythingChanged,
@@ -50,7 +53,8 @@ impl ChangeSignal {
         format!("{letter}{}", task.0.simple())
     }
 
-    /// Decodes a word from `encode`. An unknown word may come from a later version, so it reads as `AnythingChanged`.
+    /// Decodes a word from `encode`. An unknown word may come from a server of a later version, so it reads as
+    /// `AnythingChanged`.
     pub fn decode(word: &str) -> Self {
         let try_decode =
             |(letter, build_signal): &SignalEncoding| word.strip_prefix(*letter)?.parse().ok().map(build_signal);

@@ -1,7 +1,8 @@
-//! Wakes subscribers after a commit: those on this server at once, and those on other servers through an outbox.
+//! Wakes subscribers after a commit: this server's subscribers at once, and other servers' subscribers through an
+//! outbox, whose signals `ha/notification_relay.rs` sends.
 //!
-//! A signal only says that something may have changed. Whoever it wakes reads the store, so a needless signal costs one
-//! read and does no harm.
+//! A signal only says that something may have changed. A subscriber that is woken reads the store, so a needless signal
+//! costs one read and does no harm.
 
 pub(in crate::store) mod change_signal;
 pub(in crate::store) mod task_activity;
@@ -12,15 +13,17 @@ use crate::{domain::base::id::TaskId, notify::Notifier};
 use change_signal::{ChangeSignal, SignalOutbox};
 use task_activity::ActivityTracker;
 
-/// If a commit changes more tasks than this, the other servers get one `AnythingChanged` in place of a signal for each.
+/// If a commit changes more tasks than this, the other servers get one `AnythingChanged` in place of a signal for each
+/// task.
 const MAX_TASK_SIGNALS_PER_COMMIT: usize = 1000;
 
-/// All that can be subscribed to in one server's store.
+/// The notifiers of one server's store, which streams and control loops subscribe to.
 pub struct StoreNotifications {
-    /// Notifies `Some(task)` when that task changes, and `None` when any task does.
+    /// Wakes the subscribers to `Some(task)` when that task changes, and the subscribers to `None` when any task
+    /// changes.
     pub task_changes: Notifier<Option<TaskId>>,
     pub log_appends: Notifier<TaskId>,
-    /// Notifies the signals that name no task.
+    /// Wakes the subscribers to the signals that name no task, such as `DirectoryChanged`.
     pub global_signals: Notifier<ChangeSignal>,
     /// Asks `planner_statistics` to analyze the tables.
     pub analyze_requests: Notify,
@@ -40,6 +43,7 @@ impl StoreNotifications {
         }
     }
 
+    /// Wakes the subscribers to `signal` on this server, and queues the signal for the other servers.
     pub fn notify_all_servers(&self, signal: ChangeSignal) {
         self.notify_locally(signal);
         self.notify_other_servers(signal);

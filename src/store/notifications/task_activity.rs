@@ -1,7 +1,7 @@
 //! Tracks whether anyone is using a task, through any server, so that idle tasks can be stopped.
 //!
-//! Activity is kept only in memory: a server that was down cannot tell what happened meanwhile, so it starts counting
-//! anew.
+//! Activity is kept only in memory: a server that was down cannot tell what happened meanwhile, so it starts to count a
+//! task's idle time anew.
 
 use std::{
     collections::HashMap,
@@ -17,16 +17,17 @@ use parking_lot::Mutex;
 use super::change_signal::{ChangeSignal, SignalOutbox};
 use crate::domain::base::id::TaskId;
 
-/// How often the other servers are told of use that goes on.
+/// How often the other servers are told that a task is still in use.
 const ACTIVITY_BROADCAST_INTERVAL: Duration = Duration::from_millis(500);
 
-/// Hands out one shared `TaskActivity` for each task, which lives for as long as someone holds it.
+/// Hands out one shared `TaskActivity` for each task. A `TaskActivity` lives for as long as someone holds a reference
+/// to it.
 pub struct ActivityTracker {
     by_task: Mutex<HashMap<TaskId, Weak<TaskActivity>>>,
     outbox: SignalOutbox,
 }
 
-/// The signs that one task is in use.
+/// Records whether one task is in use, or was used recently.
 pub struct TaskActivity {
     task: TaskId,
     outbox: SignalOutbox,
@@ -48,6 +49,7 @@ impl ActivityTracker {
         Self { by_task: Mutex::default(), outbox }
     }
 
+    /// Returns the task's `TaskActivity`, which is created if nobody holds one.
     pub fn for_task(&self, task: TaskId) -> Arc<TaskActivity> {
         let mut by_task = self.by_task.lock();
         if let Some(activity) = by_task.get(&task).and_then(Weak::upgrade) {
@@ -73,7 +75,7 @@ impl ActivityTracker {
         self.for_task(task).has_recent_use.store(true, Relaxed);
     }
 
-    /// Tells the other servers, once in each interval, of every task that has an open use. Never returns.
+    /// Tells the other servers, once in each interval, of every task for which a `TaskUseGuard` exists. Never returns.
     pub async fn broadcast_open_uses(&self) {
         loop {
             tokio::time::sleep(ACTIVITY_BROADCAST_INTERVAL).await;
@@ -88,6 +90,7 @@ impl ActivityTracker {
 }
 
 impl TaskActivity {
+    /// Records that the task was just used. The other servers are told at most once in each interval.
     pub fn record_use(&self) {
         self.has_recent_use.store(true, Relaxed);
         if let Some(outbox) = &self.outbox
@@ -97,6 +100,7 @@ impl TaskActivity {
         }
     }
 
+    /// Marks the task as in use until the returned guard is dropped.
     pub fn begin_use(self: Arc<Self>) -> TaskUseGuard {
         self.open_uses.fetch_add(1, Relaxed);
         TaskUseGuard { activity: self }
