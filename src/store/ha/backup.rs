@@ -1,7 +1,9 @@
-//! Backs up SQLite's two files, as they were at one moment, while the server runs.
+//! Backs up SQLite's two files, the task database and the log database, while the server runs. Both copies show the
+//! same moment.
 //!
-//! `VACUUM INTO` would copy each file at a moment of its own. So a connection to each copy attaches its original, and
-//! both connections begin to read while the log database is locked.
+//! `VACUUM INTO` would copy the two files at different moments. So the backup opens a connection to each new file, and
+//! attaches the original file under the name `live`. Both connections begin their read transactions while the log
+//! database is locked against writes, so their snapshots match.
 
 use std::{fs::File, path::Path};
 
@@ -22,7 +24,8 @@ use crate::{
 const SELECT_LIVE_SCHEMA: &str =
     "SELECT type, name, sql FROM live.sqlite_schema WHERE sql IS NOT NULL ORDER BY type <> 'table'";
 
-/// An open read of one SQLite file, from a connection to the file that will hold its copy.
+/// An open read transaction on one original SQLite file. It runs on a connection to the new file that will hold the
+/// copy.
 struct SqliteSnapshot {
     copy_connection: SqliteConnection,
     /// The type, name and `CREATE` statement of each object in the original.
@@ -30,7 +33,7 @@ struct SqliteSnapshot {
 }
 
 impl SqliteSnapshot {
-    /// Creates the file `to`, and fixes the moment at which `from` will be copied by starting to read it.
+    /// Creates the file `to`, and starts to read `from`. The copy will show `from` as it is at this moment.
     async fn begin(from: &Path, to: &Path, auto_vacuum: SqliteAutoVacuum) -> sqlx::Result<Self> {
         let options =
             SqliteConnectOptions::new().filename(to).create_if_missing(true).journal_mode(SqliteJournalMode::Off);
@@ -40,14 +43,16 @@ impl SqliteSnapshot {
         Ok(Self { schema: sqlx::query_as(SELECT_LIVE_SCHEMA).fetch_all(&mut copy).await?, copy_connection: copy })
     }
 
+    /// Copies the snapshot's schema and rows into the new file, and closes that file.
     async fn write_copy(mut self) -> sqlx::Result<()> {
         for (kind, name, create) in self.schema {
             let fill = format!(r#"DELETE FROM main."{name}"; INSERT INTO main."{name}" SELECT * FROM live."{name}""#);
-            // SQLite makes its own tables by itself.
+            // SQLite creates its internal `sqlite_` tables itself. `ANALYZE` makes it create `sqlite_stat1`, so that
+            // the query planner's statistics can be copied.
             let statements = match (kind.as_str(), name.as_str()) {
                 (_, "sqlite_stat1") => format!("ANALYZE main.sqlite_schema; {fill}"),
                 (_, internal_name) if internal_name.starts_with("sqlite_") => continue,
-                // The first server that starts on the copy then knows that it was restored.
+                // `is_backup` tells the first server that starts on the copy that a backup was restored.
                 ("table", "installation") if create.contains("is_backup") => {
                     format!("{create}; {fill}; UPDATE main.installation SET is_backup = TRUE")
                 }

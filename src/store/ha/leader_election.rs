@@ -1,16 +1,17 @@
 //! Leader election and membership: how a leader is elected among the servers of one database.
 //!
 //! Every server answers calls, but only one at a time may run the control loops. On PostgreSQL each server keeps one
-//! session open, and the advisory locks of that session say that the server is there and whether it leads. PostgreSQL
-//! ends a session whose server dies or is silent for six seconds, which frees its locks. So no clocks are compared.
+//! session open, and the advisory locks of that session show that the server is alive and whether it leads. If a server
+//! dies or is silent for six seconds, PostgreSQL ends its session, which frees the session's locks. So no clocks are
+//! compared.
 //!
 //! 1. A server joins by taking a lock on its own id. The holders of such locks are the members.
-//! 2. Once a second, each candidate tries to take the one leader lock. The server that gets it leads until its session
-//!    ends.
+//! 2. Once a second, each server that is ready to lead (a candidate) tries to take the single leader lock. The server
+//!    that gets the lock leads until its session ends.
 //! 3. The new leader first raises the term, a number in the `leadership` row.
-//! 4. The leader's writes to tasks and logs carry its term (`SystemStore::fenced_by_term`). Their transactions hold
-//!    that row shared, and check that the term is still the newest. So a former leader, which may not know yet that it
-//!    was replaced, cannot commit them.
+//! 4. The leader's writes to tasks and logs carry its term (`SystemStore::fenced_by_term`). Each such write holds a
+//!    shared lock on the `leadership` row, and checks that its term is still the newest. So a former leader, which may
+//!    not know yet that it was replaced, cannot commit these writes.
 //!
 //! For example, server A leads in term 7 and freezes. Six seconds later PostgreSQL ends A's session. At its next
 //! heartbeat, server B ends the transactions that A left open, takes the leader lock and begins term 8. When A wakes,
@@ -56,15 +57,20 @@ const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
 const SET_SESSION_TIMEOUT: &str = "SET idle_session_timeout = '6s'";
 const SELECT_IS_READ_ONLY: &str = "SELECT current_setting('transaction_read_only')::boolean";
 const JOIN_RETRY_DELAY: Duration = Duration::from_millis(200);
-/// How often joining is tried, `JOIN_RETRY_DELAY` apart, so that a server that has just died can let go of its locks.
+/// How many times a server tries to join, `JOIN_RETRY_DELAY` apart. The retries leave time for the locks of a server
+/// that has just died to be released.
 const MAX_JOIN_TRIES: u32 = 10;
 
-// The first key of each advisory lock is "yard" in ASCII. The locks on server ids use the next number.
-// A server that must be alone takes the database lock exclusively, and every other server takes it shared.
+// An advisory lock has two keys. The first key, 2036429412, is "yard" in ASCII. The second key is 2 for the database
+// lock and 3 for the leader lock. The locks on server ids have 2036429413 as their first key, and the id as their
+// second.
+//
+// A server that must be the only one takes the database lock exclusively, and every other server takes it shared.
 const TRY_EXCLUSIVE_DATABASE_LOCK: &str = "SELECT pg_try_advisory_lock(2036429412, 2)";
 const TRY_SHARED_DATABASE_LOCK: &str = "SELECT pg_try_advisory_lock_shared(2036429412, 2)";
 const TRY_LEADER_LOCK: &str = "SELECT pg_try_advisory_lock(2036429412, 3)";
 const TAKE_SERVER_ID_LOCK: &str = "SELECT pg_advisory_lock_shared(2036429413, $1)";
+/// Lists the members, by the locks that they hold on their ids.
 pub(in crate::store) const SELECT_CONNECTED_SERVERS: &str = "SELECT DISTINCT objid::int FROM pg_locks \
     WHERE locktype = 'advisory' AND classid = 2036429413 \
     AND database = (SELECT oid FROM pg_database WHERE datname = current_database()) ORDER BY 1";
@@ -74,7 +80,8 @@ const TERMINATE_STALE_SESSIONS: &str = "SELECT pg_terminate_backend(pid) FROM pg
     WHERE datname = current_database() AND usename = current_user \
     AND application_name ~ '^marshalyard [0-9]+$' AND application_name <> ALL($1) \
     AND xact_start < now() - interval '0.5s'";
-/// Raises the term. The statement waits for the former leader's open transactions, which hold the row shared.
+/// Raises the term. The statement waits for the former leader's open transactions, which hold a shared lock on the
+/// `leadership` row.
 const BEGIN_TERM: &str = "INSERT INTO leadership VALUES (1, 1, $1) \
     ON CONFLICT (\"row\") DO UPDATE SET term = leadership.term + 1, server = $1 RETURNING term";
 
@@ -95,6 +102,7 @@ pub struct Membership {
 
 /// A server's part in the election. The server leaves when this value is dropped or its process ends.
 pub struct LeaderElection {
+    /// What this server's connection pools share, including the server's id.
     pub(in crate::store) pool_context: ServerPoolContext,
     pub(in crate::store) membership: watch::Receiver<Membership>,
     is_candidate: watch::Sender<bool>,
@@ -141,7 +149,8 @@ impl LeaderElection {
                     membership_sender,
                     is_candidate: is_candidate_receiver,
                 };
-                // The session has a thread of its own, so that a server that is only busy is not taken for frozen.
+                // The session has a thread of its own, so that a busy server still sends its heartbeats, and is not
+                // mistaken for a frozen server.
                 spawn_on_own_thread("election", session.run(reply))?;
                 let server_id = joined.await.map_err(Error::internal)??;
                 Ok(Self {
@@ -180,8 +189,9 @@ async fn lock_sqlite_database(database: &Path) -> Result<File> {
 /// Keeps a server's session with PostgreSQL alive, and runs the election on it.
 struct MembershipSession {
     connect_options: PgConnectOptions,
+    /// Whether this server must be the only one that uses the database.
     is_exclusive: bool,
-    /// Drawn at the first join, and kept when the server rejoins.
+    /// Chosen at random at the first join, and kept when the server rejoins.
     server_id: Option<ServerId>,
     connection_resetter: ConnectionResetter,
     membership_sender: watch::Sender<Membership>,
@@ -197,7 +207,8 @@ async fn query_connected_servers(session: &mut PgConnection) -> sqlx::Result<Vec
     Ok(numbers.into_iter().map(|number| ServerId(number as u16)).collect())
 }
 
-/// Fails on a standby, and on a primary that a failover has made read-only. The server then opens a new session.
+/// Fails if PostgreSQL is a standby, or is a former primary that a failover has made read-only. The caller then opens a
+/// new session, which may reach the new primary.
 async fn check_writable(session: &mut PgConnection) -> sqlx::Result<()> {
     if sqlx::query_scalar(SELECT_IS_READ_ONLY).fetch_one(session).await? {
         return Err(sqlx::Error::Configuration("the server is read-only; give the primary's address".into()));
@@ -230,7 +241,8 @@ impl MembershipSession {
                             membership.term = None;
                             membership.servers = Vec::new();
                         });
-                        // A silent database closes no connection, so the server's other connections are given up too.
+                        // A database that has stopped answering does not close its connections, so this server's pooled
+                        // connections could hang too, and are replaced.
                         self.connection_resetter.reset_connections();
                         None
                     }
@@ -248,7 +260,7 @@ impl MembershipSession {
     async fn rejoin(&mut self) -> Option<PgConnection> {
         let joined = self.join().await;
         if joined.is_ok() && self.membership_sender.borrow().is_database_unreachable {
-            // Connections that were opened during the outage may lead nowhere too.
+            // Connections that were opened during the outage may be dead too.
             self.connection_resetter.reset_connections();
         }
 
@@ -269,7 +281,7 @@ impl MembershipSession {
         joined.ok().map(|(session, _)| session)
     }
 
-    /// Opens a session and joins on it, or fails with a message for the operator.
+    /// Opens a session and joins the election with it, or fails with a message for the operator.
     async fn join(&mut self) -> Result<(PgConnection, ServerId)> {
         let address = format!("{}:{}", self.connect_options.get_host(), self.connect_options.get_port());
         let failed = |error: sqlx::Error| {
@@ -291,8 +303,8 @@ impl MembershipSession {
         Ok((session, *self.server_id.insert(server_id)))
     }
 
-    /// Opens a session, and takes the database lock and the lock on this server's id. Returns `None` if other servers
-    /// keep this one out.
+    /// Opens a session, and takes the database lock and the lock on this server's id. Returns `None` if another
+    /// server's hold on the database lock keeps this server out.
     async fn try_join(&self) -> sqlx::Result<Option<(PgConnection, ServerId)>> {
         let mut session = PgConnection::connect_with(&self.connect_options).await?;
         sqlx::query(SET_SESSION_TIMEOUT).execute(&mut session).await?;
@@ -345,7 +357,7 @@ impl LeaderTerm {
         Ok(Self(leadership::Entity::find().lock_shared().one(connection).await?.map_or(0, |row| row.term)))
     }
 
-    /// Fails if this term is not `newest`, which means that this server no longer leads in it.
+    /// Fails if this term is not `newest`, because a later election has then ended this term.
     pub(in crate::store) fn check_is_newest(self, newest: Self) -> Result<()> {
         if self == newest { Ok(()) } else { Err(Error::DatabaseUnavailable("this server no longer leads".into())) }
     }

@@ -1,4 +1,5 @@
-//! Carries change signals between the servers of one PostgreSQL database, by NOTIFY.
+//! Carries change signals between the servers of one PostgreSQL database, by NOTIFY. A signal says only that something
+//! may have changed, and wakes the subscribers that wait for such a change.
 //!
 //! NOTIFY can lose signals, for example while a connection is down. Whenever a signal may have been lost, every
 //! subscriber on this server is woken to read the store again.
@@ -28,11 +29,11 @@ const SIGNALS_PER_NOTIFICATION: usize = 200;
 const RETRY_DELAY: Duration = Duration::from_millis(250);
 /// How long a connection may be silent before it is tested, and how long it has to answer.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(5);
-/// How often all subscribers are woken regardless. This covers a server that joined, committed and died with its signal
-/// unsent, all without another server seeing the membership change.
+/// How often all subscribers are woken even though no signal has arrived. This covers a server that joins, commits and
+/// dies before it sends its signal, so quickly that no other server sees the list of servers change.
 const RESYNC_INTERVAL: Duration = Duration::from_secs(30);
 
-/// Sends this server's signals to the other servers, and delivers theirs here.
+/// Sends this server's signals to the other servers, and delivers their signals to this server's subscribers.
 pub struct NotificationRelay {
     pub notifications: Arc<StoreNotifications>,
     pub directory_cache: Arc<DirectoryCache>,
@@ -61,7 +62,8 @@ impl NotificationRelay {
         );
     }
 
-    /// Sends what arrives in the outbox. A payload is `sender_id` followed by the encoded signals, with spaces between.
+    /// Sends the signals that this server queues in its outbox. A payload is `sender_id` followed by the encoded
+    /// signals, with spaces between.
     async fn send_signals(&self, sender_id: &str) {
         let Some(outbox) = &self.notifications.outbox else { return };
         loop {
@@ -74,7 +76,7 @@ impl NotificationRelay {
                 )
                 .await;
                 if !matches!(sent, Ok(Ok(_))) {
-                    // One signal stands in for all that were not sent.
+                    // `AnythingChanged` replaces all the signals that were not sent.
                     outbox.add(ChangeSignal::AnythingChanged);
                     sleep(RETRY_DELAY).await;
                     break;
@@ -83,7 +85,7 @@ impl NotificationRelay {
         }
     }
 
-    /// Listens for the other servers' signals and delivers them here, until the connection fails.
+    /// Listens for the other servers' signals and wakes this server's subscribers, until the connection fails.
     async fn receive_signals(
         &self,
         own_sender_id: &str,
@@ -111,6 +113,8 @@ impl NotificationRelay {
         }
     }
 
+    /// Refreshes the cached directory (users, tokens, virtual clusters and the like) whenever another server may have
+    /// edited the directory. Never returns.
     async fn refresh_directory_on_change(&self) {
         let mut directory_changes = self.notifications.global_signals.subscribe(ChangeSignal::DirectoryChanged);
         loop {
@@ -121,7 +125,7 @@ impl NotificationRelay {
         }
     }
 
-    /// Wakes all subscribers when the membership changes, because a server that has gone may have committed something
+    /// Wakes all subscribers when a server joins or leaves, because a server that has left may have committed something
     /// without signalling it. Also wakes them, gradually, every `RESYNC_INTERVAL`.
     async fn recover_missed_signals(&self, mut membership: watch::Receiver<Membership>) {
         let on_membership_change = async {

@@ -1,8 +1,10 @@
-//! Notices that the database has gone back in time, and takes the first steps after that.
+//! Notices that the database has gone back in time, as it does when a backup is restored, and takes the first steps
+//! after such a restore.
 //!
-//! A server that starts compares the database with the high-water mark that its launcher keeps. A server that runs
-//! compares it with what it has read before. If the database is behind, that server refuses every call and restarts,
-//! because its caches hold changes that the restore undid. `control::restore` deals with the tasks.
+//! A high-water mark is the numbers of the newest event and the newest audit record. A starting server compares the
+//! database with the mark that the launcher keeps outside the database. A running server compares the database with the
+//! highest mark that the server has read. If the database is behind, the running server refuses every call and
+//! restarts, because its caches hold changes that the restore undid. `control::restore` deals with the tasks.
 
 use sea_orm::{EntityTrait, QuerySelect, Set};
 
@@ -20,32 +22,34 @@ use crate::{
     },
 };
 
-/// How many numbers of events and audit records are skipped after a restore. The saved mark can lag, and a number that
-/// a client holds as a cursor must never be used again.
+/// How many numbers of events and audit records are skipped after a restore. The mark that is saved outside the
+/// database can be out of date, and a number that a client holds as a cursor must never be used again.
 const NUMBERING_GAP: i64 = 1 << 20;
 
 /// What the `installation` row says about restores.
 pub struct RestoreStatus {
+    /// The numbers of the database's newest event and newest audit record.
     pub mark: HighWaterMark,
     /// Whether the database has ever been restored.
     pub was_restored: bool,
-    /// The last event of the backup. It is set until the backup's unfinished tasks have been adopted or paused.
+    /// The number of the restored backup's last event. It is set until the leader has dealt with each of the backup's
+    /// unfinished tasks, by adopting the task (letting it run on) or pausing it.
     pub last_backup_event: Option<i64>,
 }
 
 impl Store {
-    /// Waits until the database is seen to go back, and returns the highest mark that it had reached.
+    /// Waits until this server detects a restore, and returns the highest mark that the database had reached before.
     pub async fn wait_for_restore(&self) -> HighWaterMark {
         self.inner.directory_cache.restore_detector.wait_for_restore().await
     }
 }
 
 impl SystemStore {
-    /// Takes the first steps after a restore, and returns whether there was one: whether the database is a backup or is
-    /// behind `mark`.
+    /// Takes the first steps after a restore, and returns whether there was a restore. The database counts as restored
+    /// if it is marked as a backup or is behind `mark`.
     ///
-    /// It suspends every token but the admin's, ends all browser sessions, and leaves the tasks for the leader to adopt
-    /// or pause.
+    /// This method suspends every token but the admin's, ends all browser sessions, and leaves the tasks for the leader
+    /// to adopt or pause.
     pub async fn handle_restore(&self, mark: HighWaterMark, admin_token_id: Option<String>) -> Result<bool> {
         let store = &self.store;
         let is_restored = |row: &installation::Model| row.is_backup || mark.is_ahead_of(row.high_water_mark());
@@ -53,13 +57,14 @@ impl SystemStore {
         if !is_restored(&installation::Entity::find().require_one(&store.inner.readers).await?) {
             return Ok(false);
         }
-        // This edit moves no counter, so a crash after it leads here again.
+        // This edit writes no audit record, so the database's mark does not move. If the server crashes after the edit,
+        // its next start still detects the restore.
         self.edit_directory(None, move |edit| edit.suspend_tokens(admin_token_id.as_deref())).await?;
 
         let transaction = store.inner.writer.pool().begin_write().await?;
         let mut row = installation::Entity::find().lock_exclusive().require_one(&transaction).await?;
         if !is_restored(&row) {
-            // Another server was quicker.
+            // Another server has handled the restore meanwhile.
             detector.expect_restore_time(row.restore_time);
             return Ok(true);
         }
@@ -86,7 +91,7 @@ impl SystemStore {
         Ok(true)
     }
 
-    /// Reads the restore status. Fails if the database has gone back while this server ran.
+    /// Reads the restore status. Fails if the database has gone back in time while this server ran.
     pub async fn restore_status(&self) -> Result<RestoreStatus> {
         let detector = &self.store.inner.directory_cache.restore_detector;
         let row = detector.read_installation_row(&self.store.inner.readers, false).await?;
@@ -94,7 +99,7 @@ impl SystemStore {
         Ok(RestoreStatus { mark: row.high_water_mark(), was_restored, last_backup_event: row.last_backup_event })
     }
 
-    /// Fails, and makes the server start again, if the database is behind `mark`.
+    /// Fails, and makes the server restart, if the database is behind `mark`.
     pub async fn check_high_water_mark(&self, mark: HighWaterMark) -> Result<()> {
         self.store.inner.directory_cache.restore_detector.raise_expected_mark(mark);
         self.restore_status().await.map(drop)
