@@ -1,5 +1,8 @@
 //! Caches the directory in memory for every permission check to read, and takes the store's write lock.
 //!
+//! The directory holds the users, groups, tokens, access-control entries, virtual clusters and the like. Its edits are
+//! numbered, and an edit's number is called a revision.
+//!
 //! Each row of the directory carries the revision of the edit that last changed it, so the cache catches up by reading
 //! the rows above its own revision. The newest revision is in the `installation` row, whose lock is the write lock. So
 //! whoever takes the write lock also gets the newest directory.
@@ -26,15 +29,18 @@ use crate::domain::{
 #[derive(Default)]
 pub struct DirectoryCache {
     current: watch::Sender<Arc<Directory>>,
-    /// The time from which the last refresh counts, and its outcome. The lock makes concurrent callers share a refresh.
+    /// When the last refresh began (or ended, if it failed), and its outcome. The lock makes concurrent callers share a
+    /// refresh.
     last_refresh: Mutex<Option<(Instant, Result<()>)>>,
-    /// Edits queue here, where they can still be cancelled, so that the task writer gets every other turn at the write
-    /// lock.
+    /// Lets only one edit of the directory at a time wait for the write lock, so that the task writer gets at least
+    /// every second turn at that lock. The other edits queue here, where they can still be cancelled.
     pub edit_lock: Arc<Mutex<()>>,
+    /// Checks each read of the `installation` row for signs that the database was restored from a backup.
     pub restore_detector: RestoreDetector,
 }
 
 impl DirectoryCache {
+    /// Returns the cached directory, however old it is, without asking the database.
     pub fn cached(&self) -> Arc<Directory> {
         self.current.borrow().clone()
     }
@@ -43,7 +49,8 @@ impl DirectoryCache {
         self.current.subscribe()
     }
 
-    /// Puts `directory` into the cache, unless the cache is already as new. Returns `directory` either way.
+    /// Puts `directory` into the cache, unless the cache already has the same revision or a later one. Returns
+    /// `directory` either way.
     pub fn publish_if_newer(&self, directory: Directory) -> Arc<Directory> {
         let directory = Arc::new(directory);
         self.current.send_if_modified(|current| {
@@ -56,14 +63,14 @@ impl DirectoryCache {
         directory
     }
 
-    /// Brings the cache up to date. The last query reads every row that has changed, so the result is the directory of
-    /// one moment.
+    /// Brings the cache up to date. The last query reads every row that has changed, so the result is a consistent
+    /// snapshot of the directory.
     async fn load_changed_rows(&self, connection: &impl ConnectionTrait) -> Result<Arc<Directory>> {
         let mut directory = Directory::clone(&self.cached());
         let mut rows = Vec::new();
         if directory.revision() == 0 {
-            // The first load skips deleted entries. Those deleted before the newest of these rows never need to be
-            // read.
+            // The first load skips deleted entries, which are the rows with no body. The second query then reads only
+            // the changes, including deletions, that are newer than every row found here.
             rows = directory_entry::Entity::find()
                 .filter(directory_entry::Column::Body.is_not_null())
                 .all(connection)
@@ -86,8 +93,8 @@ impl DirectoryCache {
         Ok(self.publish_if_newer(directory))
     }
 
-    /// Returns the directory, after reading what has changed unless the last refresh began less than `max_age` before
-    /// this call. A failed refresh is remembered too, and counts from its end.
+    /// Returns the directory. The cache is refreshed first, unless the last refresh began less than `max_age` before
+    /// this call. If the last refresh failed, its error is returned until `max_age` after the failure.
     pub async fn refresh_if_older_than(
         &self,
         connection: &impl ConnectionTrait,
@@ -108,12 +115,14 @@ impl DirectoryCache {
         }
     }
 
-    /// Takes the store's write lock, which is the lock on the `installation` row. Returns that row and the directory,
-    /// and no other transaction can change either until this one ends.
+    /// Takes the store's write lock, which is the lock on the `installation` row. Returns that row and the directory.
+    /// No other transaction can change either of them until `transaction` ends.
     pub async fn take_write_lock(&self, transaction: &Transaction) -> Result<(installation::Model, Arc<Directory>)> {
         self.read_installation_and_directory(transaction, true).await
     }
 
+    /// Reads the `installation` row, and brings the cache up to that row's revision. With `take_lock`, it also takes
+    /// the write lock.
     async fn read_installation_and_directory(
         &self,
         connection: &impl ConnectionTrait,

@@ -1,9 +1,13 @@
 //! The store keeps all durable state, in SQLite or PostgreSQL.
 //!
-//! Calls made for a user go through [`Store`] and take a `Permit`. The control loops act for no user, and go through
-//! [`SystemStore`]. `tasks/`, `artifacts/`, `tenancy/` and `ha/` each add the methods for their own subject to those
-//! two types. Below those methods lie `writer/`, then `rows/` and `directory_cache.rs`, then `db/` and
-//! `notifications/`.
+//! Calls made for a user go through [`Store`] and take a `Permit`, which proves that the user passed an access check.
+//! The control loops act for no user, and go through [`SystemStore`]. `tasks/`, `artifacts/`, `tenancy/` and `ha/` each
+//! add the methods for their own subject to those two types. Below those methods lie `writer/`, then `rows/` and
+//! `directory_cache.rs`, then `db/` and `notifications/`.
+//!
+//! The tables form two databases. The log database holds logs, the metrics and checkpoints that jobs report, and the
+//! bytes of uploaded code. The task database holds everything else. On SQLite they are two files, and on PostgreSQL
+//! they are one database with separate connections.
 //!
 //! The hard parts are explained at the top of their files:
 //!
@@ -79,11 +83,13 @@ struct StoreInner {
     installation_id: Uuid,
     keys: InstallationKeys,
     server_id: ServerId,
+    /// Which servers share the database, and whether this server leads.
     membership: watch::Receiver<Membership>,
     /// The connections that read the task database.
     readers: DatabasePool,
     writer: TaskWriter,
     notifications: Arc<StoreNotifications>,
+    /// The in-memory copy of the directory: users, groups, tokens, virtual clusters and the like.
     directory_cache: Arc<DirectoryCache>,
     logs: LogDatabase,
     /// Runs the `NotificationRelay` until the store is dropped. `None` on SQLite.
@@ -176,6 +182,7 @@ impl Store {
         self.inner.server_id
     }
 
+    /// Returns the keys from which report tokens, notebook tokens and the SSH host key are derived.
     pub fn keys(&self) -> &InstallationKeys {
         &self.inner.keys
     }
@@ -196,9 +203,9 @@ impl Store {
     }
 }
 
-/// Runs `work` on a new thread with its own runtime, where a busy main runtime cannot delay it.
+/// Runs `work` on a new thread with its own runtime, where a busy main runtime cannot delay the work.
 fn spawn_on_own_thread(name: &str, work: impl Future<Output = ()> + Send + 'static) -> Result<()> {
-    // A paused clock belongs to one runtime, which must then run everything that reads the clock.
+    // A test's paused clock belongs to one runtime, so that runtime must run everything that reads the clock.
     #[cfg(test)]
     if crate::clock::is_paused() {
         tokio::spawn(work);

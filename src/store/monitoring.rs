@@ -17,7 +17,7 @@ use crate::{
     proto::TaskState,
 };
 
-/// The GPUs that one live task holds.
+/// The GPUs that one live (starting, running or stopping) task holds.
 pub struct LiveTaskGpus {
     pub vc: VcId,
     pub preemptible: bool,
@@ -39,8 +39,8 @@ impl SystemStore {
         rows.iter().map(|row| Ok(ServerId(row.try_get_by_index::<i32>(0)? as u16))).collect()
     }
 
-    /// Returns the server that began the newest term, which may have gone since. With no term stored, returns this
-    /// server.
+    /// Returns the server that was most recently elected leader. That server may have stopped since. If no election is
+    /// recorded, as on SQLite, returns this server.
     pub async fn last_leader(&self) -> Result<ServerId> {
         let row = leadership::Entity::find().one(&self.store.inner.readers).await?;
         Ok(row.map_or(self.server_id(), |row| ServerId(row.server as u16)))
@@ -52,6 +52,7 @@ impl SystemStore {
         Ok(tasks.filter(task::Column::State.eq(state)).count(&self.store.inner.readers).await?)
     }
 
+    /// Returns one entry for each live task, including the tasks that hold no GPUs.
     pub async fn live_task_gpus(&self) -> Result<Vec<LiveTaskGpus>> {
         use task::Column::*;
         let live = task::Entity::find().filter(State.is_in(TaskState::LIVE));

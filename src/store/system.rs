@@ -1,4 +1,8 @@
-//! The store as the control loops read and write it. They act for no user, so they need no permit.
+//! Defines `SystemStore`, through which the control loops read and write the store. The loops act for no user, so they
+//! need no `Permit` (the proof of an access check).
+//!
+//! Only one server, the leader, runs the control loops. Its period as the leader is a numbered term, and a write that
+//! carries an old term is refused. `ha/leader_election.rs` explains terms.
 
 use std::sync::Arc;
 
@@ -49,6 +53,7 @@ impl SystemStore {
         self.store.server_id()
     }
 
+    /// Watches which servers share the database, and whether this server leads.
     pub fn watch_membership(&self) -> watch::Receiver<Membership> {
         self.store.inner.membership.clone()
     }
@@ -58,12 +63,13 @@ impl SystemStore {
         Self { store: self.store.clone(), term: Some(term) }
     }
 
-    /// Fails if a later term has begun. On success, whatever this server did before the call, it did as the only
-    /// leader.
+    /// Fails if a later term has begun. Success shows that this server was still the only leader during everything that
+    /// it did before the call.
     pub async fn confirm_term(&self) -> Result<()> {
         self.check_term(&self.store.inner.readers).await
     }
 
+    /// Fails if this handle has a term and a later term has begun.
     async fn check_term(&self, connection: &impl ConnectionTrait) -> Result<()> {
         match self.term {
             Some(term) => term.check_is_newest(LeaderTerm::read_newest(connection).await?),
@@ -71,12 +77,13 @@ impl SystemStore {
         }
     }
 
-    /// Commits `write` through the task writer, fenced by this handle's term.
+    /// Commits `write` through the task writer. The write is refused if a term later than this handle's has begun.
     pub(super) async fn write(&self, write: WriteOperation) -> Result<Vec<Task>> {
         self.store.inner.writer.write_in_term(self.term, write).await
     }
 
-    /// Begins a transaction on the task database that holds the write lock and has checked this handle's term.
+    /// Begins a transaction on the task database, and takes the store's write lock. Fails if a term later than this
+    /// handle's has begun.
     pub(super) async fn begin_task_transaction(&self) -> Result<Transaction> {
         let transaction = self.store.inner.writer.pool().begin_write().await?;
         self.store.inner.directory_cache.take_write_lock(&transaction).await?;
@@ -84,14 +91,14 @@ impl SystemStore {
         Ok(transaction)
     }
 
-    /// Begins a transaction on the log database that has checked this handle's term.
+    /// Begins a transaction on the log database. Fails if a term later than this handle's has begun.
     pub(super) async fn begin_log_transaction(&self) -> Result<Transaction> {
         let transaction = self.store.inner.logs.writer().begin_write().await?;
         self.check_term(&transaction).await?;
         Ok(transaction)
     }
 
-    /// Subscribes to the changes of one task, or with `None` to those of every task.
+    /// Subscribes to the changes of one task, or to the changes of every task if `task` is `None`.
     pub fn subscribe_to_task_changes(&self, task: Option<TaskId>) -> Subscription<Option<TaskId>> {
         self.store.inner.notifications.task_changes.subscribe(task)
     }
@@ -105,10 +112,12 @@ impl SystemStore {
         self.store.keys()
     }
 
+    /// Returns the shared record of whether anyone is using `task`.
     pub fn task_activity(&self, task: TaskId) -> Arc<TaskActivity> {
         self.store.task_activity(task)
     }
 
+    /// Returns the task with only its latest attempt.
     pub async fn get_task(&self, id: TaskId) -> Result<Task> {
         self.store.load_task(id).await
     }
@@ -118,7 +127,7 @@ impl SystemStore {
         single_task(self.write(WriteOperation::ApplyChange { id, change }).await)
     }
 
-    /// Approves an unapproved task if that keeps its owner within their quota.
+    /// Approves an unapproved task if the task fits within its owner's quota.
     pub async fn approve_if_within_quota(&self, id: TaskId) -> Result<()> {
         self.write(WriteOperation::ApproveIfWithinQuota(id)).await.map(drop)
     }
@@ -133,8 +142,8 @@ impl SystemStore {
         self.write(WriteOperation::TakeSweepTurn(id)).await.map(drop)
     }
 
-    /// Returns the attempt as it was admitted, with its replicas' launch details, or `None` if that record is missing
-    /// or damaged.
+    /// Returns the attempt as it was admitted, with its replicas' launch details (their definitions and placement
+    /// rules). Returns `None` if the attempt's row is missing or damaged.
     pub async fn admitted_attempt(&self, id: AttemptId) -> Result<Option<Attempt>> {
         let row = attempt::Entity::find_by_id((id.task.0, id.number)).one(&self.store.inner.readers).await?;
         Ok(row.and_then(|row| Attempt::decode(row.intent.as_slice()).ok()))
@@ -170,8 +179,8 @@ impl SystemStore {
         Ok(tasks)
     }
 
-    /// Moves `cursor` to the newest event, and visits each task whose state or priority changed on the way, as the task
-    /// is now. A deleted task is visited with no summary.
+    /// Moves `cursor` to the newest event, and visits each task whose state or priority changed after the cursor's old
+    /// position. `visit` gets the task's current summary. A deleted task is visited with no summary.
     pub async fn visit_changed_tasks(
         &self,
         cursor: &mut i64,
@@ -191,6 +200,8 @@ impl SystemStore {
         }
     }
 
+    /// Visits the tasks that the events numbered `first` to `last` changed or deleted, as `visit_changed_tasks`
+    /// describes.
     async fn visit_tasks_in_event_range(
         &self,
         first: i64,
@@ -224,13 +235,14 @@ impl SystemStore {
         self.store.inner.notifications.global_signals.subscribe(ChangeSignal::TaskDeleted)
     }
 
-    /// Returns one page of the deleted tasks that have not been purged yet.
+    /// Returns one page of the deleted tasks for which `purge_deleted_task` has not finished yet.
     pub async fn unpurged_deleted_tasks(&self) -> Result<Vec<TaskId>> {
         let rows = deleted_task::Entity::find().limit(SUMMARIES_PER_PAGE).all(&self.store.inner.readers).await?;
         Ok(rows.into_iter().map(|row| TaskId(row.id)).collect())
     }
 
-    /// Removes a deleted task's log, its reports and the ACL entries that shared it, and last its `deleted_tasks` row.
+    /// Removes what is left of a deleted task: its log, its metrics and checkpoints, and the ACL entries that shared
+    /// the task. The task's row in `deleted_tasks` goes last, so that an interrupted purge is tried again.
     pub async fn purge_deleted_task(&self, id: TaskId) -> Result<()> {
         self.store.inner.logs.remove_log_and_reports(id).await?;
         if self.directory().await?.is_task_shared(&id.to_string()) {
