@@ -1,4 +1,4 @@
-//! Holds the steps that are shared by the calls that change something.
+//! Holds the shared steps of all calls that change something.
 //!
 //! Each such call is recorded in the audit log. If the call succeeds, the store commits its audit entry together with
 //! the change. If the call is refused, the code in this file writes the audit entry before the caller gets the error.
@@ -32,7 +32,8 @@ fn check_kill_request(request: &KillTasksRequest) -> Result<()> {
 }
 
 impl Api {
-    /// Records `audit_entry` if `outcome` is a refusal, and returns `outcome`.
+    /// Records `audit_entry` if `outcome` is a refusal, and returns `outcome`. A refusal is an error with which the
+    /// server decided against the request, as opposed to a failure such as a database outage.
     pub(super) async fn audit_if_refused<T>(&self, audit_entry: AuditEntry, outcome: Result<T>) -> Result<T> {
         if let Some(refusal) = outcome.as_ref().err().filter(|error| error.is_refusal()) {
             self.store.record_audit_entry(audit_entry, Some(refusal.clone())).await?;
@@ -51,8 +52,11 @@ impl Api {
         self.audit_if_refused(audit_entry.clone(), self.store.edit_directory(caller, audit_entry, edit).await).await
     }
 
-    /// Resolves the task that a change applies to, and returns it with the change's audit entry. `describe_target`
-    /// turns the task's id into the entry's target. A refused lookup is audited.
+    /// Resolves the task that a change applies to, and returns the task with the change's audit entry. A refused lookup
+    /// is audited.
+    ///
+    /// `id` is the task's id or a prefix of the id, and `field` names the request's field that held `id`.
+    /// `describe_target` turns the task's id into the text by which the audit entry names the object of the change.
     pub(super) async fn resolve_task_for_change(
         &self,
         caller: &Caller,
@@ -64,8 +68,10 @@ impl Api {
         self.select_task_and_audit_entry(caller, matches, id, describe_target).await
     }
 
-    /// Picks the caller's task or sweep among `matches`, as `resolve_task_for_change` does. The audit entry goes into
-    /// the log of the match's virtual cluster, even if the caller cannot see the match.
+    /// Picks the only task or sweep among `matches` that the caller can see, and returns what `resolve_task_for_change`
+    /// returns. `matches` holds everything whose id starts with `id`.
+    ///
+    /// The audit entry goes into the log of the match's virtual cluster, even if the caller cannot see the match.
     pub(super) async fn select_task_and_audit_entry(
         &self,
         caller: &Caller,

@@ -1,4 +1,7 @@
-//! Implements the unary calls that reach into a task: added commands, endpoints, and login links to endpoints.
+//! Implements the unary calls that add a command or an endpoint to a task, list them, or make a login link.
+//!
+//! An added command is an extra command that runs inside a running job. An endpoint is a task's named HTTP port,
+//! together with the address at which users reach that port.
 
 use super::{Api, streams::exec_and_tunnel::command_audit_suffix};
 use crate::{
@@ -19,6 +22,7 @@ use crate::{
 const MAX_COMMAND_RECORD_BYTES: u64 = 100 << 10;
 
 impl Api {
+    /// Implements AddCommand. The call returns once the command is stored, and the control loops run the command later.
     pub(super) async fn add_command(&self, caller: &Caller, request: AddCommandRequest) -> Result<JobCommand> {
         let AddCommandRequest { id, command, replica, request_id } = request;
         let describe_target = |id| format!("task {id}{}", command_audit_suffix(&command));
@@ -54,6 +58,7 @@ impl Api {
         Ok(ListCommandsResponse { next_page_token, commands })
     }
 
+    /// Implements AddEndpoint: adds `port` to the task `id`, and returns the port's endpoint.
     pub(super) async fn add_endpoint(&self, caller: &Caller, id: &str, port: Port) -> Result<Endpoint> {
         let (task, audit_entry) =
             self.resolve_task_for_change(caller, None, ("id", id), |id| format!("task {id}")).await?;
@@ -77,6 +82,7 @@ impl Api {
         self.gateway.list_endpoints(&permit).await
     }
 
+    /// Implements CreateOpenLink, which returns a one-time link that logs a browser in to one of a task's endpoints.
     pub(super) async fn create_open_link(
         &self,
         caller: &Caller,

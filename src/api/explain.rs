@@ -1,4 +1,5 @@
-//! Explains why a task waits: in full for ExplainTask and `validate_only`, and briefly for lists.
+//! Explains why a task waits. ExplainTask and a submission with `validate_only` get a full explanation, and the tasks
+//! in a list get a brief explanation each.
 
 use std::{cmp::Reverse, sync::Arc, time::Duration};
 
@@ -25,7 +26,7 @@ use crate::{
     },
 };
 
-/// The most blocking tasks that an explanation names.
+/// The maximum number of blockers that an explanation names. A blocker is another task that is in the way.
 const MAX_BLOCKERS: usize = 20;
 /// How long a call that lists tasks waits for a busy scheduler before it replies without explanations.
 const LIST_EXPLANATION_TIMEOUT: Duration = Duration::from_secs(1);
@@ -55,7 +56,8 @@ fn proposed_task_subject(caller: &Caller, task: &Task, demand: &TaskDemand) -> E
     })
 }
 
-/// Adds the blocking tasks that the caller may see to the explanation. The other blockers are only counted.
+/// Returns the answer's explanation with the blockers that the caller may see, up to `MAX_BLOCKERS`. The other blockers
+/// are only counted.
 fn with_visible_blockers(caller: &Caller, ExplainAnswer { mut explanation, blockers }: ExplainAnswer) -> Explanation {
     for (identity, blocker) in blockers {
         if explanation.blockers.len() < MAX_BLOCKERS && caller.authorize_read(&identity).is_ok() {
@@ -76,6 +78,7 @@ impl Api {
         task: &Task,
         subject: ExplainSubject,
     ) -> Option<Explanation> {
+        // The number is the highest priority that the caller may set, so that no remedy suggests a higher priority.
         let depth = ExplainDepth::Full(caller.level_on(&task.virtual_cluster).clamp_priority(i32::MAX));
         match self.explainer.explain(ExplainQuery { subjects: vec![subject], depth }).await {
             Some(mut answers) => answers.pop()?.map(|answer| with_visible_blockers(caller, answer)),
@@ -86,7 +89,8 @@ impl Api {
         }
     }
 
-    /// Explains a task that needs approval, and suggests making it preemptible if it could then run.
+    /// Explains a task that waits for approval because of its owner's GPU quota. The explanation suggests making the
+    /// task preemptible, if the task could then run.
     async fn explain_unapproved_task(
         &self,
         caller: &Caller,
@@ -107,6 +111,8 @@ impl Api {
         }
     }
 
+    /// Implements ExplainTask. The scheduler explains a task in its queue, and any other task is explained from its
+    /// stored state.
     pub(super) async fn explain_task(&self, caller: &Caller, id: &str) -> Result<Explanation> {
         let identity = self.access.resolve_task(caller, None, "id", id).await?;
         let permit = caller.authorize_read(&identity)?;
@@ -131,8 +137,8 @@ impl Api {
         })
     }
 
-    /// Returns the task as it would be stored, without an id or a state, and with an explanation of what it would wait
-    /// for.
+    /// Answers a submission with `validate_only`. Returns the task as it would be stored, but without an id or a state,
+    /// and with an explanation of what the task would wait for. Fails if the cluster would never admit the task's pods.
     pub(super) async fn preview_task(&self, caller: &Caller, permit: &Permit<NewTask>) -> Result<Task> {
         let new_task = permit.subject();
         let task = Task { id: String::new(), tensorboard_id: String::new(), ..initial_task(caller.user(), new_task) };
@@ -146,6 +152,7 @@ impl Api {
             return Err(Error::Refused { reason: cause.reason, message: format!("its pod {}", cause.message) });
         }
 
+        // These are the GPUs that already count towards the caller's own quota in the virtual cluster.
         let charged = self.store.charged_gpus(permit, vc).await?;
         let explanation = match vc.quota.decide_approval(caller.user(), charged, new_task.demand.charged_gpus()) {
             _ if !task.awaited.is_empty() => Some(summary_only_explanation(

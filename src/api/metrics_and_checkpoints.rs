@@ -17,7 +17,8 @@ use crate::{
     store::MetricCursor,
 };
 
-/// Parses a token of the form `STEP.NAME`, with the metric's name in hexadecimal. An empty token means the start.
+/// Parses a page token of the form `STEP.NAME`, with the metric's name in hexadecimal. An empty token stands for the
+/// first page.
 fn parse_metric_page_token(token: &str) -> Option<MetricCursor> {
     let (step, name) = token.split_once('.').or(token.is_empty().then_some(("0", "")))?;
     Some((String::from_utf8(hex::decode(name).ok()?).ok()?, step.parse().ok()?))

@@ -42,9 +42,12 @@ use crate::{
 /// The state that all services share.
 pub struct Api {
     pub store: Store,
+    /// Authenticates callers, resolves the task ids that they give, and enforces the limits per user.
     pub access: Arc<AccessControl>,
+    /// Connects users to running tasks: their ports, commands, files and SSH sessions.
     pub gateway: Arc<Gateway>,
     pub limits: Limits,
+    /// The token that is cancelled when the server shuts down, which ends every response stream.
     pub shutdown: CancellationToken,
     /// The longest time that a stream stays silent before it sends a heartbeat.
     pub heartbeat_interval: Duration,
@@ -56,15 +59,15 @@ pub struct Api {
     pub secret_change_lock: Arc<tokio::sync::Mutex<()>>,
     /// The channel through which the API asks the scheduler why a task waits.
     pub explainer: ExplainQuerySender,
-    /// The API uses the controller for diagnoses and other reads. It does not run the control loops.
+    /// The controller, which the API uses only for diagnoses and other reads. The API does not run the control loops.
     pub control: Controller,
     /// The capacity of the local launcher's machine, or `None` on Kubernetes, where a cluster can grow. A task that
     /// exceeds this capacity is refused, because the task would wait forever.
     pub fixed_capacity: Option<ResourceAmount>,
 }
 
-/// Returns the routes of all services. Middleware must have put a `CallerWatch` and an `OutputAccount` into each
-/// request.
+/// Returns the routes of all services. Middleware must have put two extensions into each request: a `CallerWatch`,
+/// which holds the authenticated caller, and an `OutputAccount`, which counts the reply's buffered bytes.
 pub fn service_routes(api: &Arc<Api>) -> Routes {
     let limit = api.limits.message_size as usize;
     Routes::new(JobServiceServer::new(services::jobs::JobApi(api.clone())).max_decoding_message_size(limit))
@@ -91,8 +94,8 @@ pub fn service_routes(api: &Arc<Api>) -> Routes {
 
 type RpcResult<T> = Result<Response<T>, Status>;
 
-/// Splits a request into its caller and its message. The caller is validated again, because a client can send the body
-/// long after the headers that were authenticated.
+/// Splits a request into its caller and its message. The caller's credentials are checked again, because a client can
+/// send the body long after its headers were authenticated.
 fn caller_and_message<T: prost::Name>(request: Request<T>) -> Result<(Caller, T), Error> {
     let (_, mut extensions, message) = request.into_parts();
     let mut caller_watch: CallerWatch =

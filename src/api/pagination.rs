@@ -6,13 +6,15 @@ use crate::domain::{Error, Result, tenancy::directory::DirectoryEntry};
 const DEFAULT_PAGE_ROWS: u64 = 100;
 
 impl Api {
-    /// Returns the rows of a page for a request's `page_size`: the default for 0, and never more than the limit.
+    /// Returns how many rows a page may have, given a request's `page_size`. A `page_size` of 0 selects the default,
+    /// and the result never exceeds `limits.page_rows`.
     pub(super) fn effective_page_size(&self, page_size: i32) -> Result<u64> {
         let rows = u64::try_from(page_size).map_err(|_| Error::invalid("page_size", "must not be negative"))?;
         Ok(if rows == 0 { DEFAULT_PAGE_ROWS } else { rows }.min(self.limits.page_rows))
     }
 
-    /// Returns one page of `entries` and the token of the next page. `entries` must be sorted by key.
+    /// Returns one page of `entries` and the token of the next page, which is empty after the last page. `entries` must
+    /// be sorted by key, because a token is the key of a page's last entry, in hexadecimal.
     pub(super) fn paginate<'a, E: DirectoryEntry + 'a>(
         &self,
         entries: impl IntoIterator<Item = &'a E>,

@@ -1,4 +1,4 @@
-//! Deals with the work of users who have lost access: it lists their jobs that still run, and kills all tasks of one
+//! Deals with the tasks of users who have lost access: lists their jobs that still run, and kills all tasks of one
 //! owner.
 
 use std::collections::BTreeSet;
@@ -17,14 +17,14 @@ use crate::{
     store::{TaskListQuery, TaskSummary},
 };
 
-/// The most jobs that a reply lists, and the most tasks that one commit kills.
+/// The maximum number of jobs that a reply lists, and of tasks that one commit kills.
 const MAX_TASKS_PER_BATCH: usize = 1000;
 
 impl Api {
-    /// Returns each live job whose owner lost access to the job's virtual cluster through the change that the caller
-    /// has just made. Only jobs that the caller may read are listed.
+    /// Returns each starting or running job whose owner lost access to the job's virtual cluster through the change
+    /// that the caller has just made. Only jobs that the caller may read are listed.
     pub(super) async fn running_jobs_of_removed_users(&self, caller: &Caller) -> Result<Vec<RunningJob>> {
-        // The caller still holds the directory from before the change.
+        // `caller` still holds the directory (the users, virtual clusters and access rights) from before the change.
         let before = caller.directory();
         let after = self.store.directory().await?;
 
@@ -61,6 +61,7 @@ impl Api {
         let audit_entry = caller.audit_entry(format!("the tasks of {owner}"));
         let kill = async {
             check_single_line(owner, 256).at_field("owner")?;
+            // Only a cluster admin is told that the owner does not exist. The empty name stands for the whole cluster.
             if caller.level_on("") == Level::Admin && caller.directory().user(owner).is_none() {
                 return Err(Error::user_not_found(owner));
             }

@@ -1,4 +1,4 @@
-//! Converts the domain's errors to gRPC statuses. No other place does.
+//! Converts the domain's errors to gRPC statuses. This is the only place that does so.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -7,8 +7,8 @@ use tonic_types::{ErrorDetails, StatusExt};
 
 use crate::domain::{Error, excerpt};
 
-/// The longest message of a status. The message travels in the headers twice, once inside the details, and many clients
-/// accept only 8 KiB of headers.
+/// The maximum length of a status's message. The message travels in the headers twice, by itself and inside the error
+/// details, and many clients accept only 8 KiB of headers.
 const MAX_MESSAGE_CHARS: usize = 500;
 const MAX_FIELD_CHARS: usize = 200;
 

@@ -27,9 +27,10 @@ use crate::{
 pub struct SubmissionRequest {
     pub kind: TaskKind,
     pub submitted_spec: TaskSpec,
+    /// The client's idempotency key. A request that repeats the key gets the task that the first request created.
     pub request_id: String,
     pub validate_only: bool,
-    /// The key that a shell accepts. It is empty for other kinds.
+    /// The SSH key that a shell accepts. It is empty for other kinds of task.
     pub ssh_public_key: String,
 }
 
@@ -71,8 +72,8 @@ impl Api {
             outcome => return outcome.map(Task::fitted_to_reply),
         };
 
-        // A repeated request gets the task that it created, even if it would be refused now, as long as the caller may
-        // still see that task.
+        // A repeated request gets the task that the first request created, even if the request would be refused now.
+        // The caller must still be allowed to see that task.
         if check_request_id(request_id).is_ok()
             && let Some(earlier) = self.store.find_repeated_task(caller, request_id, *kind, submitted_spec).await?
             && let Ok(permit) = caller.authorize_read(&earlier)
@@ -82,8 +83,8 @@ impl Api {
         self.audit_if_refused(submission.refusal_audit_entry(caller), Err(refusal)).await
     }
 
-    /// Loads the tasks and sweeps that a spec refers to, keyed by the id as the spec writes it. For `parent` and
-    /// `after`, only the identity is loaded.
+    /// Loads the tasks and sweeps that a spec refers to, keyed by each id as it is written in the spec. A TensorBoard's
+    /// source jobs are loaded whole. For `parent` and `after`, only the `identity` is loaded, and `task` stays empty.
     pub(super) async fn load_referenced_tasks(
         &self,
         caller: &Caller,
@@ -115,7 +116,8 @@ impl Api {
         Ok(referenced_tasks)
     }
 
-    /// Checks a submission, and returns the permit to store its task. `id` is `None` for a preview.
+    /// Checks a submission, and returns the permit to store its task. `id` is the new task's id, or `None` with
+    /// `validate_only`.
     async fn validate_and_authorize_submission(
         &self,
         caller: &Caller,

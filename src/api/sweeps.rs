@@ -1,4 +1,7 @@
-//! Implements what is done to a sweep as a whole: submitting it, killing it, and showing it in a TensorBoard.
+//! Implements the operations on a whole sweep: submitting it, killing it, and showing it in a TensorBoard.
+//!
+//! A sweep is the group of jobs that one SubmitJobs call creates. Each spec in the call may have a `matrix`, which
+//! lists values for environment variables. The spec then makes one job for each combination of those values.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -29,8 +32,8 @@ use crate::{
     store::{SweepSubmission, TaskListQuery},
 };
 
-/// The most labels and dependencies of all jobs of a sweep together. Each label or dependency is a row in the sweep's
-/// single commit, and all other writes wait for that commit.
+/// The maximum number of labels and dependencies, summed over all jobs of a sweep. Each label or dependency is a row in
+/// the sweep's single commit, and all other writes wait for that commit.
 const MAX_LABEL_AND_DEPENDENCY_ROWS: usize = 500_000;
 
 /// One spec of a request, with its matrix split off.
@@ -106,7 +109,7 @@ impl Api {
         Ok(parts)
     }
 
-    /// Makes a job of each combination of each matrix, and checks and authorizes every job.
+    /// Makes one job for each combination of values in each spec's matrix, and checks and authorizes every job.
     fn expand_sweep(
         &self,
         caller: &Caller,
@@ -154,6 +157,8 @@ impl Api {
         submission.ok_or_else(|| Error::invalid("specs", "there is nothing to run"))
     }
 
+    /// Validates, expands and stores a sweep. With `validate_only` nothing is stored, and the reply describes the first
+    /// job.
     async fn create_or_preview_sweep(
         self: &Arc<Self>,
         caller: &Caller,
@@ -168,7 +173,8 @@ impl Api {
             let api = self.clone();
             let caller = caller.clone();
             let request = request.clone();
-            // The blocking task holds the slot, because it runs on if the call is cancelled.
+            // `slot` limits how many heavy operations the user runs at once. The blocking task holds the slot, because
+            // the blocking task keeps running if the call is cancelled.
             move || (api.expand_sweep(&caller, id, &parts, &request), slot)
         });
         let (sweep, _slot) = expansion.await.map_err(Error::internal)?;
@@ -184,8 +190,8 @@ impl Api {
         Ok(SubmitJobsResponse { sweep_id: id.to_string(), count, ..Default::default() })
     }
 
-    /// Returns the reply for the sweep that the request's id has already created, if any. A repeated request gets that
-    /// reply even if the request would be refused now, as long as the caller may still see the sweep.
+    /// Returns the reply for the sweep that an earlier request with the same `request_id` created, if any. A repeated
+    /// request gets that reply even if the request would be refused now, as long as the caller may still see the sweep.
     async fn find_sweep_by_request_id(
         &self,
         caller: &Caller,
@@ -216,8 +222,8 @@ impl Api {
             if let Some(earlier) = self.find_sweep_by_request_id(caller, &request).await? {
                 return Ok(earlier);
             }
-            // If two calls with the same request id race, the store keeps the first sweep, and both calls must return
-            // it.
+            // If two calls with the same request id race, the store keeps only the first sweep. Both calls must return
+            // that sweep, so it is looked up again.
             let created = self.create_or_preview_sweep(caller, &request).await?;
             Ok(self.find_sweep_by_request_id(caller, &request).await?.unwrap_or(created))
         };

@@ -20,6 +20,8 @@ use crate::{
 };
 
 impl Api {
+    /// Returns a task with its attempts up to the number `last_attempt`, or with its newest attempts if `last_attempt`
+    /// is 0. A `kind` of `None` accepts every kind.
     pub(super) async fn get_task(
         &self,
         caller: &Caller,
@@ -64,7 +66,7 @@ impl Api {
 /// Checks a request's filter, and turns it into a query. Without an owner or `all_owners`, the query is for the
 /// caller's own tasks.
 fn query_from_filter(caller: &Caller, kind: Option<TaskKind>, filter: TaskFilter) -> Result<TaskListQuery> {
-    // A label that no task can have is a mistake, so it gets an error and not an empty list.
+    // A filter with an invalid label is a mistake, so the caller gets an error and not an empty list.
     check_text_map("labels", &filter.labels)?;
     check_single_line(&filter.owner, 256).at_field("owner")?;
     let parse_state = |number: &i32| {
@@ -92,6 +94,7 @@ fn query_from_filter(caller: &Caller, kind: Option<TaskKind>, filter: TaskFilter
     })
 }
 
+/// Converts an optional time from a request. Fails if the time is set but invalid.
 pub fn parse_timestamp(time: Option<prost_types::Timestamp>) -> Result<Option<Timestamp>, String> {
     time.map(|time| time::from_proto(Some(time)).ok_or("is not a valid time".to_owned())).transpose()
 }

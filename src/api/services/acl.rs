@@ -24,6 +24,7 @@ use crate::{
 /// The handlers of AclService.
 pub struct AclApi(pub Arc<Api>);
 
+/// Checks that `scope` names exactly one thing: the cluster, a virtual cluster or a task.
 fn check_single_scope(scope: &Scope, field: &str) -> Result<()> {
     let choices = [scope.cluster, !scope.virtual_cluster.is_empty(), !scope.task_id.is_empty()];
     let has_one_choice = choices.into_iter().filter(|is_set| *is_set).count() == 1;
@@ -42,8 +43,8 @@ impl AclApi {
         }
     }
 
-    /// Resolves the entry's scope and commits `edit`, which sets or deletes the entry. `field` is the request's field
-    /// that holds the scope.
+    /// Resolves the task that the scope of `ace` names, if any, and commits `edit`, which sets or deletes `ace`.
+    /// `field` names the request's field that holds the scope.
     async fn edit_ace(
         &self,
         caller: &Caller,

@@ -22,12 +22,13 @@ use crate::{
 pub struct ClusterApi(pub Arc<Api>);
 
 impl ClusterApi {
-    /// Returns the cluster's capacity. It has no nodes until the launcher has listed them.
+    /// Returns the cluster's nodes and their resources. The result has no nodes until the launcher has listed them.
     fn capacity(&self) -> ClusterCapacity {
         self.0.launcher.capacity().borrow().clone().unwrap_or_default()
     }
 }
 
+/// Returns `vc` with its field `caller_level` set to the caller's access level on that virtual cluster.
 fn with_caller_level(caller: &Caller, vc: VirtualCluster) -> VirtualCluster {
     VirtualCluster { caller_level: caller.level_on(&vc.name).into(), ..vc }
 }
@@ -147,6 +148,7 @@ impl ClusterService for ClusterApi {
         ok_response(DeleteStorageResponse {})
     }
 
+    /// Submits an ordinary job that tests whether the storage works, and returns that job.
     async fn probe_storage(&self, request: Request<ProbeStorageRequest>) -> RpcResult<ProbeStorageResponse> {
         let (caller, ProbeStorageRequest { name, virtual_cluster }) = caller_and_message(request)?;
         let spec = caller.storage_probe_spec(&virtual_cluster, &name, &self.0.images);

@@ -19,6 +19,7 @@ use crate::{
     proto::{identity_service_server::IdentityService, *},
 };
 
+/// The maximum number of tokens that the reply of ConfirmTokens lists. Its `count` includes the tokens left out.
 const MAX_LISTED_TOKENS: usize = 1000;
 
 /// The handlers of IdentityService.
@@ -27,10 +28,12 @@ pub struct IdentityApi(pub Arc<Api>);
 impl IdentityApi {
     /// Sets a personal secret, or deletes it if `value` is `None`.
     ///
-    /// The launcher keeps the value, and the directory keeps the name. The launcher is changed first, so that no task
-    /// finds a new name without its value. Each server runs one change at a time, and finishes it even if the call is
-    /// cancelled. So only a failure of the database, or a race between servers, leaves a value without its name or the
-    /// reverse, and repeating the call repairs that.
+    /// The launcher keeps the secret's value, and the directory in the database keeps its name. The launcher is changed
+    /// first, so that no task finds a new name without its value.
+    ///
+    /// Each server runs one change at a time, and finishes the change even if the call is cancelled. So only a failure
+    /// of the database, or a race between servers, leaves a value without its name or a name without its value.
+    /// Repeating the call repairs either case.
     async fn set_or_delete_secret(
         &self,
         caller: Caller,
@@ -188,7 +191,7 @@ impl IdentityService for IdentityApi {
 
     async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> RpcResult<RevokeTokenResponse> {
         let (caller, RevokeTokenRequest { id }) = caller_and_message(request)?;
-        // A value that is not a token's id may be the token itself, which must stay out of the audit log.
+        // A value that is not a token's id may be the token's secret, which must stay out of the audit log.
         let audit_entry = caller.audit_entry(if is_token_id(id.trim()) {
             format!("token {}", short_token_id(id.trim()))
         } else {
@@ -198,6 +201,7 @@ impl IdentityService for IdentityApi {
         ok_response(RevokeTokenResponse { token: Some(token) })
     }
 
+    /// Makes the server accept again the tokens that it has refused since the database was restored from a backup.
     async fn confirm_tokens(&self, request: Request<ConfirmTokensRequest>) -> RpcResult<ConfirmTokensResponse> {
         let (caller, ConfirmTokensRequest { validate_only }) = caller_and_message(request)?;
         let mut tokens = if validate_only {

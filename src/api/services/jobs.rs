@@ -1,4 +1,5 @@
-//! Implements JobService: submitting, reading and controlling batch jobs and sweeps.
+//! Implements JobService: submitting, reading and controlling batch jobs and sweeps. A sweep is a group of jobs that
+//! one SubmitJobs call creates.
 
 use std::sync::Arc;
 
@@ -50,7 +51,8 @@ impl JobService for JobApi {
 
     async fn report_progress(&self, request: Request<ReportProgressRequest>) -> RpcResult<ReportProgressResponse> {
         let (_, extensions, request) = request.into_parts();
-        // The caller is a replica, which the middleware has authenticated by its report token.
+        // The caller is not a user but one of a job's replicas. The middleware has authenticated the replica by the
+        // token that the replica was given for its progress reports.
         let replica =
             extensions.get().ok_or_else(|| Error::internal("a request reached its handler without authentication"))?;
         self.0.store.report_progress(replica, request.report.unwrap_or_default()).await?;

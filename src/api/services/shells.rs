@@ -27,8 +27,10 @@ impl ShellApi {
     }
 }
 
-/// Returns the public key that the shell is to accept, and the private key if the server has generated the pair. A key
-/// that does not apply is empty.
+/// Returns the public key that the shell is to accept, and the matching private key.
+///
+/// If the caller gave a `public_key`, the private key is empty. Otherwise the server generates both keys, except that
+/// with `validate_only` both are empty.
 async fn parse_or_generate_ssh_keys(
     public_key: &str,
     passphrase: String,

@@ -1,4 +1,5 @@
-//! Implements TemplateService: the named task specs of the cluster, of a virtual cluster or of a user.
+//! Implements TemplateService. A template is a named task spec that belongs to the cluster, to a virtual cluster or to
+//! a user.
 
 use std::sync::Arc;
 

@@ -1,4 +1,5 @@
-//! Implements UploadCode. The archive is kept in a temporary file, and is stored only after all of it has been checked.
+//! Implements UploadCode, which receives a user's code as a compressed tar archive. The archive is kept in a temporary
+//! file, and is stored only after all of it has been checked.
 
 use std::{
     io::{BufReader, Seek},
@@ -35,13 +36,14 @@ async fn next_upload_message(messages: &mut Streaming<UploadCodeRequest>) -> Res
     message.map_err(|status| Error::invalid("data", format!("a message could not be read: {}", status.message())))
 }
 
-/// Checks a size against its limit. `form` is "packed" or "unpacked", for the message.
+/// Checks an archive's size against its limit. `form` says in the error message which size is meant: "packed" or
+/// "unpacked".
 fn check_code_size(size: u64, limit: u64, form: &str) -> Result<(), String> {
     require(size <= limit, || format!("{form}, it is larger than the limit of {}", format_bytes(limit)))
 }
 
-/// Receives and stores an archive. A request without data only renews an earlier upload, or checks the announced sizes
-/// if it has no id.
+/// Receives and stores an archive. A request without data stores nothing: the call checks the announced sizes and, if
+/// the request has an id, keeps the earlier upload with that id from expiring.
 pub async fn upload_code(
     api: &Api,
     request: Request<Streaming<UploadCodeRequest>>,

@@ -2,12 +2,12 @@
 //!
 //! Events are numbered in one total order, and a cursor is such a number. The stream reads pages from the store, and
 //! waits for a notification when it has caught up. A client that reconnects with its last cursor misses no event and
-//! gets none twice.
+//! gets no event twice.
 //!
 //! Old events expire. If events after a client's cursor may have expired, the stream fails with OUT_OF_RANGE, so that
-//! the gap is not hidden. A client that starts without a cursor asked only for what is left, so it may pass through
-//! that range. For example, if events up to 100 may have expired and event 40 is left, such a client gets event 40 with
-//! the cursor `40r`. The suffix lets it resume from there, which the cursor `40` would not.
+//! the gap is not hidden. A client that starts without a cursor asks only for the events that remain, so gaps are no
+//! error for that client. For example, if events up to 100 may have expired and event 40 remains, such a client gets
+//! event 40 with the cursor `40r`. The client can resume from `40r`, whereas resuming from `40` would fail.
 
 use std::sync::Arc;
 
@@ -26,7 +26,8 @@ use crate::{
     store::{EventPage, EventScope},
 };
 
-/// Marks the cursor of a client that started without a cursor, while it is in the range where events have expired.
+/// The suffix of a cursor from which a client may resume although later events may have expired. Only a client that
+/// started without a cursor gets such cursors.
 const GAPS_ALLOWED_CURSOR_SUFFIX: &str = "r";
 
 /// Brings `scope` up to date with the caller's rights, and returns whether the set of visible tasks has changed.
@@ -67,8 +68,8 @@ pub async fn watch_events(
         )));
     }
 
-    // The task's state is read after the cursor is fixed. If the task has not ended yet, its last event therefore still
-    // lies ahead of the cursor.
+    // The task's state is read after the cursor is chosen. So if the task has not ended yet, its last event is certain
+    // to come after the cursor.
     let mut ends_when_caught_up = request.replay_only;
     if let Some(permit) = &permit {
         ends_when_caught_up |= api.store.get_task(permit).await?.state().has_ended();
@@ -82,7 +83,8 @@ pub async fn watch_events(
             yield WatchEventsResponse { event: None, cursor: cursor.to_string(), heartbeat: true };
         }
 
-        // `scanned` runs ahead of `cursor` over events that the client must not learn about.
+        // `cursor` is the position that the client is told, and `scanned` is how far the store has been read. `scanned`
+        // also moves past events that the client must not learn about.
         let mut scanned = cursor;
         'pages: loop {
             let page = api.store.read_events(&scope, scanned).await?;
@@ -99,7 +101,8 @@ pub async fn watch_events(
 
             let page_bytes = events.iter().map(|(_, event)| size_of_val(event) + event.message.len()).sum();
             let page_charge = output.charge(page_bytes);
-            // The final `None` makes the check of visibility run once more, before the rest of the page is skipped.
+            // The final `None` triggers one more check of the caller's rights, before `scanned` moves past the events
+            // that the page left out.
             for event in events.into_iter().map(Some).chain([None]) {
                 // The caller's rights may have changed while the page was read, or while the client was stalled.
                 if update_scope(&mut scope, &mut caller_watch)? {
@@ -116,7 +119,8 @@ pub async fn watch_events(
 
             scanned = next_cursor;
             if expired_up_to > 0 && cursor <= expired_up_to {
-                // Otherwise the cursor of a client that has long had no events would expire, though it missed none.
+                // Expiry has reached the cursor, so move the cursor on. Otherwise a client that has had no events for a
+                // long time could not reconnect, although it has missed no event.
                 cursor = scanned;
             }
 

@@ -1,5 +1,5 @@
-//! Implements Exec and Tunnel, the two-way streams that connect a client to a command, a port or the SSH server of a
-//! replica.
+//! Implements Exec and Tunnel, the two-way streams that connect a client to a replica of a running task. Exec runs a
+//! command in the replica. Tunnel carries a connection to one of the replica's ports, or an SSH connection.
 
 use std::sync::Arc;
 
@@ -24,7 +24,8 @@ use crate::{
 /// A message from the client of Exec or Tunnel. Only the first message names the session's destination.
 trait SessionRequest: prost::Name + Default + Send + 'static {
     fn task_and_replica(&self) -> (&str, &str);
-    /// Returns the command or port to connect to. `None` stands for the gateway's own SSH server.
+    /// Returns the command or port to connect to. `None` stands for an SSH connection, which this server's gateway
+    /// serves itself.
     fn target(&self) -> Result<Option<SessionTarget>>;
     fn into_inputs(self) -> Vec<SessionInput>;
 }
@@ -99,8 +100,8 @@ pub async fn open_tunnel_session(
     .await
 }
 
-/// Authorizes and opens the session that the first request names. `to_response` builds each reply message, and gets
-/// `None` for the opening message and for heartbeats.
+/// Authorizes and opens the session that the client's first message names. `to_response` builds each reply message. Its
+/// argument is `None` for the first reply, which says that the session is open, and for heartbeats.
 async fn open_session<R: SessionRequest, T: prost::Message + 'static>(
     api: &Arc<Api>,
     request: Request<Streaming<R>>,
@@ -143,7 +144,7 @@ async fn open_session<R: SessionRequest, T: prost::Message + 'static>(
         Ok(request) => stream::iter(request.into_inputs()).left_stream(),
         Err(error) => {
             let _ = input_error_sender.unbounded_send(error);
-            // The input stays open, so that the replica does not take the error for a normal end of input.
+            // The input stays open, so that the replica does not mistake the error for a normal end of input.
             stream::pending().right_stream()
         }
     });
@@ -172,8 +173,8 @@ pub fn command_audit_suffix(argv: &[String]) -> String {
     argv.first().map(|program| format!(", to run {}", excerpt(program, 100))).unwrap_or_default()
 }
 
-/// Forwards `outputs` until `termination` resolves, and then yields its error. A separate task drops `outputs`, so the
-/// session ends even while the client reads nothing.
+/// Forwards `outputs` until `termination` resolves, and then yields the error from `termination`. A separate Tokio task
+/// owns `outputs` and drops it at that moment, so the session ends even while the client reads nothing.
 fn forward_output_until(
     termination: impl Future<Output = Error> + Send + 'static,
     outputs: SessionOutputStream,

@@ -21,10 +21,11 @@ use crate::{
 /// The exit code of `TAR_SCRIPT` if the path does not exist.
 const PATH_MISSING_EXIT_CODE: i32 = 44;
 
-/// Archives the path in its first argument. If the path itself is a symbolic link, it is followed. Links inside a folder are
-/// not.
+/// The script that archives the path in its first argument. If the path itself is a symbolic link, the script follows
+/// the link. It does not follow links inside a folder.
 const TAR_SCRIPT: &str = include_str!("file_download.sh");
 
+/// Authorizes and audits the download, and returns the stream of the archive. A message without data is a heartbeat.
 pub async fn download_files(
     api: &Arc<Api>,
     caller: &Caller,

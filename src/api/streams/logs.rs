@@ -4,8 +4,8 @@
 //! carries the offset of its end. For example, a client whose connection breaks after a message with the cursor 4096
 //! asks any server for the log from 4096, and misses no byte and gets none twice.
 //!
-//! A follower that has caught up waits until the log grows or the task changes. Its stream ends when the task, or the
-//! attempt that it asked for, has ended and all output has been sent.
+//! With `follow`, a stream that has caught up waits until the log grows or the task changes. The stream ends when the
+//! task, or the requested attempt, has ended and all output has been sent.
 
 use std::sync::Arc;
 
@@ -33,7 +33,8 @@ use crate::{
     store::{DecodedLogChunk, LogFilter},
 };
 
-/// The most output in one message. Together with its other fields, a message then fits one frame of the transport.
+/// The maximum number of output bytes in one message. Together with its other fields, a message then fits one frame of
+/// the transport.
 const MAX_MESSAGE_BYTES: usize = MAX_FRAME_BYTES - 256;
 
 /// Validates the request, finds where to start, and returns the stream of output and heartbeats.
@@ -75,10 +76,11 @@ pub async fn stream_logs(
 
     Ok(async_stream::try_stream! {
         let mut heartbeat_timer = HeartbeatTimer::new(api.heartbeat_interval);
-        // All output is stored before its attempt ends. So a read that follows seeing that end misses nothing.
+        // All output is stored before its attempt ends. So once the stream has seen the attempt's end, reading the log
+        // again misses nothing.
         let mut is_complete = is_log_complete(&task, &filter);
         if request.follow && requested_cursor.is_none() && request.tail.is_some() {
-            // The client needs a cursor to reconnect with, because by then `tail` would select other lines.
+            // The client needs a cursor to reconnect with, because `tail` would select other lines at a reconnect.
             yield heartbeat_at(cursor);
         }
 
@@ -108,7 +110,8 @@ pub async fn stream_logs(
             let _page_charge = output.charge(chunks.iter().map(|chunk| chunk.data.len()).sum());
             for DecodedLogChunk { data, attempt, replica, end_offset, is_gap } in chunks {
                 let mut unsent_bytes = data.len();
-                // The notice of a gap is short, so only real output is split, and each byte of that has an offset.
+                // A chunk is either real output or a notice that output is missing. A notice is too short to be split,
+                // and each byte of real output has an offset, so the cursor of every part is valid.
                 for part in data.chunks(MAX_MESSAGE_BYTES) {
                     unsent_bytes -= part.len();
                     yield StreamLogsResponse {
@@ -137,8 +140,8 @@ fn is_log_complete(task: &Task, filter: &LogFilter) -> bool {
         || filter.attempt.is_some_and(|attempt| attempt <= task.attempt_number() && !task.is_live_attempt(attempt))
 }
 
-/// Refuses an attempt or a replica that does not exist, because an empty log would hide the typing mistake. A follower
-/// may wait for a future attempt.
+/// Refuses an attempt or a replica that does not exist, because an empty log would hide the typing mistake. With
+/// `follow`, the attempt may be one that has not started yet.
 fn check_attempt_and_replica_exist(task: &Task, filter: &LogFilter, follow: bool) -> Result<()> {
     let attempt_count = task.attempt_number();
     let may_start_later = follow && !task.state().has_ended();

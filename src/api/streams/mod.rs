@@ -1,8 +1,10 @@
-//! Holds what all response streams share: the limit per user, the end on shutdown or loss of access, and heartbeats.
+//! Holds what all response streams share. Each stream counts towards its user's limit of open streams, sends
+//! heartbeats, and ends when the server shuts down or the caller loses access.
 //!
 //! The transport stops polling a reply while its client does not read. If the reply itself ran a database query, a
-//! stalled client would keep that query's connection until it read again. So a separate task produces each stream's
-//! messages. That task waits for the client only between two messages, when it holds nothing that others need.
+//! stalled client would tie up that query's connection until the client read again. So a separate Tokio task, the
+//! producer, makes each stream's messages. The producer waits for the client only between two messages, when it holds
+//! nothing that other calls need.
 
 pub(crate) mod code_upload;
 pub(crate) mod events;
@@ -33,14 +35,15 @@ use crate::{
 /// The reply of a streaming call.
 pub type ResponseStream<T> = BoxStream<'static, Result<T, Status>>;
 
-/// How far a stream's producer may run ahead of the transport. Small messages share a frame up to this size.
+/// How many bytes a stream's producer may queue ahead of the transport. The queue lets several small messages go out in
+/// one HTTP/2 frame.
 const MAX_QUEUED_BYTES: usize = 32 << 10;
 /// The memory that a queued message takes in addition to its encoded bytes.
 const MESSAGE_OVERHEAD_BYTES: usize = 256;
 
 impl Api {
-    /// Takes a stream slot and sends `messages` for as long as the caller may read `task`. Without a task, only the
-    /// caller's credentials must stay valid.
+    /// Counts the stream towards the user's limit of open streams, and sends `messages` for as long as the caller may
+    /// read `task`. Without a task, only the caller's credentials must stay valid.
     pub(super) fn open_read_stream<T: prost::Message + 'static>(
         &self,
         caller: &Caller,
@@ -55,7 +58,8 @@ impl Api {
     }
 
     /// Sends `messages` until they end, the caller's credentials stop working, `check_access` fails, or the server
-    /// shuts down. The stream holds `slot` until it ends.
+    /// shuts down. `slot` counts the stream towards the user's limit of open streams, and is held until the stream
+    /// ends.
     pub(super) fn guarded_response_stream<T: prost::Message + 'static>(
         &self,
         slot: OwnedSemaphorePermit,
@@ -80,8 +84,8 @@ impl Api {
     }
 }
 
-/// Polls `messages` in a separate task, which is aborted when the returned stream is dropped. Queued messages are
-/// charged to `output`.
+/// Polls `messages` in a separate Tokio task, which is aborted when the returned stream is dropped. While a message is
+/// queued, `output` counts its size towards the server's `limits.buffered_output`.
 fn spawn_stream_producer<T: prost::Message + 'static>(
     mut messages: BoxStream<'static, Result<T>>,
     output: OutputAccount,
@@ -127,8 +131,8 @@ impl HeartbeatTimer {
         self.next_heartbeat_at = Instant::now() + self.interval;
     }
 
-    /// Waits for `notification` or the next heartbeat, and returns whether a heartbeat is due. Read the store in either
-    /// case, so that a lost notification causes only a delay.
+    /// Waits for `notification` or the next heartbeat, and returns whether a heartbeat is due. The caller should read
+    /// the store in either case, so that a lost notification causes only a delay.
     pub async fn wait_or_heartbeat(&mut self, notification: impl Future) -> bool {
         let is_due =
             timeout_at(self.next_heartbeat_at, notification).await.is_err() || self.next_heartbeat_at <= Instant::now();

@@ -16,8 +16,8 @@ use crate::{
     proto::WatchReadinessResponse,
 };
 
-/// Yields the task's status whenever it changes. The stream ends when the task is ready, and fails if the task never
-/// will be.
+/// Yields the task's status whenever it changes. The stream ends when the task is ready, and fails if the task has
+/// ended or is stopping for good.
 pub fn watch_readiness(api: Arc<Api>, permit: Permit<TaskId>) -> impl Stream<Item = Result<WatchReadinessResponse>> {
     async_stream::try_stream! {
         let mut task_changes = api.store.subscribe_to_task(&permit);
