@@ -1,8 +1,8 @@
-//! The clock that the control loops and the store read.
+//! Provides the clock that the control loops and the store read.
 //!
-//! It is the system's clock, except in a unit test that has called `pause`. There it follows Tokio's paused time, which
-//! jumps to the next timer whenever nothing else is left to do. A test can then wait out a deadline of 15 minutes in a
-//! few milliseconds.
+//! This clock is the system's clock, except in a unit test that has called `pause`. In such a test, the clock follows
+//! Tokio's paused time, which jumps to the next timer whenever nothing else is left to do. The test can then wait out a
+//! deadline of 15 minutes in a few milliseconds.
 
 use jiff::Timestamp;
 
@@ -39,6 +39,7 @@ mod paused {
         PAUSED_AT.get().is_some()
     }
 
+    /// Returns the time by the paused clock, or `None` if this thread's test has not paused the clock.
     pub fn now() -> Option<Timestamp> {
         PAUSED_AT.get().map(|(timestamp, instant)| timestamp + instant.elapsed())
     }
@@ -46,7 +47,8 @@ mod paused {
     /// Keeps a paused clock from jumping until the returned guard is dropped.
     ///
     /// SQLite runs each statement on a thread that Tokio does not know of, so a runtime that waits for a statement
-    /// looks idle. Tokio does not advance its time while a blocking task runs, and the guard keeps one running.
+    /// looks idle. Tokio does not advance its time while a blocking task runs, so the guard keeps a blocking task
+    /// running.
     pub fn hold_still() -> Option<impl Send> {
         is_paused().then(|| {
             let (guard, guard_dropped) = mpsc::channel::<()>();

@@ -1,8 +1,10 @@
-//! These tests check that a retry, a preemption and a pause end the same way wherever the control loops crash.
+//! These tests check that a retry, a preemption and a pause have the same outcome at whichever step the control loops
+//! crash.
 //!
 //! A scenario first runs with no crash. Then it runs again and again: the loops crash at the first step, then at the
-//! second, and so on, until the scenario ends before the chosen step comes. A step is a commit, or the moment just
-//! before or after a change to the cluster. `tests/cluster/crashes.rs` does the same to a real server's first attempt.
+//! second, and so on, until the scenario ends before the chosen step comes. A step is a commit to the store, or the
+//! moment just before or after a change to the cluster. `tests/cluster/crashes.rs` crashes a real server in the same
+//! way during a job's first attempt.
 
 use std::collections::BTreeMap;
 
@@ -17,13 +19,14 @@ use crate::{
 
 const SUCCEED: ReplicaScript = ReplicaScript::Exit { after: MINUTE, code: 0 };
 
-/// Everything about a job that has ended which must not depend on a crash.
+/// The facts about an ended job that a crash must not change.
 #[derive(Debug, PartialEq)]
 struct JobOutcome {
     /// The states that the job went through. RUNNING is left out, since a server that was down may not have seen it.
     states: Vec<TaskState>,
     attempt_reasons: Vec<Reason>,
     retries: i32,
+    /// How many attempts were lost to faults of the infrastructure, which do not use up retries.
     faults: i32,
     /// How often each replica was created.
     creation_counts: BTreeMap<String, usize>,
@@ -48,8 +51,8 @@ async fn wait_for_outcome(server: &SimulatedServer, id: TaskId) -> JobOutcome {
     }
 }
 
-/// Runs `scenario` once for each of its steps, with a crash at that step, on a cluster of one node. The scenario
-/// returns its jobs' outcomes, which this function returns too once it has checked that no crash changes them.
+/// Runs `scenario` on a cluster of one node, first without a crash and then once with a crash at each of its steps.
+/// Checks that every run gives the same job outcomes, and returns those outcomes.
 async fn crash_at_each_step(scenario: impl AsyncFn(&SimulatedServer) -> Vec<JobOutcome>) -> Vec<JobOutcome> {
     let server = SimulatedServer::start(1).await;
     let outcomes_without_crash = scenario(&server).await;

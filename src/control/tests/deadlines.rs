@@ -61,7 +61,7 @@ async fn the_wait_before_a_retry_doubles_until_it_is_5_minutes() {
     let id = server.submit(json!({"max_retries": 11}), |_, _| ReplicaScript::Exit { after: MINUTE, code: 1 }).await;
     let task = server.wait_for_state(id, TaskState::Failed).await;
 
-    // A reply has only the latest 10 of the 12 attempts, so the waits of 1 and 2 seconds are not among these.
+    // The returned task has only the latest 10 of its 12 attempts, so the waits of 1 and 2 seconds are not seen.
     let waits = task.attempts.windows(2).map(|pair| seconds_between(pair[0].end_time, pair[1].create_time));
     assert_eq!(Vec::from_iter(waits), [4, 8, 16, 32, 64, 128, 256, 300, 300]);
     assert_eq!((task.reason(), task.retries, task.attempt_number()), (Reason::NonzeroExit, 11, 12));

@@ -1,4 +1,7 @@
-//! These tests check what evictions and lost nodes cost a job.
+//! These tests check how evictions and lost nodes count against a job.
+//!
+//! A job has two counters. `retries` counts the reruns after its own failures, and `faults` counts the attempts that it
+//! lost to the infrastructure. An eviction that was announced, as in a node drain, raises neither counter.
 
 use serde_json::json;
 use tokio::time::sleep;
@@ -10,7 +13,8 @@ use crate::{
     proto::{Reason, TaskState},
 };
 
-/// Submits a job that never ends by itself, and evicts each of its first `count` attempts after `run_time`.
+/// Submits a job that never ends by itself, and evicts each of its first `count` attempts after `run_time`. With
+/// `is_announced` each eviction is a node drain, and otherwise each is a fault.
 async fn submit_and_evict(
     server: &SimulatedServer,
     count: i32,
@@ -69,7 +73,8 @@ async fn a_worker_that_fails_because_its_peer_lost_power_is_not_blamed() {
     let id = server.submit(spec, script).await;
     let lost_node = server.wait_for_running_attempt(id, 1).await.remove(1);
 
-    // Kubernetes takes most of a minute to notice the loss, and until then the survivor's exit is all that is known.
+    // Kubernetes takes most of a minute to notice the lost node. Until then, the server knows only that the worker on
+    // the other node has exited.
     server.launcher.cut_power(&lost_node);
     sleep(50 * SECOND).await;
     let provisional = server.get(id).await;

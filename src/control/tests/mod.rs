@@ -1,6 +1,7 @@
 //! These tests run the real control loops and the real store against the fake launcher, with a paused clock.
 //!
-//! Time jumps ahead whenever nothing is left to do, so the tests use the server's default settings, and may span weeks.
+//! The clock jumps ahead whenever nothing is left to do. So the tests can use the server's default timeouts, and can
+//! span weeks of simulated time.
 
 mod crashes;
 mod deadlines;

@@ -28,12 +28,12 @@ pub const SECOND: Duration = Duration::from_secs(1);
 pub const MINUTE: Duration = Duration::from_secs(60);
 pub const HOUR: Duration = Duration::from_secs(3600);
 
-/// The deadline of every wait, by the paused clock.
+/// How long a test waits for any condition, measured on the paused clock.
 const WAIT_TIMEOUT: Duration = Duration::from_secs(48 * 3600);
 /// How long the control loops stay down after a crash.
 const DOWNTIME: Duration = Duration::from_secs(5);
 
-/// The server of one test. All of its calls are made as the admin.
+/// The server of one test. Its methods act as the cluster admin.
 pub struct SimulatedServer {
     pub launcher: Arc<FakeLauncher>,
     store: Store,
@@ -42,7 +42,8 @@ pub struct SimulatedServer {
     _folder: tempfile::TempDir,
 }
 
-/// Runs the control loops, and starts them afresh after each crash that the launcher's countdown calls for.
+/// Runs the control loops. When the launcher's `crash_countdown` runs out, the loops are dropped, as in a crash, and
+/// start afresh after `DOWNTIME`.
 async fn run_control_loops(control: Controller, launcher: Arc<FakeLauncher>) {
     loop {
         let mut commits = control.store.subscribe_to_task_changes(None);
@@ -112,7 +113,8 @@ impl SimulatedServer {
         self.admin().await.authorize_read(&self.identity(id).await).unwrap()
     }
 
-    /// Submits a job whose replicas follow `script`. `spec` is the job's spec as JSON, without a command.
+    /// Submits a job. `spec` is the job's spec as JSON, without a command. `script` chooses what each replica does,
+    /// given the attempt's number and the replica's name.
     pub async fn submit(
         &self,
         mut spec: Value,
@@ -139,6 +141,7 @@ impl SimulatedServer {
         id
     }
 
+    /// Applies an operation, such as pause or kill, to the task.
     pub async fn apply(&self, id: TaskId, operation: TaskOperation) {
         let permit = self.admin().await.authorize_operation(&self.identity(id).await, operation).unwrap();
         self.store.apply_user_operations(vec![permit]).await.unwrap();
@@ -149,7 +152,8 @@ impl SimulatedServer {
         self.store.get_task_with_attempts(&self.read_permit(id).await, None).await.unwrap()
     }
 
-    /// Waits until the task, with only its latest attempt, meets `condition`. Returns what `get` then returns.
+    /// Waits until the task meets `condition`, which sees only the task's latest attempt. Returns the task as `get`
+    /// does, and panics after `WAIT_TIMEOUT`.
     pub async fn wait_for(&self, id: TaskId, condition: impl Fn(&Task) -> bool) -> Task {
         let store = self.store.system();
         let mut changes = store.subscribe_to_task_changes(Some(id));
