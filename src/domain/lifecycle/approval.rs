@@ -1,15 +1,16 @@
-//! Decides how a user's own GPU quota bears on the changes to that user's tasks.
+//! Decides when a task must wait for approval because of its owner's per-user GPU quota.
 //!
-//! A task that would take its owner past `gpus_per_user` waits as UNAPPROVED. That is judged whenever a task begins to
-//! count towards the quota: at its submission, when it resumes, and when it no longer exceeds the cluster's capacity.
-//! The store counts the owner's GPUs under its write lock, and passes the resulting `Approval` to these functions.
+//! A task that would take its owner past `gpus_per_user` waits as UNAPPROVED. The quota is checked whenever a task
+//! begins to count towards it: when the task is submitted, resumes, or no longer exceeds the cluster's capacity. The
+//! store counts the owner's GPUs under its write lock, and passes the resulting `Approval` to these functions.
 
 use super::{Approval, TaskChange};
 use crate::proto::{Reason, Task, TaskState};
 
 impl Task {
-    /// Returns the GPUs that count towards the owner's quota now, or `None` once the task has ended. `quota_gpus` is
-    /// what the task counts while it is queued or live.
+    /// Returns how many of this task's GPUs count towards the owner's quota now, or `None` once the task has ended.
+    /// `quota_gpus` is the number that counts while the task is in the scheduler's queue, starting, running or
+    /// stopping.
     pub fn gpus_charged_now(&self, quota_gpus: u64) -> Option<u64> {
         if self.state().has_ended() {
             None
@@ -22,8 +23,9 @@ impl Task {
 
     /// Returns the change that must be applied in place of `change`, if `change` would let this task bypass the quota.
     ///
-    /// A task that exceeded the cluster's capacity has counted towards no quota. When it is admitted, preempts other
-    /// tasks or returns to the queue, it is judged again, and `decide_approval` is called.
+    /// A queued task that is too large for the cluster does not count towards the quota. Such a task begins to count
+    /// when it is admitted, preempts other tasks, or waits for any other reason. Only in those cases is
+    /// `decide_approval` called, to check the quota again.
     pub fn change_to_await_approval(
         &self,
         change: &TaskChange,

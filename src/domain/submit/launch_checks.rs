@@ -1,7 +1,7 @@
 //! Checks a submission against the server's limits, and against what the server's launcher is able to run.
 //!
-//! These checks are apart from the others in `submit`, because they depend on the server's configuration and not on
-//! the caller or the virtual cluster.
+//! These checks are separate from the other checks in `submit`, because they depend on the server's configuration and
+//! not on the caller or the virtual cluster.
 
 use std::collections::BTreeSet;
 
@@ -24,7 +24,7 @@ use crate::{
     proto::{Reason, TaskSpec},
 };
 
-/// The most characters in a request id.
+/// The maximum length of a request id, which is the idempotency key that a client may send with a request.
 const MAX_REQUEST_ID_LENGTH: usize = 128;
 
 pub fn check_request_id(id: &str) -> Result<()> {
@@ -37,7 +37,7 @@ pub fn check_spec_size(spec: &TaskSpec, limits: &Limits) -> Result<(), String> {
     require(size <= limit, || format!("the spec has {size} bytes, more than the limit of {}", format_bytes(limit)))
 }
 
-/// Checks that `owner` has uploaded each of the `code_ids` that new tasks use.
+/// Checks that `owner` has uploaded each of the `code_ids`, which name the code archives that new tasks use.
 pub fn check_code_uploaded(owner: &str, code_ids: &BTreeSet<String>, is_uploaded: impl Fn(&str) -> bool) -> Result<()> {
     let Some(code) = code_ids.iter().find(|code| !is_uploaded(code)) else { return Ok(()) };
     Err(Error::refused(format!("{owner} has uploaded no code {code}, or it has expired; upload it again")))
@@ -73,7 +73,8 @@ impl NewTask {
         Err(Error::invalid("spec.checkpoint_dir", problem))
     }
 
-    /// Refuses a task that needs more than `capacity`, which is all that the local launcher's machine has.
+    /// Refuses a task that needs more than `capacity`, the total resources of the machine on which the local launcher
+    /// runs tasks.
     pub fn check_fits_machine(&self, capacity: ResourceAmount) -> Result<()> {
         let needed = self.demand.requested;
         let Some(resource) = needed.first_lacking_resource(capacity) else { return Ok(()) };
