@@ -1,11 +1,12 @@
 //! Defines what a launcher is: the part of the server that runs replicas, as Kubernetes pods or as local processes.
 //!
-//! A replica is one copy of a task's program. The control loops store what should run, and then call the launcher
-//! until that is so. The server may crash between any two calls, so every call can be repeated, and every launcher
-//! finds its replicas again after a restart.
+//! A replica is one copy of a task's program, and an attempt is one run of all of a task's replicas. The control loops
+//! store what should run, and then call the launcher until the replicas match what is stored. The server may crash
+//! between any two calls, so every call can be repeated, and every launcher finds its replicas again after a restart.
 //!
-//! A replica usually goes through `define_replicas`, whose result is stored with the attempt, then `start_replica`,
-//! `observe_replica` and `stream_output` while it runs, and last `remove_replica`.
+//! For a typical replica, the control loops call `define_replicas` and store its result with the attempt. They then
+//! call `start_replica`, use `observe_replica` and `stream_output` while the replica runs, and end with
+//! `remove_replica`.
 
 mod admission;
 #[cfg(test)]
@@ -56,10 +57,13 @@ pub trait CapacitySource: Send + Sync {
     fn capacity(&self) -> watch::Receiver<Option<ClusterCapacity>>;
 }
 
-/// Keeps and checks the state that an installation has outside its database.
+/// Keeps and checks the state that an installation has outside its database. An installation is one database together
+/// with the servers that use it.
 #[async_trait]
 pub trait InstallationState: Send + Sync {
-    /// Returns the high-water mark that was last saved for this installation, or the lowest mark if none was saved.
+    /// Returns the high-water mark that was last saved for this installation, or the lowest mark if none was saved. The
+    /// mark holds the numbers of the newest event and audit record. A database that is behind the saved mark has been
+    /// restored from a backup.
     async fn load_high_water_mark(&self) -> Result<HighWaterMark, LaunchError>;
 
     /// Saves the high-water mark in a place that a restore of the database does not roll back.
@@ -76,7 +80,8 @@ pub trait TaskProber: Send + Sync {
     async fn probe(&self, task: &Task, replica: &ReplicaHandle) -> Result<ProbedActivity, String>;
 }
 
-/// What a probe reveals about activity that does not pass through the gateway.
+/// What a probe reveals about the use of a task. The server sees the traffic through its own gateway, but needs a probe
+/// to see other activity, such as a notebook's running kernel.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct ProbedActivity {
     pub is_busy: bool,
@@ -93,8 +98,8 @@ pub enum LaunchError {
     /// The server lacks a permission, which an admin can grant.
     #[error("{0}")]
     Forbidden(String),
-    /// Trying again is no use. When `start_replica` returns this, the replica was not created, and the message is
-    /// worded to follow the replica's name.
+    /// Trying again will not help. When `start_replica` returns this error, the replica was not created. The message
+    /// then has no subject, because the replica's name is put in front of it.
     #[error("{}", .0.message)]
     Permanent(Cause),
 }

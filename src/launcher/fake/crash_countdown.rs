@@ -1,6 +1,6 @@
 //! A `CrashCountdown` lets a test crash the control loops at a chosen step.
 //!
-//! A step is a commit, or the moment just before or just after a call that changes the fake cluster.
+//! A step is a commit to the store, or the moment just before or just after a call that changes the fake cluster.
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -24,7 +24,8 @@ impl CrashCountdown {
         self.steps_left.lock().take().is_some()
     }
 
-    /// Counts one step. If the crash is due, this never returns, so that the caller does nothing more.
+    /// Counts one step. If the crash is due, this method wakes `wait_for_crash` and never returns, so that the caller
+    /// does nothing more.
     pub async fn count_step(&self) {
         let is_crash_due = {
             let mut steps_left = self.steps_left.lock();

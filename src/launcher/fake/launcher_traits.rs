@@ -1,4 +1,4 @@
-//! Implements the launcher's traits for the fake launcher. It has no sessions, storages or secrets.
+//! Implements the launcher traits for `FakeLauncher`, which supports no sessions, storages or secrets.
 
 use std::collections::HashSet;
 
@@ -133,7 +133,7 @@ impl ReplicaRunner for FakeLauncher {
 
 #[async_trait]
 impl ReplicaLogs for FakeLauncher {
-    /// A position is the number of bytes that have been read.
+    /// The fake launcher's `position` is the number of bytes that have been read, as a little-endian `usize`.
     fn stream_output(&self, replica: &ReplicaHandle, position: &[u8]) -> BoxStream<'static, ReplicaOutput> {
         let mut offset = position.try_into().map_or(0, usize::from_le_bytes);
         let changes = self.cluster.lock().replicas.get(replica).map(|replica| replica.recorder.record.subscribe());
@@ -156,7 +156,8 @@ impl ReplicaLogs for FakeLauncher {
         outputs.boxed()
     }
 
-    /// The call changes nothing, but it follows each commit of a log, and so it is a step at which a test may crash.
+    /// Changes nothing. The call follows each commit of a replica's output, so it counts as a step at which a test may
+    /// crash the control loops.
     async fn acknowledge_stored_output(&self, _replica: &ReplicaHandle, _position: &[u8]) {
         self.crash_countdown.count_step().await;
     }

@@ -49,11 +49,11 @@ pub struct FakeLauncher {
 struct FakeCluster {
     scripts: HashMap<TaskId, JobScript>,
     replicas: HashMap<ReplicaHandle, FakeReplica>,
-    /// The attempts that have a peer service.
+    /// The attempts that have a peer service, which lets an attempt's replicas find each other by name.
     peer_services: HashSet<AttemptId>,
     /// Every replica that was ever created. A replica that was created twice is listed twice.
     created_replicas: Vec<ReplicaHandle>,
-    /// The error with which the cluster answers every create and every dry run.
+    /// If set, the error with which every creation of a replica and every dry run fails.
     create_error: Option<LaunchError>,
     high_water_mark: HighWaterMark,
 }
@@ -76,17 +76,18 @@ impl FakeLauncher {
         }
     }
 
-    /// Says what the task's replicas do. `script` gets the number of the attempt and the replica's name.
+    /// Sets what the task's replicas do. `script` gets the number of the attempt and the replica's name.
     pub fn script_task(&self, task: TaskId, script: impl Fn(i32, &str) -> ReplicaScript + Send + 'static) {
         self.cluster.lock().scripts.insert(task, Box::new(script));
     }
 
-    /// Makes every create and every dry run fail with `error`, or succeed again if `error` is `None`.
+    /// Makes every creation of a replica and every dry run fail with `error`, or succeed again if `error` is `None`.
     pub fn fail_creates_with(&self, error: Option<LaunchError>) {
         self.cluster.lock().create_error = error;
     }
 
-    /// Evicts the replicas on `node`. With `is_announced`, the eviction is a drain, and otherwise it is a fault.
+    /// Evicts the replicas on `node`. With `is_announced`, the eviction looks like a node drain. Otherwise it looks
+    /// like an unexpected fault of the infrastructure.
     pub fn evict_replicas_on(&self, node: &str, is_announced: bool) {
         self.for_each_replica_on(node, |replica| {
             replica.recorder.update(|record| {
@@ -102,7 +103,8 @@ impl FakeLauncher {
         self.for_each_replica_on(node, FakeReplica::cut_power);
     }
 
-    /// Marks `node` as Kubernetes does once the node has missed its heartbeats.
+    /// Marks `node` as not ready and taints it as unreachable, as Kubernetes does once a node has missed its
+    /// heartbeats.
     pub fn mark_unreachable(&self, node: &str) {
         let mut nodes = self.capacity.borrow().as_ref().map(|capacity| capacity.nodes().to_vec()).unwrap_or_default();
         for lost in nodes.iter_mut().filter(|candidate| candidate.name == node) {
@@ -118,7 +120,7 @@ impl FakeLauncher {
         cluster.replicas.is_empty() && cluster.peer_services.is_empty()
     }
 
-    /// Returns how often each of the task's replicas was created, by keys of the form `ATTEMPT/REPLICA`.
+    /// Returns how often each of the task's replicas was created. The keys have the form `ATTEMPT/REPLICA`.
     pub fn creation_counts(&self, task: TaskId) -> BTreeMap<String, usize> {
         let mut counts = BTreeMap::new();
         for handle in self.cluster.lock().created_replicas.iter().filter(|handle| handle.attempt.task == task) {

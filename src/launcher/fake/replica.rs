@@ -1,4 +1,4 @@
-//! A fake replica follows a script that a test has written, in the time of the paused clock.
+//! A fake replica follows a script that a test has written. Its durations are measured on the test's paused clock.
 
 use std::{sync::Arc, time::Duration};
 
@@ -17,8 +17,8 @@ pub const SAVE_TIME: Duration = Duration::from_secs(3);
 
 /// What one replica does once it has been created.
 ///
-/// A program that starts prints `started N`, where N is its attempt's number. It prints `finished` at its end. After
-/// SIGTERM it prints `saved` instead, and exits with 0.
+/// A program that starts prints `started N`, where N is its attempt's number. If it ends by itself, it prints
+/// `finished`. If it gets SIGTERM, it prints `saved` after `SAVE_TIME`, and exits with 0.
 #[derive(Debug, Clone)]
 pub enum ReplicaScript {
     /// The program runs for this long, and exits with this code.
@@ -38,7 +38,7 @@ pub struct ReplicaRecord {
     pub output: String,
 }
 
-/// One replica that exists. Dropping it ends its program.
+/// A replica in the fake cluster. Dropping the replica ends its program.
 pub struct FakeReplica {
     pub recorder: ReplicaRecorder,
     /// Cancelling this token sends the program SIGTERM.
@@ -73,6 +73,7 @@ impl ReplicaRecorder {
 }
 
 impl FakeReplica {
+    /// Creates a replica that is already placed on `node`, and starts to run its script.
     pub fn create(
         handle: ReplicaHandle,
         node: String,

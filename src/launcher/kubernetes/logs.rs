@@ -1,4 +1,5 @@
-//! Streams a pod's output from its log spool, or from the kubelet's log if the pod has no spool.
+//! Streams a pod's output from its log spool, or from the kubelet's log if the pod has no spool. The spool is a copy of
+//! the output that a sidecar container keeps; see `log_spool`.
 
 use std::time::Duration;
 

@@ -20,10 +20,11 @@ use crate::{
     },
 };
 
-/// The grace period with which the server deletes a running pod that has a log spool.
+/// The grace period with which the server deletes a running pod that has a log spool, which is the copy of the pod's
+/// output that a sidecar container keeps.
 ///
-/// The supervisor in the pod enforces the task's own grace period. This longer period lets the sidecar stay until its
-/// spool has been read, even if the server is down for a while.
+/// The supervisor, the script that runs the program in the pod, enforces the task's own grace period. This longer
+/// period lets the sidecar stay until its spool has been read, even if the server is down for a while.
 const SPOOL_GRACE_SECONDS: u32 = 24 * 3600;
 
 #[async_trait]
@@ -36,8 +37,8 @@ impl ReplicaRunner for KubernetesLauncher {
         let wanted = self.namespaces_with_own(namespaces);
         for namespace in wanted.iter().filter(|namespace| !self.pod_watches.lock().contains_key(**namespace)) {
             self.pod_cache(namespace);
-            // The namespace is created now, so that an admin can put claims and Secrets in it. If this fails, creating
-            // the first pod tries again and reports the error.
+            // The namespace is created now, so that an admin can put PersistentVolumeClaims and Secrets in it. If the
+            // creation fails, it is tried again for the first pod, and the error is reported then.
             let cluster = self.cluster.clone();
             let namespace = (*namespace).to_owned();
             tokio::spawn(async move { cluster.call_with_timeout(cluster.ensure_namespace(&namespace)).await });
@@ -48,8 +49,8 @@ impl ReplicaRunner for KubernetesLauncher {
             .extract_if(|namespace, (cache, _)| !wanted.contains(namespace.as_str()) && cache.is_empty())
             .count();
         if ended_watches > 0 {
-            // An ended watch may not have shown an attempt's pod yet. That attempt looks again, which starts a new
-            // watch.
+            // A watch may have been ended before it showed some attempt's new pod. The notification makes that attempt
+            // look up its pod again, which starts a new watch.
             self.notifications.attempt_changes.notify_all();
         }
     }
@@ -88,6 +89,7 @@ impl ReplicaRunner for KubernetesLauncher {
         }
 
         let secret_data = self.cluster.read_pod_secret_data(&self.namespace, &pod, &parameters.notebook_token).await?;
+        // A scheduling gate holds the pod back until this server has confirmed below that it is still the leader.
         if parameters.leadership_check.is_some() {
             scheduling_gate::add_leader_gate(&mut pod);
         }
@@ -128,8 +130,8 @@ impl ReplicaRunner for KubernetesLauncher {
         let is_unexpectedly_gated =
             |cached: &CachedPod| !options.is_start_unconfirmed && scheduling_gate::has_leader_gate(&cached.pod);
         if matches!(&lookup, Ok(Some(cached)) if is_unexpectedly_gated(cached)) {
-            // A confirmed start removed the gate from the replica's own pod. So either the watch is behind, or a late
-            // create has made another pod of the same name, which is not the replica.
+            // The replica's start is confirmed, so the scheduling gate has been removed from its pod. Either the watch
+            // is behind, or a delayed create request has made another pod of the same name, which is not the replica.
             lookup = cache.get(replica, true).await.map(|found| found.filter(|cached| !is_unexpectedly_gated(cached)));
         }
         if options.is_start_unconfirmed {
@@ -142,7 +144,8 @@ impl ReplicaRunner for KubernetesLauncher {
             cached.was_interrupted.or_else(|| observation::was_interrupted(&cached.pod)).unwrap_or(true);
         let mut observed = observation::observe_pod(&cached.pod, &cached.event_summary, was_interrupted);
 
-        // The time of the last output costs an API call, and only tells which of several replicas failed first.
+        // Reading the time of the last output costs an API call, and that time serves only to tell which of several
+        // replicas failed first. So it is read only for a failed replica that has peers.
         let has_peers = cached.pod.spec.as_ref().is_some_and(|spec| spec.subdomain.is_some());
         if has_peers && !options.may_be_stopping && observed.exit_code.is_some_and(|code| code != 0) {
             observed.last_output_time = kubelet_log::first_line_timestamp(&self.cluster, replica, Some(1)).await;
@@ -152,7 +155,8 @@ impl ReplicaRunner for KubernetesLauncher {
 
     async fn stop_replica(&self, replica: &ReplicaHandle) -> Result<(), LaunchError> {
         match self.pod_cache(&replica.namespace).get(replica, true).await? {
-            // Deleting a pod that has ended would lose its log, and make its exit look like the server's doing.
+            // A pod that has ended is left alone. Deleting it would lose its log, and would make it seem that the
+            // server had stopped the program.
             Some(CachedPod { pod, .. }) if !observation::has_ended(&pod) => {
                 let is_supervised = spool_sidecar::pod_has_spool(&pod) && observation::is_running(&pod);
                 self.cluster.delete_pod(replica, &pod, is_supervised.then_some(SPOOL_GRACE_SECONDS)).await
@@ -178,8 +182,9 @@ impl ReplicaRunner for KubernetesLauncher {
 
 /// Treats a pod that the server may not read as absent.
 ///
-/// In such a namespace, either the server could not create the pod, or the watch will find the pod once the permission
-/// is back. Waiting for the permission would hold the task's quota for ever.
+/// If the server lacks the permission in the pod's namespace, then either the server could not create the pod, or the
+/// watch will find the pod once the permission is back. Waiting for the permission could hold the task's quota for
+/// ever.
 fn none_if_forbidden(lookup: Result<Option<CachedPod>, LaunchError>) -> Result<Option<CachedPod>, LaunchError> {
     if let Err(LaunchError::Forbidden(_)) = lookup { Ok(None) } else { lookup }
 }

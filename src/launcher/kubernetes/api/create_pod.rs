@@ -1,4 +1,5 @@
-//! Creates a pod, for real or as a dry run, in a form that its namespace admits.
+//! Creates a pod, for real or as a dry run. If the namespace's LimitRanges or ResourceQuotas demand other requests and
+//! limits, the pod is adjusted to them.
 
 use std::time::{Duration, Instant};
 
@@ -15,7 +16,8 @@ use crate::{
     proto::Reason,
 };
 
-/// How long a namespace's uid is cached. Deleting a namespace and creating another of the same name takes longer.
+/// How long the owner reference to a namespace, which holds the namespace's uid, is cached. Deleting a namespace and
+/// creating another of the same name takes longer, so the new namespace's pods do not get the old uid.
 const OWNER_CACHE_TIME: Duration = Duration::from_secs(3);
 
 impl ClusterClient {
@@ -88,8 +90,8 @@ impl ClusterClient {
         Ok(())
     }
 
-    /// Posts `pod`. If the namespace's resource policy refuses it, posts it again with the requests and limits that the
-    /// policy demands.
+    /// Posts `pod`. If the namespace's resource policy (its LimitRanges and ResourceQuotas) refuses the pod, posts the
+    /// pod again with the requests and limits that the policy demands.
     async fn post_pod(&self, namespace: &str, pod: &Pod, options: &PostParams) -> kube::Result<Pod> {
         let pods = self.pod_api(namespace);
         let mut status = match self.call_with_timeout(pods.create(options, pod)).await {
@@ -108,7 +110,8 @@ impl ClusterClient {
         }
     }
 
-    /// Returns the reference that makes a namespace the owner of its pods, or `None` if it is missing or unreadable.
+    /// Returns the reference that makes a namespace the owner of its pods, or `None` if the namespace is missing or the
+    /// server may not read it.
     ///
     /// EKS enforces NetworkPolicies only on pods that have an owner, and `kubectl drain` needs `--force` for pods with
     /// no owner. The namespace is a safe owner, because deleting it deletes its pods anyway.

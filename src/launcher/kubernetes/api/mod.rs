@@ -1,5 +1,6 @@
-//! Makes single calls to the Kubernetes API. Each call has a deadline, and no call changes a pod of another
-//! installation. An installation is one database together with the servers that use it.
+//! Makes the launcher's one-off calls to the Kubernetes API, as opposed to its watches. Each call has a deadline, and
+//! no call changes a pod of another installation. An installation is one database together with the servers that use
+//! it.
 
 pub(crate) mod create_pod;
 pub(crate) mod errors;
@@ -41,16 +42,18 @@ use crate::{
 pub struct ClusterClient {
     pub client: Client,
     pub request_timeout: Duration,
+    /// How often a watch is renewed.
     pub watch_timeout: Duration,
-    /// The value of the setting `kubernetes.network_policies`.
+    /// The setting `kubernetes.network_policies`: whether NetworkPolicies restrict who may connect to tasks' pods.
     pub uses_network_policies: bool,
-    /// For each namespace, the owner reference that its pods get.
+    /// For each namespace, the owner reference that its pods get, which points to the namespace itself.
     pub pod_owner_cache: Arc<Mutex<HashMap<String, CachedPodOwner>>>,
     /// The installation's id, with which the server labels the objects that it creates.
     installation: String,
 }
 
-/// When a namespace was last read, and the owner reference to it. The reference is `None` if the read was forbidden.
+/// The time at which a namespace was last read, and an owner reference that points to the namespace. The reference is
+/// `None` if the read was forbidden.
 type CachedPodOwner = (Instant, Option<OwnerReference>);
 
 impl ClusterClient {
@@ -87,7 +90,8 @@ impl ClusterClient {
 
     /// Checks at startup that the server may list what it watches, and creates `namespace` if it is missing.
     ///
-    /// It fails if the server's credentials are refused, but not if the cluster is merely unreachable.
+    /// With `needs_all_pods`, the server must also be allowed to list the pods of all namespaces. The check fails if
+    /// the server's credentials are refused, but not if the cluster is merely unreachable.
     pub async fn check_access(&self, namespace: &str, needs_all_pods: bool) -> Result<()> {
         let first_only = ListParams::default().limit(1);
         let check = async {
@@ -122,7 +126,8 @@ impl ClusterClient {
         }
     }
 
-    /// Reads a replica's pod from the API. Returns `None` also if a pod of another installation has the name.
+    /// Reads a replica's pod from the API. Returns `None` if no pod has the replica's name, or if the pod with that
+    /// name belongs to another installation.
     pub async fn get_pod(&self, replica: &ReplicaHandle) -> Result<Option<Pod>, LaunchError> {
         let pod = self.call_with_timeout(self.pod_api(&replica.namespace).get_opt(&replica.object_name())).await?;
         Ok(pod.filter(|pod| pod.labels().get(INSTALLATION_LABEL) == Some(&self.installation)))

@@ -1,4 +1,5 @@
-//! Decodes what `reader.sh` prints, and tracks the position in the spool.
+//! Decodes what `reader.sh` prints, and tracks the position in the spool. The spool is a pod's own copy of its output,
+//! which is kept in files called segments.
 //!
 //! The reader prints a series of frames, each of which starts with a header line:
 //!
@@ -6,10 +7,10 @@
 //! |---|---|
 //! | `data OFFSET LENGTH TIME` | `LENGTH` bytes of output follow. Their segment was last written at Unix time `TIME`. |
 //! | `end OFFSET` | The output ends at `OFFSET`. |
-//! | `released` | The reader has been told to end the sidecar, and does so. |
+//! | `released` | The server has asked the reader to end the sidecar container, and the reader is doing so. |
 //!
-//! An offset beyond the current position means that output is missing. For example, if `data 100 8 5` and its 8 bytes
-//! are followed by `data 200 2 6`, the log gets a gap message between the two.
+//! An offset beyond the current position means that output is missing, and the log gets a gap message that says so. For
+//! example, if `data 100 8 5` and its 8 bytes are followed by `data 200 2 6`, the message goes between the two frames.
 
 use bytes::{Buf, Bytes};
 use jiff::Timestamp;
@@ -17,7 +18,7 @@ use jiff::Timestamp;
 use crate::launcher::{ReplicaOutput, kubernetes::pod::spool_sidecar::FIRST_OFFSET};
 
 const MAX_HEADER_BYTES: usize = 128;
-/// The line that the log gets where the reader skips offsets.
+/// The line that is put into the log where the reader's offsets jump ahead.
 const NOT_SPOOLED_GAP_MESSAGE: &str =
     "output is missing here: the node's disk was full, or unread output exceeded limits.log_size_per_task";
 
@@ -51,7 +52,7 @@ impl SpoolPosition {
 pub struct FrameDecoder {
     /// The position after everything that has been decoded so far.
     pub position: SpoolPosition,
-    /// Whether the reader has confirmed that it ends the sidecar.
+    /// Whether the reader has printed `released`, which confirms that it is ending the sidecar container.
     pub is_released: bool,
     /// The part of a header line that has come so far.
     partial_header: Vec<u8>,
@@ -61,7 +62,7 @@ pub struct FrameDecoder {
     latest_write_millis: i64,
 }
 
-/// The error for input that is not a valid header at a place where a header was due.
+/// The error for input that should have been a header line, but is not a valid header.
 #[derive(Debug, PartialEq)]
 pub struct BadFrameHeader;
 
@@ -70,8 +71,8 @@ impl FrameDecoder {
         Self { position, is_released: false, partial_header: Vec::new(), unread_bytes: 0, latest_write_millis: 0 }
     }
 
-    /// Consumes one header, or bytes of one `data` frame, from the front of `input`. Returns what they add to the log,
-    /// if anything: text, a gap message or a new position.
+    /// Consumes one header, or bytes of one `data` frame, from the front of `input`. Returns what the consumed bytes
+    /// add to the log, if anything: text, a gap message or a new position.
     pub fn decode(&mut self, input: &mut Bytes, now: Timestamp) -> Result<Option<ReplicaOutput>, BadFrameHeader> {
         let mut output = ReplicaOutput::default();
         if self.unread_bytes > 0 {
@@ -114,7 +115,7 @@ impl FrameDecoder {
             ["data", offset, length, seconds] => {
                 self.position.offset = parse_offset(offset)?;
                 self.unread_bytes = length.parse::<u32>().ok()?.into();
-                // A file's time is rounded down to whole seconds, so the write may have been up to a second later.
+                // The segment's modification time is in whole seconds, so the write may have been up to a second later.
                 self.latest_write_millis = seconds.parse::<i64>().ok()?.saturating_add(1).saturating_mul(1000);
             }
             ["end", offset] => self.position = SpoolPosition { offset: parse_offset(offset)?, is_end: true },

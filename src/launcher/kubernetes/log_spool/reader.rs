@@ -1,8 +1,10 @@
-//! Reads a pod's spool to its end, and releases the sidecar once all of the output is stored.
+//! Reads a pod's spool to its end, and tells the sidecar to exit once all of the output is stored. The spool is the
+//! copy of the pod's output that a sidecar container keeps, in files called segments.
 //!
-//! The server runs `reader.sh` in the sidecar through an exec session. The script's output is the spool's content, and
-//! its input tells it how much the server has stored. When a session breaks, a new session starts at the position that
-//! was reached. If the spool is lost before its end has been read, the log ends with a gap message.
+//! The server runs `reader.sh` in the sidecar through an exec session. The script prints the spool's content, and
+//! learns from its input how much the server has stored. When a session breaks, a new session starts at the position
+//! that was reached. If the spool is lost before its end has been read, the log ends with a gap message, which tells
+//! the user that output may be missing.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -33,15 +35,17 @@ use crate::{
 
 const READER_SCRIPT: &str = include_str!("reader.sh");
 
-/// How many more bytes must be stored before the reader is told again what is stored. This is about one segment.
+/// How many more bytes the server stores before it sends the stored offset to `reader.sh` again. This is about the size
+/// of one segment.
 const ACKNOWLEDGE_EVERY_BYTES: u64 = 4 << 20;
-/// How many sessions in a row may fail after the program has ended before the rest of the spool is given up. A failure
-/// counts only if the API server itself answers, so that the fault is the node's.
+/// How many sessions in a row may fail, once the program has ended, before the server gives up on the rest of the
+/// spool. A failure counts only if the Kubernetes API server still answers, which shows that the pod's node is at
+/// fault.
 const MAX_FAILURES_AFTER_END: u32 = 20;
 const POD_REMOVED_GAP_MESSAGE: &str = "the end of this log may be missing: its pod was removed, or its node was lost";
 const NODE_SILENT_GAP_MESSAGE: &str = "the end of this log may be missing: the pod's node did not send the rest";
 
-/// For each spool that is being read, the position up to which the store has its output.
+/// For each spool that is being read, the position up to which the output has been stored in the database.
 #[derive(Default)]
 pub struct StoredSpoolPositions(Mutex<HashMap<ReplicaHandle, watch::Sender<SpoolPosition>>>);
 
@@ -83,7 +87,7 @@ pub struct SpoolReader {
     pub replica: ReplicaHandle,
     /// The subscription that is notified when a pod of the replica's attempt changes.
     pub pod_changed: Subscription<AttemptId>,
-    /// The position up to which the output is stored. Reading starts at the value that this has at first.
+    /// The position up to which the output is stored. Reading starts at this channel's initial value.
     pub stored_position: watch::Receiver<SpoolPosition>,
 }
 
@@ -102,11 +106,11 @@ impl SpoolReader {
     pub fn stream_output(mut self) -> impl Stream<Item = ReplicaOutput> + Send {
         async_stream::stream! {
             let mut position = *self.stored_position.borrow();
-            // Both counts are of sessions that have ended since the position last moved.
+            // Both counters count sessions that have ended since the position last moved.
             let mut failures = 0;
             let mut failures_after_end = 0;
 
-            // Each turn of this loop is one session.
+            // Each iteration of this loop is one exec session.
             let gap_message = loop {
                 let mut state = self.current_state().await;
                 if state == SpoolState::Gone {
@@ -122,7 +126,7 @@ impl SpoolReader {
                 );
                 let started = tokio::select! {
                     started = start_session => started,
-                    // The spool is gone, which the next turn reports.
+                    // The spool is gone. The next iteration sees this and ends the loop.
                     _ = self.wait_for_state_after(SpoolState::ProgramEnded) => continue,
                 };
 
@@ -193,7 +197,7 @@ impl SpoolReader {
         }
     }
 
-    /// Reads the spool's state from the pod's status. This waits for as long as the pod cannot be read.
+    /// Reads the spool's state from the pod's status. While the pod cannot be read, this method retries every second.
     async fn current_state(&self) -> SpoolState {
         loop {
             match self.pods.get(&self.replica, false).await {
@@ -218,7 +222,7 @@ impl SpoolReader {
     }
 }
 
-/// An item of the log that has no text, and says that output is missing at the encoded `position`.
+/// Returns a `ReplicaOutput` that has no text, and says that output is missing at the encoded `position`.
 fn gap_output(message: &'static str, position: Vec<u8>) -> ReplicaOutput {
     ReplicaOutput { gap_message: Some(message), position, ..ReplicaOutput::default() }
 }
@@ -234,8 +238,9 @@ async fn start_reader_script(
     cluster.exec_directly(&replica, SIDECAR_CONTAINER, &argv, acknowledgements(stored_position)).await
 }
 
-/// Returns the input of `reader.sh`: a `stored OFFSET` line for about every segment that is stored, and `release` once
-/// the end is stored. The stream never ends, because the script stops at the end of its input.
+/// Returns the input of `reader.sh`: a `stored OFFSET` line after every `ACKNOWLEDGE_EVERY_BYTES` that are stored, and
+/// `release`, which ends the sidecar, once the end of the output is stored. The stream never ends, because the script
+/// stops at the end of its input.
 fn acknowledgements(mut stored_position: watch::Receiver<SpoolPosition>) -> SessionInputStream {
     let lines = async_stream::stream! {
         let mut acknowledged_offset = SpoolPosition::START.offset;

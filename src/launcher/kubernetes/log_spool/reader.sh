@@ -1,5 +1,6 @@
 # shellcheck shell=sh
-# Runs in the sidecar for as long as the server reads the spool. Its argument is the offset to start from.
+# Runs in the sidecar container for as long as the server reads the spool. The spool is the pod's copy of its output, in
+# files called segments, each named after the offset of its first byte. The argument is the offset to start from.
 #
 # It prints `data OFFSET LENGTH TIME` before each piece of output, and `end OFFSET` after the last piece.
 # It reads two requests from its input: `stored OFFSET` removes the segments before the offset, and `release` ends the
@@ -11,7 +12,8 @@ cd /.yard/spool || exit
 send_output() {
   idle_rounds=0
   while :; do
-    # The end file is looked for first, since the segments have stopped growing once that file exists.
+    # The file `end.OFFSET` marks the end of the output. It is looked for before the segments are listed, since the
+    # segments have stopped growing once that file exists.
     set -- end.*
     end_file=$1
     idle_rounds=$((idle_rounds + 1))

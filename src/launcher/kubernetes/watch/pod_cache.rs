@@ -1,7 +1,8 @@
-//! Caches this installation's pods in one namespace, together with the events about them.
+//! Caches this installation's pods in one namespace, together with the Kubernetes events about them. An installation is
+//! one database together with the servers that use it.
 //!
-//! One watch of the pods and one of the events serve all replicas in the namespace, so that observing a replica seldom
-//! needs an API call. Each change notifies the subscribers of the pod's attempt.
+//! One watch of the pods and one watch of the events serve all replicas in the namespace, so that observing a replica
+//! seldom needs an API call. Each change to a pod notifies the subscribers of the attempt that the pod belongs to.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -30,8 +31,8 @@ pub struct CachedPod {
     /// The pod, with most of its spec removed.
     pub pod: Arc<Pod>,
     pub event_summary: PodEventSummary,
-    /// Whether the program still ran when the pod was told to stop. It is `None` until the watch has seen whether the
-    /// program's end or the request to stop came first.
+    /// Whether the program still ran when the pod was told to stop. The value is `None` until the watch has seen which
+    /// came first: the program's end or the request to stop.
     pub was_interrupted: Option<bool>,
 }
 
@@ -77,10 +78,12 @@ impl PodCache {
         tokio::join!(self.watch_pods(&pods_listed), events);
     }
 
+    /// Applies each change of a pod to the cache, and notifies `pods_listed` after each complete list of the pods.
     async fn watch_pods(&self, pods_listed: &Notify) {
         let own_pods = Config::default().labels(&format!("{INSTALLATION_LABEL}={}", self.cluster.installation()));
         let mut events = pin!(watch_forever(&self.cluster, self.cluster.pod_api(&self.namespace), own_pods));
-        // The cached pods that the list in progress has not shown yet. Those that remain at its end are gone.
+        // The watch lists all pods again after it has been broken. This set holds the cached pods that the current list
+        // has not shown yet. The pods that are still in the set when the list ends no longer exist.
         let mut pods_missing_from_relist = HashSet::new();
         while let Some(event) = events.next().await {
             match event {
@@ -136,7 +139,8 @@ impl PodCache {
     }
 }
 
-/// Builds the cache entry for a new version of a pod. What `earlier` had learned is kept if it is about the same pod.
+/// Builds the cache entry for a new version of a pod. The event summary and `was_interrupted` are carried over from
+/// `earlier`, unless `earlier` is about another pod of the same name.
 fn updated_cache_entry(earlier: Option<CachedPod>, mut pod: Pod) -> CachedPod {
     let CachedPod { event_summary, mut was_interrupted, .. } =
         earlier.filter(|entry| entry.pod.metadata.uid == pod.metadata.uid).unwrap_or_default();

@@ -1,9 +1,11 @@
-//! Builds the sidecar and the supervisor that write a pod's log spool. The module `log_spool` explains the spool, and
-//! reads it.
+//! Builds the sidecar and the supervisor, which write a pod's log spool, the pod's own copy of its output. The
+//! supervisor is a script that runs the task's program and pipes the output to the sidecar container, which writes the
+//! spool's files. The module `log_spool` explains the spool, and reads it.
 //!
 //! The sidecar is an ordinary container that comes first in the pod. The kubelet starts the next container only after
-//! the sidecar's `postStart` hook, by which time the busybox and the pipes exist. An init container could set them up
-//! too, but the kubelet takes up to a second to notice that an init container has finished.
+//! the sidecar's `postStart` hook. By then, the sidecar has set up the pipes and the copy of busybox that the
+//! supervisor needs. An init container could set these up too, but the kubelet takes up to a second to notice that an
+//! init container has finished.
 
 use std::time::Duration;
 
@@ -32,8 +34,8 @@ pub const STOPPED_MESSAGE: &str = "yard-stopped";
 pub const DRAIN_TIME: Duration = Duration::from_secs(5);
 
 const SPOOL_DIR: &str = "/.yard/spool";
-/// The offset of a spool's first byte. It is so large that all segments' names have the same length, and a shell
-/// therefore lists them in order.
+/// The offset of a spool's first byte. Each file of the spool is named after its offset. This number is so large that
+/// all the names have the same length, and a shell therefore lists the files in order.
 pub const FIRST_OFFSET: u64 = 1_000_000_000_000_000;
 
 const SIDECAR_SCRIPT: &str = include_str!("sidecar.sh");
@@ -47,8 +49,8 @@ pub fn pod_has_spool(pod: &Pod) -> bool {
 
 /// Builds the sidecar container, and adds the spool's volume to the pod.
 ///
-/// `log_limit` is how many bytes of unread output the spool may hold. `tools_mount` is the mount that the sidecar
-/// shares with the main container.
+/// `log_limit` is how many bytes of unread output the spool may hold. `tools_mount` is the mount of `/.yard/tools`,
+/// through which the sidecar shares busybox and the pipes with the main container.
 pub fn sidecar_container(
     plan: &AttemptPlan,
     image: &str,

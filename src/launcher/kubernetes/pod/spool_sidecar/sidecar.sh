@@ -1,6 +1,7 @@
 # shellcheck shell=sh
 # The sidecar container. It copies the program's output into the spool, and stays until the server has stored it all.
-# Its arguments are the offset of the first byte, and how many bytes the spool may hold.
+# The spool is a series of files, called segments, each named after the offset of its first byte. The arguments are the
+# offset of the spool's first byte, and how many bytes the spool may hold.
 first_offset=$1 limit=$2
 tools=/.yard/tools
 segment_size=4194304
@@ -9,12 +10,12 @@ cd /.yard/spool || exit
 if [ ! -e $tools/busybox ]; then
   cp -L /proc/self/exe $tools/busybox && chmod 755 $tools/busybox || exit
 fi
-# The kubelet starts the program's container once `release` exists.
+# The kubelet starts the program's container once the FIFO `release` exists. A line in that FIFO ends this script.
 mkfifo -m 666 $tools/output $tools/echo $tools/timer && mkfifo release || exit
 
-# Copies up to 128 reads to the segment $1, and to the supervisor, which prints them for `kubectl logs`.
-# It fails if the disk had no room for some of the bytes.
-# Descriptor 3 is the program's output, 4 the pipe to the supervisor, and 5 the pipe to `cat`.
+# Reads the program's output up to 128 times. The bytes go to the segment $1, and to supervisor.sh, which prints them
+# for `kubectl logs`. The function fails if the disk had no room for some of the bytes. Descriptor 3 is the program's
+# output, 4 the pipe to the supervisor, and 5 the pipe to `cat`.
 copy_some() {
   dd bs=65536 count=128 <&3 | tee /proc/self/fd/5 5>&1 >&4 | { cat >>"$1" || { cat >/dev/null; false; }; }
 }
@@ -30,7 +31,7 @@ fill_spool() {
     has_failed=$? size_before=$size
     size=$(stat -c %s "$segment") || size=0
     if [ $has_failed != 0 ]; then
-      # An offset that no segment has tells the server that output is missing.
+      # The next segment skips one offset, and that jump tells the server that output is missing.
       segment=$((segment + size + 1)) size=0
     elif [ "$size" = "$size_before" ]; then
       break

@@ -1,14 +1,16 @@
 # shellcheck shell=bash disable=SC2317,SC2030,SC2031
-# The first process of the program's container, under the helper image's busybox. It sends the program's output to
-# the sidecar, passes SIGTERM on, enforces the grace period, and exits with the program's exit code.
+# The supervisor, which is the first process of the program's container and runs in busybox's shell. It sends the
+# program's output to sidecar.sh, passes SIGTERM on, enforces the grace period, and exits with the program's exit code.
 #
-# Its arguments are the grace period in seconds, who gets SIGTERM (`program` or `all`), and the command.
-# Every variable starts with `yard_`, since a variable that the task also has would reach the program changed.
+# $0 is the path of busybox. The arguments are the grace period in seconds, who gets SIGTERM (`program` or `all`), and
+# the command. Every variable's name starts with `yard_`, so that the script overwrites none of the program's
+# environment variables.
 yard_box=$0 yard_grace=$1 yard_target=$2
 shift 2
 yard_program='' yard_stopping='' yard_timer='' yard_echo=''
 
-# Sets `yard_others` to the container's live processes, without the supervisor's own. It fails if there are none.
+# Sets `yard_others` to the ids of the container's live processes, except the supervisor, its `cat` and its timer. The
+# function fails if there are no such processes.
 find_others() {
   yard_others=
   for yard_process in /proc/[0-9]*; do
@@ -75,7 +77,8 @@ exec 5< <(
 )
 until [ -n "$yard_program" ]; do read -r yard_program <&5; done
 
-# The supervisor blocks in `wait` and not in `read`, since only `wait` reaps the program's orphans.
+# A background process, the waiter, reads the empty line that marks the program's exit. The supervisor itself blocks in
+# `wait` and not in `read`, since only `wait` reaps the program's orphans.
 (
   trap '' TERM
   read -r _ <&5
@@ -96,7 +99,8 @@ elif [ "$yard_target" = all ]; then
   while find_others; do "$yard_box" usleep 100000; done
 fi 2>/dev/null
 
-# The output ends when no process has it open. What the program left running gets a moment to finish writing.
+# The output ends when no process has the pipe open. Processes that the program left behind get a moment to finish
+# writing, and are then killed.
 exec 6>&-
 [ -z "$yard_timer" ] || kill -KILL "$yard_timer" 2>/dev/null
 (
