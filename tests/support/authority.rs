@@ -6,6 +6,7 @@ use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, 
 pub struct CertificateAuthority(CertifiedIssuer<'static, KeyPair>);
 
 impl CertificateAuthority {
+    /// Creates an authority whose common name is `name`.
     pub fn named(name: &str) -> Self {
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, name);
@@ -30,6 +31,7 @@ impl CertificateAuthority {
         self.sign(params)
     }
 
+    /// Signs a certificate for a new key, and returns the certificate followed by that key, as PEM.
     fn sign(&self, params: CertificateParams) -> String {
         let key = KeyPair::generate().unwrap();
         params.signed_by(&key, &self.0).unwrap().pem() + &key.serialize_pem()

@@ -1,5 +1,5 @@
 //! This module calls any RPC by its name with JSON messages, as grpcurl would. It also has shortcuts for the calls that
-//! set up users, access and virtual clusters.
+//! set up users, access and virtual clusters. A virtual cluster (`vc`) is one team's share of the cluster.
 
 use futures::{Stream, StreamExt};
 use marshalyard::proto::services;
@@ -51,12 +51,13 @@ impl Decoder for DynamicJsonCodec {
     }
 }
 
+/// Returns the descriptor of every RPC in Marshalyard's services.
 pub fn all_rpcs() -> Vec<MethodDescriptor> {
     services().flat_map(|service| service.methods().collect::<Vec<_>>()).collect()
 }
 
-/// Returns the scope of an ACL entry as JSON. A `scope` of `""` means the whole cluster, a task's id means that task,
-/// and any other text names a virtual cluster.
+/// Returns the scope of an access-control entry (ACE) as JSON. A `scope` of `""` means the whole cluster, a task's id
+/// means that task, and any other text names a virtual cluster.
 pub fn ace_scope(scope: &str) -> Value {
     match scope {
         "" => json!({"cluster": true}),
@@ -147,6 +148,7 @@ impl Client {
         self.call("DeleteAce", json!({"principal": {"user": user}, "scope": ace_scope(scope)})).await;
     }
 
+    /// Creates the virtual cluster whose settings `vc` gives as JSON.
     pub async fn add_vc(&self, vc: Value) {
         self.call("CreateVirtualCluster", json!({"virtualCluster": vc})).await;
     }
@@ -157,6 +159,7 @@ impl Client {
         self.call("UpdateVirtualCluster", json!({"virtualCluster": vc, "updateMask": mask})).await;
     }
 
+    /// Gives the virtual cluster `vc` a storage, which is a named folder, volume or bucket that its tasks may use.
     pub async fn add_storage(&self, vc: &str, name: &str, url: &str) {
         self.call("CreateStorage", json!({"storage": {"name": name, "virtualCluster": vc, "url": url}})).await;
     }

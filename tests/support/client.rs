@@ -24,7 +24,7 @@ impl Interceptor for BearerInterceptor {
     }
 }
 
-/// A connection to a server, and the token that calls on it are made with.
+/// A connection to a server, and the token that authenticates each call.
 #[derive(Clone)]
 pub struct Client {
     pub channel: Channel,
@@ -58,7 +58,7 @@ impl Client {
         TaskServiceClient::with_interceptor(self.channel.clone(), self.bearer.clone())
     }
 
-    /// Submits a job whose spec is given as JSON. An empty `request_id` sets none.
+    /// Submits a job whose spec is given as JSON. A non-empty `request_id` makes the submission idempotent.
     pub async fn try_submit(&self, spec: Value, request_id: &str) -> Result<Task, Status> {
         let request =
             SubmitJobRequest { spec: Some(spec_from_json(spec)), request_id: request_id.into(), validate_only: false };
@@ -83,6 +83,7 @@ impl Client {
         self.tasks().list_tasks(ListTasksRequest::default()).await.unwrap().into_inner().tasks
     }
 
+    /// Kills a job, and returns its task as the reply shows it. The job may still be stopping.
     pub async fn kill(&self, id: &str) -> Task {
         self.jobs().kill_job(KillJobRequest { id: id.into() }).await.unwrap().into_inner().job.unwrap().task.unwrap()
     }
@@ -121,11 +122,13 @@ impl Client {
         task
     }
 
+    /// Polls until the task is in `state`, and returns the task. A state that lasts only briefly can be missed.
     pub async fn wait_for_state(&self, id: &str, state: TaskState) -> Task {
         self.wait_for_task(id, state.as_str(), |task| task.state() == state).await
     }
 
-    /// Waits until the task is ready in its attempt number `attempt`.
+    /// Waits until the task is ready in the given attempt. An attempt is one run of a task, and the first has the
+    /// number 1. A job is ready as soon as it runs, and any other task once it answers a probe.
     pub async fn wait_for_ready_attempt(&self, id: &str, attempt: i32) -> Task {
         let is_ready = |task: &Task| task.ready && task.attempt_number() == attempt;
         self.wait_for_task(id, &format!("running attempt {attempt}"), is_ready).await

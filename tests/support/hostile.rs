@@ -131,7 +131,8 @@ fn mutate_random_field(rng: &mut Rng, message: &mut DynamicMessage) {
     }
 }
 
-/// Builds a plausible request for `rpc`, from those sample fields that its request type accepts.
+/// Builds a plausible request for `rpc`. It takes from a fixed list of sample fields every field that the request type
+/// accepts.
 fn valid_request(rpc: &MethodDescriptor, task_id: &str) -> DynamicMessage {
     let spec = match rpc.parent_service().name() {
         "JobService" => json!({"script": "true"}),
@@ -166,7 +167,7 @@ pub async fn start_fuzz_server(database_url: Option<&str>) -> (Server, Client) {
     (server, client)
 }
 
-/// Fuzzes every RPC as `fuzz_rpc` does, and returns all of the lines.
+/// Fuzzes every RPC with `fuzz_rpc`, and returns one line for each call, with its request and its status.
 pub async fn fuzz_all_rpcs((server, admin): (Server, Client)) -> Vec<String> {
     let mut rng = Rng::with_seed(fuzz_seed());
     let mut lines = Vec::new();

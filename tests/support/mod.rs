@@ -39,7 +39,8 @@ pub const RETRY_RULES: RetryPolicy = RetryPolicy {
     fault_reset_after: Duration::from_secs(3600),
 };
 
-/// A shell snippet that blocks a job's script until the test calls `Site::open_gate`.
+/// A shell snippet that blocks a job's script until a file named `gate` appears in its working folder. A test creates
+/// the file with `Site::open_gate`.
 pub const WAIT_FOR_GATE: &str = "until [ -e gate ]; do sleep 0.1; done; rm gate";
 
 /// Builds a protobuf message from its JSON form.
@@ -47,6 +48,7 @@ pub fn message_from_json<M: prost::Name + Default>(fields: Value) -> M {
     DynamicMessage::deserialize(descriptor::<M>(), fields).unwrap().transcode_to().unwrap()
 }
 
+/// Builds a task's spec from its JSON form.
 pub fn spec_from_json(fields: Value) -> TaskSpec {
     message_from_json(fields)
 }

@@ -1,4 +1,5 @@
-//! This module creates and reads back code uploads, sweeps, metrics and checkpoints.
+//! This module creates and reads back code uploads, sweeps (batches of jobs that are submitted together), metrics and
+//! checkpoints.
 
 use flate2::{Compression, write::GzEncoder};
 use marshalyard::proto::*;
@@ -21,8 +22,8 @@ pub fn tar_gz_archive(files: &[(&str, &[u8])]) -> Vec<u8> {
     archive.into_inner().unwrap().finish().unwrap()
 }
 
-/// Prepends two shell functions to `script`. `report STEP FIELDS` prints a `YARD_REPORT` line with those JSON fields,
-/// and `loss STEP VALUE` reports the metric `loss`.
+/// Prepends two shell functions to `script`. `report STEP FIELDS` prints those JSON fields in a `YARD_REPORT` line,
+/// which is how a job reports metrics and checkpoints through its log. `loss STEP VALUE` reports the metric `loss`.
 pub fn with_report_functions(script: &str) -> String {
     let functions =
         r#"report() { echo "YARD_REPORT {\"step\": $1, $2}"; }; loss() { report $1 "\"metrics\": {\"loss\": $2}"; }"#;
@@ -60,7 +61,8 @@ impl Client {
         self.jobs().list_metrics(request).await.unwrap().into_inner().series.pop().unwrap_or_default()
     }
 
-    /// Lists a job's checkpoints on one line, each as `NAME@STEP`, or as `NAME?` if the job never reported it.
+    /// Lists a job's checkpoints on one line, each as `NAME@STEP`. A checkpoint that exists in the job's checkpoint
+    /// folder, but that the job never reported, is shown as `NAME?`.
     pub async fn checkpoint_summary(&self, id: &str) -> String {
         let request: ListCheckpointsRequest = message_from_json(json!({"id": id}));
         let describe = |checkpoint: &Checkpoint| {

@@ -18,9 +18,11 @@ use tokio::{
 
 use super::{Client, HttpTestClient, with_timeout};
 
+/// The path of the `yard` binary under test, which is both the server and the client.
 pub const YARD_BINARY: &str = env!("CARGO_BIN_EXE_yard");
 
-/// A server process with a temporary folder of its own. Dropping it kills the server and its local replicas.
+/// A server process with a temporary folder of its own. Dropping it kills the server, and any task that the server has
+/// started as a local process.
 pub struct Server {
     /// The working directory of every command. It is also their `HOME`, so the real home is never read or written.
     pub folder: tempfile::TempDir,
@@ -47,8 +49,8 @@ impl Server {
         Self { folder, config, env: Vec::new(), address: format!("127.{a}.{b}.2:0"), banner: Vec::new(), process: None }
     }
 
-    /// Prepares another server with the same configuration and admin token, without starting it. This server must
-    /// already have its token.
+    /// Prepares another server with the same configuration and admin token, without starting it. The token file of
+    /// `self` must exist already, from `start` or `set_token`.
     pub fn new_peer_server(&self) -> Self {
         let mut peer = Self::new(self.config.clone());
         peer.env.clone_from(&self.env);
@@ -196,7 +198,7 @@ impl Server {
         self.process = None;
     }
 
-    /// Returns the folder of each replica that the local launcher has.
+    /// Returns the folder of each replica that exists under the local launcher. A replica is one process of a task.
     pub fn replica_folders(&self) -> Vec<PathBuf> {
         let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
         entries(self.data_dir().join("run")).flat_map(entries).collect()
@@ -206,7 +208,8 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         self.kill_without_waiting();
-        // Local jobs would outlive the test, as they are meant to outlive the server.
+        // Local jobs are designed to outlive the server, so they would outlive the test too unless they were stopped
+        // here.
         marshalyard::launcher::local::stop_all_replicas(&self.data_dir());
 
         if std::thread::panicking() {
@@ -226,10 +229,12 @@ pub struct FinishedCommand {
 }
 
 impl FinishedCommand {
+    /// Runs `command` to its end, and captures its output.
     pub async fn run(command: &mut Command) -> Self {
         Self::wait_for(command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()).await
     }
 
+    /// Waits for a command that is already running, and captures its remaining output.
     pub async fn wait_for(child: Child) -> Self {
         let output = with_timeout("a command to end", child.wait_with_output()).await.unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();

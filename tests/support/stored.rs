@@ -20,7 +20,8 @@ use serde_json::{Value, json};
 
 use super::{message_from_json, spec_from_json};
 
-/// Applies `edit` to the directory as the built-in admin, whom it first creates if the store is new.
+/// Applies `edit` as the built-in admin to the directory, which holds the users, access entries and virtual clusters.
+/// In a new store, the admin is created first.
 pub async fn edit_as_admin<T: Send + 'static>(
     store: &Store,
     edit: impl FnOnce(&mut DirectoryEditor) -> Result<T> + Send + 'static,
@@ -45,7 +46,8 @@ pub async fn ensure_user(store: &Store, name: &str) -> Caller {
     Caller::from_user_name(store.directory().await.unwrap(), name).unwrap()
 }
 
-/// Returns the admin's permit to read the task `id`, which need not exist.
+/// Returns the admin's permit to read the task `id`, which need not exist. A permit is the proof of access that the
+/// store's methods require.
 pub async fn read_permit(store: &Store, id: TaskId) -> Permit<TaskId> {
     let admin = ensure_user(store, ADMIN_USER).await;
     let task = TaskIdentity { id, kind: TaskKind::Job, owner: String::new(), vc: Default::default() };
@@ -74,6 +76,7 @@ pub async fn store_task(store: &Store, owner: &str, spec: Value) -> Task {
     store.submit_task(new_submission(store, owner, spec, "").await).await.unwrap()
 }
 
+/// Works out the replicas of the task's next attempt, without assigning them to nodes.
 pub async fn plan_next_attempt(store: &Store, task: &Task) -> AttemptPlan {
     plan::plan_next_attempt(task, &store.directory().await.unwrap(), &Default::default()).unwrap()
 }

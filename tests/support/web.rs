@@ -1,4 +1,5 @@
-//! This module sends HTTP and WebSocket requests to a task's endpoint through the gateway.
+//! This module sends HTTP and WebSocket requests to a task's endpoint (a named port) through the gateway, which is the
+//! server's authenticating proxy.
 //!
 //! The client connects to the server's address and names the endpoint's origin in the `Host` header, so no DNS is
 //! needed.
@@ -76,12 +77,14 @@ impl HttpTestClient {
         Self { server_address: address.into(), ..self.clone() }
     }
 
+    /// Returns a copy of this client that also sends this header.
     pub fn with_header(&self, name: &'static str, value: &str) -> Self {
         let mut client = self.clone();
         client.headers.append(name, value.parse().unwrap());
         client
     }
 
+    /// Returns a copy of this client that also sends the bearer token of the gRPC `client`.
     pub fn with_token_of(&self, client: &Client) -> Self {
         self.with_header("authorization", &format!("Bearer {}", client.token()))
     }
@@ -140,7 +143,7 @@ impl Client {
         self.call("CreateOpenLink", json!({"taskId": id, "endpoint": endpoint})).await["url"].as_str().unwrap().into()
     }
 
-    /// Waits until the task is ready, and follows a link to it.
+    /// Waits until the task is ready, and follows a link to its endpoint. Returns a client that has the session cookie.
     pub async fn open_in_browser(&self, server: &Server, id: &str) -> HttpTestClient {
         self.wait_for_task(id, "ready", |task| task.ready).await;
         HttpTestClient::from_link(server, &self.create_open_link(id, "").await).await
@@ -152,8 +155,8 @@ impl Client {
         reply[kind.to_lowercase()]["task"]["id"].as_str().unwrap().into()
     }
 
-    /// Gives the virtual cluster `default` the storages `homes` and `sets`, and makes `homes` its home storage. Each is
-    /// a folder of that name in the server's temporary folder.
+    /// Gives the virtual cluster `default` the storages `homes` and `sets` (for data sets), and puts its users' home
+    /// folders on `homes`. Each storage is a folder of that name in the server's temporary folder.
     pub async fn add_folder_storages(&self, server: &Server) {
         for name in ["homes", "sets"] {
             let folder = server.folder.path().join(name);

@@ -35,6 +35,7 @@ use marshalyard::{
 /// A duration in milliseconds, or a time in milliseconds since the simulation began.
 pub type Millis = i64;
 
+/// Converts a simulated time to a timestamp. `millis_since_start` is the inverse.
 pub fn timestamp_at(time: Millis) -> Timestamp {
     Timestamp::from_millisecond(1_800_000_000_000 + time).unwrap()
 }
@@ -88,8 +89,8 @@ pub struct SimulatedJob {
     pub started_at: Option<Millis>,
     /// When the job's last attempt ended, if the job did not go back to the queue.
     pub ended_at: Option<Millis>,
-    /// The start and stop times of the attempts whose work was saved. `None` means that the job saves no checkpoint
-    /// when it is told to stop, so each attempt starts from the beginning.
+    /// The start and stop times of the attempts whose work was saved. The field is `None` for a job that saves no
+    /// checkpoint when it is told to stop, so that each attempt starts from the beginning.
     pub checkpointed_intervals: Option<Vec<(Millis, Millis)>>,
     /// Whether the job goes back to the queue once its attempt has stopped.
     pub should_requeue: bool,
@@ -182,7 +183,7 @@ impl SimulatedCluster {
     }
 
     /// Tells a job's live attempt to stop. With `should_requeue`, the job goes back to the queue once the attempt has
-    /// ended. Without it, a waiting job is removed from the queue.
+    /// ended. A job that is still waiting is removed from the queue, unless `should_requeue` is set.
     pub fn stop(&mut self, job: usize, should_requeue: bool) {
         self.jobs[job].should_requeue = should_requeue;
         match self.jobs[job].scheduling_state.clone() {
@@ -293,9 +294,9 @@ impl SimulatedCluster {
         panic!("the scheduler does not come to rest at {}", self.now);
     }
 
-    /// Moves the clock to the next end of an attempt or wake-up of the scheduler, and ends the attempts that are due.
-    /// Returns whether there was such an event by `limit`. If not, the clock moves to `limit`, unless that is
-    /// `Millis::MAX`.
+    /// Moves the clock to the next event, which is the end of an attempt or a wake-up of the scheduler, and ends the
+    /// attempts that are due. Returns whether there was an event at or before `limit`. If there was none, the clock
+    /// moves to `limit`, unless `limit` is `Millis::MAX`.
     pub fn advance_time(&mut self, limit: Millis) -> bool {
         while self.attempt_ends.peek().is_some_and(|&Reverse((_, job, attempt))| !self.is_live(job, attempt)) {
             self.attempt_ends.pop();
