@@ -10,8 +10,8 @@ use crate::{
     support::*,
 };
 
-/// Starts a server behind a proxy, with these `kubernetes` settings. Runs one job, so that the namespace is ready and
-/// the watches are open.
+/// Starts a server that reaches Kubernetes through a proxy, with `timeouts` in its `kubernetes` settings. Runs one job,
+/// so that the namespace is ready and the watches are open.
 async fn start_warmed_up(timeouts: &[(&str, &str)]) -> (Site, Proxy, Client) {
     let mut site = Site::new().await;
     for (key, value) in timeouts {

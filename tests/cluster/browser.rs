@@ -16,7 +16,7 @@ use tokio_tungstenite::WebSocketStream;
 
 use crate::{site::Site, support::*, tensorboards::training_spec};
 
-/// A Chromium with a fresh profile, controlled over the DevTools protocol. Commands go to its newest tab.
+/// A Chromium process with a fresh profile, controlled over the DevTools protocol. Commands go to its newest tab.
 struct Browser {
     socket: WebSocketStream<TcpStream>,
     /// The DevTools session of the newest tab, or null to address the browser itself.
@@ -141,6 +141,7 @@ impl Browser {
         self.evaluate(&count).await.as_u64().unwrap()
     }
 
+    /// Saves a screenshot as `target/tmp/NAME.png`.
     async fn screenshot(&mut self, name: &str) {
         // The picture comes in base64. Proto JSON encodes bytes the same way, so a message with a `data` field serves
         // as the decoder.

@@ -32,6 +32,7 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(2);
 /// The script of every job, which prints four lines in each attempt.
 const JOB_SCRIPT: &str = "for n in 1 2 3 4; do echo $YARD_ATTEMPT.$n; sleep 0.4; done";
 
+/// The kinds of fault that the test causes. "Api" is the Kubernetes API server, and "freeze" means SIGSTOP.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Fault {
     KillAnyServer,
@@ -51,7 +52,7 @@ const FAULTS: [Fault; 6] =
 struct Installation {
     servers: [Server; 3],
     postgres: Postgres,
-    /// For each kind of fault, how long it took each time until another server led.
+    /// For each kind of fault, how long each change of leader took.
     handovers: BTreeMap<Fault, Vec<Duration>>,
 }
 
@@ -125,7 +126,8 @@ impl Installation {
                 self.postgres.crash().await;
                 outage.await;
                 self.postgres.start().await;
-                // Until every server has noticed the crash, the old leader would still be taken for the leader.
+                // A server that has not noticed the crash yet may still report that it leads, so the next fault must
+                // wait until all servers have rejoined.
                 wait_until("all servers to be back", async || {
                     self.servers[0].run_yard(&["doctor"]).await.stdout.contains("Servers: 3. Server")
                 })
@@ -165,6 +167,7 @@ impl<'a> RetryingClient<'a> {
         &self.clients[self.rng.usize(..self.clients.len())]
     }
 
+    /// Repeats a unary call until a server answers, and returns the reply.
     async fn call(&mut self, rpc: &str, request: Value) -> Value {
         loop {
             if let Some(reply) = await_retryable(self.random_client().try_call(rpc, request.clone())).await {
@@ -259,7 +262,8 @@ async fn no_fault_loses_or_repeats_work() {
     let mut rng = Rng::with_seed(seed);
     site.server.config["database_url"] = json!(postgres.url());
     site.server.config["grpc"]["heartbeat"] = json!("500ms");
-    // With this short timeout a pause outlasts some requests, whose outcome the server then does not know.
+    // With this short timeout, some requests time out while the API server is paused. The Marshalyard server then does
+    // not know whether they took effect.
     site.server.config["kubernetes"]["request_timeout"] = json!("1s");
     site.server.set_token(&marshalyard::auth::new_token().unwrap());
     let mut servers = [(); 3].map(|()| site.server.new_peer_server().with_metrics_port());

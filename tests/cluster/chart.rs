@@ -70,8 +70,8 @@ async fn read_object(site: &Site, object: &str, template: &str) -> String {
     kubectl(&["get", object, "--namespace", site.namespace(), "--template", template]).await
 }
 
-/// Installs or upgrades the release, and points the site's `yard` commands at it. Returns the admin's client and a
-/// local address that leads to the gateway.
+/// Installs or upgrades the release, and points the site's `yard` commands at it. Returns the admin's client, and a
+/// local address that leads to the gateway, the server's HTTP proxy for notebooks and other endpoints.
 async fn install(site: &mut Site, values: Value) -> (Client, String) {
     load_image().await;
     kubectl(&["label", "namespace", site.namespace(), "pod-security.kubernetes.io/enforce=restricted"]).await;
@@ -184,7 +184,7 @@ async fn two_replicas_on_postgresql_serve_every_kind_outlast_a_rolling_restart_a
     wait_until("the tasks' objects to go", async || kubectl(&list_remaining).await.is_empty()).await;
 }
 
-/// The Kubernetes API server serves as the real OpenID Connect provider, with TLS and RSA keys.
+/// In this test the Kubernetes API server is the real OpenID Connect provider, with TLS and RSA keys.
 #[tokio::test]
 async fn one_replica_keeps_sqlite_and_its_token_across_an_upgrade_and_trusts_a_real_provider() {
     let mut site = Site::new().await;

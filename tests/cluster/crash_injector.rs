@@ -22,7 +22,7 @@ pub enum CrashTiming {
 /// The state that a test shares with a proxy in order to crash the server at a chosen write.
 #[derive(Default)]
 pub struct CrashInjector {
-    /// The pending crash: how many writes may still pass first, the timing, and the server's process.
+    /// The pending crash: how many writes may pass before it, its timing, and the server's process id.
     planned_crash: Mutex<Option<(usize, CrashTiming, Pid)>>,
     /// Whether the server has been killed since the last call of `arm`.
     killed: watch::Sender<bool>,
@@ -67,6 +67,7 @@ impl CrashInjector {
         WriteAction::Forward
     }
 
+    /// Kills the server with SIGKILL, and wakes the callers of `wait_for_kill`.
     pub fn kill_server(&self, server: Pid) {
         kill(server, Signal::SIGKILL).unwrap();
         self.killed.send_replace(true);

@@ -14,7 +14,7 @@ use crate::{
     support::*,
 };
 
-/// Which of the server's writes a test crashes at.
+/// The kind of write at which a test crashes the server: a commit to the database, or a write to the Kubernetes API.
 #[derive(PartialEq)]
 enum WriteTarget {
     Store,

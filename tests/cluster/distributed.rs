@@ -20,7 +20,8 @@ fn with_unplaceable_replica(site: &Site, mut spec: Value, role: &str, index: i32
     spec
 }
 
-/// Gives every node but the fake nodes the label that `with_unplaceable_replica` asks for.
+/// Gives every real node the label that `with_unplaceable_replica` asks for. The fake nodes of other tests have the
+/// label `pretend`, and are left out.
 async fn label_nodes(site: &Site) {
     let nodes = Api::<Node>::all(site.cluster.clone());
     for node in nodes.list_metadata(&ListParams::default().labels("!pretend")).await.unwrap() {
@@ -29,7 +30,8 @@ async fn label_nodes(site: &Site) {
     }
 }
 
-/// Waits until the job backs off for the first time. Checks that it left no object, ran nothing and used no retry.
+/// Waits until the job is back in the queue for the first time. Checks that the job left no pod or Service, printed
+/// nothing and used no retry.
 async fn wait_for_clean_requeue(site: &Site, client: &Client, id: &str) -> Task {
     let task = client.wait_for_task(id, "requeued", |task| task.retry_time.is_some()).await;
     assert_eq!(

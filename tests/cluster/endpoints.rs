@@ -20,6 +20,7 @@ fn caller_echo_job(address: &str, ports: Value) -> Value {
     json!({"script": script, "ports": ports})
 }
 
+/// Runs curl on the node's network, and returns its output. The output is empty if no answer comes in three seconds.
 async fn curl_on_node(arguments: &[&str]) -> String {
     FinishedCommand::run(node_command(&["curl", "--noproxy", "*", "-sm", "3"]).args(arguments)).await.stdout
 }
@@ -59,7 +60,8 @@ async fn from_inside_the_cluster_a_pod_is_reached_directly_and_a_port_on_its_loo
     // Building the command writes `config.json`. The command itself is not run.
     drop(site.server.serve_command(&address));
 
-    // The shell stops the server when stdin closes, because what `test-cluster exec` starts is not this test's child.
+    // A process that `test-cluster exec` starts is not this test's child, so the test cannot kill it. Instead, the
+    // shell stops the server when its stdin closes.
     let serve = r#""$0" serve --config "$1/config.json" --listen "$2" 2>"$1/server.log" & read -r _; kill $!"#;
     let mut server =
         node_command(&["env", "KUBERNETES_SERVICE_HOST=10.96.0.1", "sh", "-c", serve, YARD_BINARY, folder, &address]);

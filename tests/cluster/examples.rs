@@ -24,8 +24,8 @@ async fn submit_example(site: &Site, user: &Client, example: &str, image: &str, 
     yard(site, user, &arguments).await.trim().to_owned()
 }
 
-/// Asserts that the job's loss has every step once, each reported by `replicas` replicas, and that the loss falls.
-/// Returns the loss values.
+/// Asserts that the metric `loss` has one point for each step, that `replicas` replicas reported each point, and that
+/// the loss falls. Returns the loss values.
 async fn assert_has_trained(user: &Client, id: &str, steps: i64, replicas: i32) -> Vec<f64> {
     let points = user.metric_series(id, "loss").await.points;
     assert_eq!(

@@ -37,7 +37,7 @@ async fn connections_that_have_become_read_only_are_replaced() {
 #[tokio::test]
 async fn servers_that_run_through_a_pg_restore_notice_it() {
     let mut site = Site::new().await;
-    // After the restore each server restarts by itself. Without a fixed port it would then listen on a different one.
+    // After the restore each server restarts by itself. Without a fixed port it would then listen on a different port.
     site.server.address = site.server.address_with_port(7447);
     let admin = site.server.start().await;
     let mut second_server = site.server.new_peer_server();

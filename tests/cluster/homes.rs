@@ -58,7 +58,8 @@ async fn two_users_write_to_their_own_homes_on_a_claim_and_neither_can_reach_the
         }
     }
 
-    // No work path, not even a symbolic link, shows a user the other user's files.
+    // `workPath` names the part of the user's home that is mounted at `/work`. No value of it, not even a symbolic
+    // link, shows a user the other user's files.
     let search = r#"for folder in /job/ /work/ /.yard/ /work/../; do grep -rhs "private t[o]" $folder*/notes $folder/notes || true; done"#;
     for (client, own_name, other_name) in [(&ana, "ana", "ben"), (&ben, "ben", "ana")] {
         client.run_and_get_log(script_spec(&format!("ln -s ../{other_name} /work/theirs && ln -s .. /work/all"))).await;

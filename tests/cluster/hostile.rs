@@ -1,4 +1,5 @@
-//! This test sends the local suite's malformed requests to a server on each database, and compares the answers.
+//! This test sends the same malformed requests to a server on SQLite and to a server on PostgreSQL, and compares the
+//! answers.
 
 use crate::{
     site::Site,

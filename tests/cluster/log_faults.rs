@@ -1,4 +1,6 @@
-//! These tests check that a log on Kubernetes stays whole, whatever happens to the server or to its connections.
+//! These tests check that a log on Kubernetes stays complete, whatever happens to the server or to its connections.
+//!
+//! A sidecar container keeps a copy of each pod's output, called the spool, which the server reads through `exec`.
 
 use kube::api::{DeleteParams, LogParams};
 use marshalyard::proto::{Reason, StreamLogsRequest, TaskState};
@@ -139,7 +141,7 @@ async fn output_that_is_lost_with_a_pod_that_someone_removed_is_marked() {
     assert_eq!(chunks, [&b"up\n"[..], b"gap"]);
 }
 
-/// Rewrites a pod into what the first release would have launched: one container, with no log spool.
+/// Rewrites a pod to have one container and no log spool, like a pod that an older server launched before an upgrade.
 fn remove_log_spool(pod: &mut Value) {
     pod["metadata"]["annotations"].as_object_mut().unwrap().remove("marshalyard.io/log-spool");
     pod["spec"]["containers"].as_array_mut().unwrap().remove(0);

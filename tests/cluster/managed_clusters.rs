@@ -91,7 +91,7 @@ async fn a_quota_that_stays_full_adds_nothing_to_the_waiting_tasks() {
         waiting.push(client.wait_for_task(id, "refused", is_refused).await);
     }
 
-    // Further refused creates must leave the stored tasks unchanged.
+    // While the quota is full, the server keeps asking with dry runs. Their refusals must not change the stored tasks.
     let creates = proxy.call_count(ApiCall::CreatePod);
     wait_until("more tries", async || proxy.call_count(ApiCall::CreatePod) >= creates + 6).await;
     for task in waiting {
@@ -134,7 +134,7 @@ async fn the_doctor_and_a_dry_run_find_a_team_whose_pods_would_be_refused() {
 #[tokio::test]
 async fn only_a_task_with_gpus_goes_to_a_node_with_the_gpu_taint_and_autoscalers_leave_it_alone() {
     let mut site = Site::new().await;
-    // The GPU resource has its own name, so that no other test counts these GPUs.
+    // The test uses its own name for the GPU resource, so that no other test's server counts these GPUs.
     site.server.config["kubernetes"]["gpu_resource"] = json!("example.com/gpu");
     let client = site.server.start().await;
     let workers = WorkerNodes::boot(&site, &client, 1, &[]).await;

@@ -1,4 +1,5 @@
-//! This test runs the local launcher as if the kernel had no Landlock. It is in this suite because it needs `strace`.
+//! This test runs the local launcher, which runs tasks as plain processes, as if the kernel had no Landlock to confine
+//! them. The test is in this suite because it needs `strace`.
 
 use std::process::Stdio;
 
@@ -7,7 +8,8 @@ use tokio::process::Command;
 
 use crate::support::*;
 
-/// These flags make Landlock's first system call fail for the traced command, which keeps its process id.
+/// The flags with which `strace` makes Landlock's first system call fail. With `--daemonize`, the traced command keeps
+/// the process id that the test has spawned.
 const STRACE_FLAGS: &str = "--daemonize --follow-forks --seccomp-bpf --output=/dev/null \
     --trace=landlock_create_ruleset --inject=landlock_create_ruleset:error=ENOSYS";
 

@@ -186,8 +186,9 @@ async fn a_commands_end_marker_is_written_even_if_its_input_ends_while_the_outpu
     let (_site, client) = Site::started().await;
     let exec_wrapper =
         include_str!("../../src/launcher/kubernetes/session/exec_wrapper.sh").replace("sleep 60", "true");
-    // The command fills the pipe, and its input ends before anything reads from the pipe. The wrapper must still write
-    // its end marker, which is `word` and the exit code.
+    // The wrapper script runs each `yard exec` command in a pod, and is passed here in `$KEEPER`. The command fills the
+    // pipe, and its input ends before anything reads from the pipe. The wrapper must still write its end marker, which
+    // is its first argument (`word`) followed by the exit code.
     let fill = r#"sleep 1 | sh -c "$KEEPER" sh word head -c 65536 /dev/zero 2>/dev/null | (sleep 2; tail -c 7)"#;
     assert_eq!(client.run_and_get_log(json!({"script": fill, "env": {"KEEPER": exec_wrapper}})).await, "word000");
 }

@@ -1,5 +1,5 @@
-//! This module provides a private PostgreSQL server that a test may crash, and a proxy for connections to any
-//! PostgreSQL.
+//! This module provides a private PostgreSQL server that a test may crash. It also provides a proxy that can sit
+//! between a Marshalyard server and any PostgreSQL.
 
 use std::{
     fs,
@@ -74,7 +74,7 @@ impl Postgres {
         format!("postgres://postgres@{}:{}/postgres", self.host, self.port)
     }
 
-    /// Starts the server, and waits until it accepts connections.
+    /// Starts PostgreSQL, and waits until it accepts connections.
     pub async fn start(&mut self) {
         let mut postgres = self.program("postgres");
         let port = self.port.to_string();
@@ -94,6 +94,7 @@ impl Postgres {
         Some(process)
     }
 
+    /// Stops PostgreSQL as `quit` does, and waits until it has exited.
     pub async fn crash(&mut self) {
         self.quit().unwrap().wait().await.unwrap();
     }
@@ -136,7 +137,8 @@ async fn relay_connection(
     server.set_nodelay(true).and(database.set_nodelay(true)).ok()?;
     let (mut from_server, mut to_server) = server.split();
     let (from_database, mut to_database) = database.split();
-    // This holds the server's pid once the commit after which the server must die has been forwarded.
+    // This is set to the Marshalyard server's pid when the chosen commit is forwarded. The database's next message is
+    // then not delivered, and the server is killed instead.
     let kill_on_reply = Mutex::new(None);
     let mut from_database = BufReader::new(from_database);
 

@@ -41,7 +41,7 @@ pub enum ApiCall {
     WatchPods,
     /// A read of a container's log from the kubelet.
     Log,
-    /// A command in the sidecar that keeps the pod's log spool.
+    /// An `exec` in the sidecar that keeps the pod's log spool, which is the copy of the output that the server reads.
     Spool,
     Other,
 }
@@ -74,6 +74,7 @@ pub fn failure_status(code: u16, message: &str) -> Value {
 }
 
 impl Fault {
+    /// Returns a `Refuse` fault whose body is a Kubernetes `Status` with this code and message.
     pub fn refuse(code: u16, message: &str) -> Self {
         Self::Refuse(code, failure_status(code, message))
     }
@@ -89,11 +90,13 @@ struct InjectedFault {
 /// A call that the proxy has received.
 struct RecordedCall {
     call: ApiCall,
+    /// Whether a fault was applied to the call.
     met_fault: bool,
     /// Cancelling this token breaks the call's response.
     broken: CancellationToken,
 }
 
+/// What the test and the proxy's request handlers share.
 #[derive(Default)]
 struct State {
     faults: Vec<InjectedFault>,
@@ -124,6 +127,7 @@ pub const ALWAYS: usize = usize::MAX;
 type Body = StreamBody<BoxStream<'static, Result<Frame<Bytes>, BoxError>>>;
 
 impl Proxy {
+    /// Starts a proxy on a free loopback port, which forwards calls through `cluster`.
     pub async fn start(cluster: kube::Client) -> Self {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap();
@@ -181,12 +185,12 @@ impl Proxy {
         self.state.lock().unwrap().pods_created
     }
 
-    /// Counts the calls that have met a fault.
+    /// Counts the calls to which a fault has been applied.
     pub fn fault_hits(&self) -> usize {
         self.state.lock().unwrap().calls.iter().filter(|recorded| recorded.met_fault).count()
     }
 
-    /// Waits until at least `total` calls have met a fault since the proxy started.
+    /// Waits until faults have been applied to at least `total` calls since the proxy started.
     pub async fn wait_for_fault_hits(&self, total: usize) {
         wait_until("a call to meet its fault", async || self.fault_hits() >= total).await;
     }
@@ -196,7 +200,8 @@ fn classify<B>(request: &Request<B>) -> ApiCall {
     let path = request.uri().path();
     let query = request.uri().query().unwrap_or_default();
     match (request.method(), path.rsplit('/').next()) {
-        // The server reads pods across all namespaces to see what other workloads use.
+        // The server also reads pods across all namespaces, to see what other workloads use. Those calls count as
+        // `Other`, so that faults for its own pods do not apply to them.
         _ if path == "/api/v1/pods" => ApiCall::Other,
         (&Method::POST, Some("pods")) => ApiCall::CreatePod,
         (&Method::GET, Some("pods")) if query.contains("watch=true") => ApiCall::WatchPods,

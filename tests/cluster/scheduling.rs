@@ -1,5 +1,6 @@
-//! These tests run Marshalyard's scheduler beside Kubernetes' own: borrowing and preemption, packing, pinning, and pods
-//! of other workloads.
+//! These tests run Marshalyard's scheduler together with Kubernetes' scheduler. They cover borrowing GPUs beyond a
+//! quota, preemption, packing jobs onto few nodes, pinning a pod to the node that Marshalyard chose, and pods of other
+//! workloads.
 
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{
@@ -89,8 +90,8 @@ async fn wait_for_bound_node(site: &Site, client: &Client, id: &str) -> String {
     site.pods.get(&pod_name(&task)).await.unwrap().spec.unwrap().node_name.unwrap()
 }
 
-/// Left to itself, Kubernetes would spread the pods. The GPU resource has its own name, so that no other test counts
-/// these GPUs.
+/// Kubernetes' scheduler alone would spread the pods over both nodes. The test uses its own name for the GPU resource,
+/// so that no other test's server counts these GPUs.
 #[tokio::test]
 async fn small_jobs_are_bound_to_one_node_which_leaves_the_other_whole_and_other_peoples_pods_count() {
     let mut site = Site::new().await;

@@ -63,7 +63,8 @@ async fn servers_that_start_together_on_an_empty_database_migrate_it_once_and_on
 #[tokio::test]
 async fn a_follower_serves_calls_streams_sessions_and_endpoints_and_is_woken_by_the_leaders_commits() {
     let mut site = Site::new().await;
-    // With so rare a heartbeat, only a notification can wake the follower's streams.
+    // A heartbeat also wakes a stream. With one heartbeat an hour, only a PostgreSQL notification can wake the
+    // follower's streams.
     site.server.config["grpc"]["heartbeat"] = json!("1h");
     let (leader_client, follower, follower_client) = start_leader_and_follower(&mut site, |_| ()).await;
     let ana = follower_client.with_token(leader_client.add_member("ana", "USER", "default").await.token());
@@ -135,7 +136,7 @@ async fn a_leader_that_wakes_from_a_freeze_starts_no_pod_and_commits_nothing() {
     let id = leader_client.submit(start_recording_spec("echo once")).await;
     proxy.wait_for_fault_hits(1).await;
 
-    // The leader freezes while its create is held up. The follower takes over and runs the job.
+    // The leader freezes while its call to create the pod is held up. The follower takes over and runs the job.
     site.server.signal(Signal::SIGSTOP);
     let task = follower_client.wait_for_state(&id, TaskState::Succeeded).await;
     let events = follower_client.events(&id).await;
@@ -158,6 +159,8 @@ async fn a_leader_that_wakes_from_a_freeze_starts_no_pod_and_commits_nothing() {
     );
 }
 
+/// A term is one server's unbroken period as the leader. A store that is fenced by a term refuses writes once a later
+/// term has begun.
 #[tokio::test]
 async fn a_write_in_a_term_that_is_over_is_refused() {
     let site = Site::new().await;
@@ -247,11 +250,12 @@ async fn a_database_that_falls_silent_in_the_middle_of_a_write_is_given_up_and_r
     let fall_silent = async {
         wait_until("the write", async || database.execute_unprepared(waiters).await.unwrap().rows_affected() > 0).await;
         crash_injector.silence.send_replace(());
-        // The server's transaction now gets the lock, and nobody ends that transaction.
+        // The server's transaction now gets the lock. Its connection is silent, so the transaction stays open.
         lock.commit().await.unwrap();
     };
     let (outcome, ()) = tokio::join!(client.try_call("SubmitJob", json!({"spec": script_spec("true")})), fall_silent);
-    // The call succeeds only if it was queued behind a write of the server's own.
+    // The call normally fails as unavailable. It succeeds only if the stalled write was a background write of the
+    // server, and the call was queued behind that write.
     assert!(outcome.as_ref().err().is_none_or(|status| status.code() == tonic::Code::Unavailable), "{outcome:?}");
 
     // Until the server has rejoined the leader election, it may tell callers to try again.

@@ -1,7 +1,7 @@
 //! A `Site` is the environment of one test: a server with a Kubernetes namespace and a PostgreSQL database of its own.
 //!
-//! The tests in `tests/contract` are compiled into both suites. They run against this `Site` here, and against the one
-//! in `tests/local` there, so the two types offer the same methods to those tests.
+//! The tests in `tests/contract` are compiled into both the cluster suite and the local suite. Each suite has its own
+//! `Site` type, and both types offer the methods that those tests use. The other `Site` is in `tests/local/site.rs`.
 
 use std::{
     any::Any,
@@ -29,7 +29,7 @@ use serde_json::{Value, json};
 
 use crate::{proxy::Proxy, support::*};
 
-/// The lock that a test holds if it needs all of the cluster's GPUs, or if it would take GPUs from a test that does.
+/// A test holds this lock if it needs all of the cluster's GPUs, or if it would take GPUs away from such a test.
 pub static ALL_GPUS_LOCK: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
 /// Every site holds this lock for reading. A test that disturbs the whole cluster holds it for writing instead.
@@ -219,8 +219,8 @@ impl Site {
         proxy
     }
 
-    /// Adds a node that has no kubelet, so that the test can report pod statuses itself. Returns the spec of a job that
-    /// fits only that node.
+    /// Adds a node that has no kubelet, so that the test can report pod statuses itself. The node has the label and the
+    /// taint `pretend`. Returns the spec of a job that fits only that node.
     pub async fn add_fake_node(&mut self) -> Value {
         // The node never becomes ready, so the server's scheduler would not count it.
         self.disable_node_fit();
@@ -322,7 +322,8 @@ impl Site {
         xml + &String::from_utf8_lossy(&blobs)
     }
 
-    /// Connects a launcher to the site's namespace, once the namespace accepts pods.
+    /// Returns a launcher, the component that creates pods, for the site's namespace. Waits first until the namespace
+    /// accepts pods.
     pub async fn launcher(&self, store: &Store) -> Box<dyn Launcher> {
         let settings = KubernetesSettings {
             namespace: Some(self.name.clone()),
@@ -347,7 +348,8 @@ impl Site {
         let _ = exec.unwrap().join().await;
     }
 
-    /// Counts the Secrets in the server's namespace, apart from the high-water mark.
+    /// Counts the Secrets in the server's namespace. It leaves out the Secret with the high-water mark, in which the
+    /// server records how far its database has advanced.
     pub async fn secret_count(&self) -> usize {
         let secrets = Api::<Secret>::namespaced(self.cluster.clone(), self.namespace());
         let listed = secrets.list_metadata(&Default::default()).await.unwrap();

@@ -202,7 +202,7 @@ async fn a_shown_command_keeps_working_after_a_restart_and_another_host_key_is_r
 #[tokio::test]
 async fn a_failed_upload_is_not_padded_so_resuming_it_completes_the_file() {
     let mut server = Server::new(json!({}));
-    // The server runs with a limit on the size of files, which the upload exceeds.
+    // The server runs with a limit on the size of the files that it writes. The upload exceeds that limit.
     let mut limited = Command::new("sh");
     let serve = server.serve_command(&server.address);
     limited
@@ -214,7 +214,7 @@ async fn a_failed_upload_is_not_padded_so_resuming_it_completes_the_file() {
     let id = admin.launch("Shell", json!({})).await;
     let workstation = Workstation::for_task(&server, &admin, &id).await;
 
-    // The upload's last block is the block that fails.
+    // The limit is 8 MiB and the file is only a little larger, so the write fails near the end of the upload.
     assert_contains(workstation.run("head -c 9000000 /dev/urandom >big; scp big $h:").await.expect_failure(), "scp: ");
     assert!(fs::metadata(server.data_dir().join("work").join(&id).join("big")).unwrap().len() < 9_000_000);
 

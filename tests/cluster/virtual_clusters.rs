@@ -1,4 +1,5 @@
-//! These tests cover how virtual clusters map onto Kubernetes: namespaces, rights, Secrets, pod settings and GPU types.
+//! These tests cover how virtual clusters, which are the teams' shares of the cluster, map onto Kubernetes: namespaces,
+//! rights, Secrets, pod settings and GPU types.
 
 use std::fs;
 
@@ -168,7 +169,7 @@ async fn an_allowed_secret_shows_in_the_container_only_and_an_admins_settings_re
     assert_contains(task.message, "RuntimeClass \"sandboxed\" not found");
 }
 
-/// The GPU resource has its own name, so that no other test counts these GPUs.
+/// The test uses its own name for the GPU resource, so that no other test's server counts these GPUs.
 #[tokio::test]
 async fn gpus_on_cordoned_and_unready_nodes_are_shared_out_and_a_type_pins_the_pod() {
     let mut site = Site::new().await;
@@ -189,7 +190,8 @@ async fn gpus_on_cordoned_and_unready_nodes_are_shared_out_and_a_type_pins_the_p
         admin.add_vc(json!({"name": name, "quota": {"gpus": {"a100": gpus}}})).await;
     }
 
-    // The cordoned node's eight GPUs are missing from the two quotas in proportion to their sizes.
+    // The cordoned node's eight GPUs count as unschedulable. They are divided between the two virtual clusters in
+    // proportion to their quotas.
     let unschedulable_gpus = async |vc| {
         admin.call("GetVirtualCluster", json!({"name": vc})).await["usage"]["gpus"][0]["unschedulable"].clone()
     };

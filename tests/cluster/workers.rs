@@ -14,6 +14,7 @@ use crate::{
 
 /// The key of the label and of the taint that reserve a node for one test.
 const POOL_KEY: &str = "test-pool";
+/// The number of the next node to boot. Tests share this counter, so that their nodes' names differ.
 static NEXT_NUMBER: AtomicU8 = AtomicU8::new(1);
 
 /// The nodes of one test. They are powered off and deleted when this value is dropped.
@@ -21,6 +22,7 @@ pub struct WorkerNodes {
     /// The value of the nodes' `POOL_KEY` label.
     pool: String,
     numbers: Vec<u8>,
+    /// The images that each node gets besides busybox.
     images: Vec<&'static str>,
 }
 
@@ -86,6 +88,7 @@ impl WorkerNodes {
         self.run_node_action("cut", node, &[]).await;
     }
 
+    /// Connects a node to the network again after `unplug`.
     pub async fn plug_in(&self, node: &str) {
         self.run_node_action("join", node, &[]).await;
     }
