@@ -25,7 +25,8 @@ async fn a_resumed_job_gets_the_newest_reported_checkpoint_that_still_exists_and
     })
     .await;
 
-    // Of the reported checkpoints, the newest is deleted and the next is an empty folder, which leaves step 2.
+    // The test deletes the newest reported checkpoint, and the second newest is an empty folder. So the job must resume
+    // from step 2.
     client.pause(&id).await;
     client.wait_for_state(&id, TaskState::Paused).await;
     let checkpoint_folder = site.server.folder.path().join("homes/admin/run/saved");
@@ -37,6 +38,7 @@ async fn a_resumed_job_gets_the_newest_reported_checkpoint_that_still_exists_and
     assert_eq!(client.checkpoint_summary(&id).await, "step 2@2 first.pt@1 stray.pt?");
     assert_contains(client.warnings(&id).await.concat(), "/saved/newest.pt, has vanished. This attempt goes back to /");
     assert_eq!(fs::read_dir(checkpoint_folder).unwrap().count(), 4);
+    // The server lists checkpoints through a short-lived replica of its own, called a file-access replica.
     wait_until("the file-access replica to be removed", async || site.replicas().await.is_empty()).await;
 }
 

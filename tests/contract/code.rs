@@ -60,6 +60,7 @@ async fn a_folder_is_uploaded_once_without_its_ignored_files_and_results_are_cop
         site.server.run_yard(&["cp", &format!("{id}:nothing")]).await.expect_failure(),
         "the task has no \"nothing\"",
     );
+    // To copy files of an ended job, the server starts a short-lived replica of its own, called a file-access replica.
     wait_until("the file-access replicas to be removed", async || site.replicas().await.is_empty()).await;
 
     // A link that leads out of the folder is refused.
@@ -121,8 +122,9 @@ async fn an_upload_is_its_owners_alone_and_expires_once_no_task_uses_it() {
     );
     assert_contains(admin.call_expecting_error("UploadCode", json!({"id": used})).await, "NotFound");
 
-    // The second spec names code that never existed, so the submit is always refused and does not renew the upload. The
-    // error names `code` only once that upload has expired too.
+    // This checks whether the upload `code` has expired, without renewing it. The second spec names an upload that
+    // never existed, so the batch is always refused. The error is about the first spec only once `code` has expired
+    // too.
     let has_expired = async |code: &str| {
         let specs =
             json!([{"script": "true", "code": code}, {"script": "true", "code": format!("sha256:{}", "f".repeat(64))}]);

@@ -1,5 +1,5 @@
-//! These tests cover job folders, mounts, storage probes and personal secrets. The storages are folders on this
-//! machine.
+//! These tests cover job folders, mounts, storage probes and personal secrets. A job folder is where one job keeps its
+//! results, and lies in its owner's home. The storages in these tests are folders on this machine.
 
 use std::{
     fs,
@@ -176,7 +176,7 @@ async fn a_personal_secret_shows_in_its_owners_container_and_nowhere_else() {
     let mut replies = vec![ana.call("SetSecret", json!({"name": "hf-token", "value": value})).await];
     ana.call_expecting_error("SetSecret", json!({"name": "bad name", "value": value})).await;
 
-    // The secret is given by mistake where its name belongs, and must not leak that way either.
+    // The user writes part of the secret's value where its name belongs. The value must not leak that way either.
     ana.call_expecting_error("SubmitJob", json!({"spec": {"script": "true", "secretEnv": {"HF": secret_prefix}}}))
         .await;
 

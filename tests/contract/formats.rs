@@ -1,4 +1,5 @@
-//! These tests check that the databases which earlier versions wrote, in `tests/fixtures`, still give the same answers.
+//! These tests check that a database which an earlier version wrote still gives the same answers. `tests/fixtures` has
+//! one folder for each numbered format of the stored data.
 
 use std::{fs, path::Path};
 
@@ -52,12 +53,13 @@ async fn every_stored_format_opens_whole_and_its_queued_work_runs() {
         for call in answers["calls"].as_array().unwrap() {
             let rpc = call["rpc"].as_str().unwrap();
 
-            // The round trip through text may change a number's last digit, as it did for the recorded replies.
+            // The recorded replies were parsed from text, which may change a number's last digit. So the actual replies
+            // make the same round trip.
             let actual = collect_replies(&admin, rpc, &call["request"]).await.to_string().parse().unwrap();
             assert_includes(&actual, &call["replies"], rpc);
         }
 
-        // The stored request id still finds its job, and that job runs once its virtual cluster is undrained.
+        // The stored request id still finds its job. That job runs once its virtual cluster is no longer drained.
         let ana = admin.with_token(recorded_text("user_token"));
         let queued = recorded_text("queued");
         assert_eq!(ana.try_submit(answers["queued_spec"].clone(), "queued").await.unwrap().id, queued);
@@ -85,7 +87,8 @@ async fn the_scripts_that_format_1_stored_go_on_after_a_failed_command_as_they_d
     }
 }
 
-/// Creates one of each kind of directory entry, and returns the client of the user ana.
+/// Creates a user, a virtual cluster, a group, access entries, a storage, a template, a secret and an SSH key. Returns
+/// the client of the user ana.
 async fn fill_directory(admin: &Client) -> Client {
     let ana = admin.add_member("ana", "USER", "default").await;
     admin.add_vc(json!({"name": "vision", "drained": true, "quota": {"gpus": {"any": 4}, "gpusPerUser": 1}})).await;
@@ -100,8 +103,8 @@ async fn fill_directory(admin: &Client) -> Client {
     ana
 }
 
-/// Runs tasks until they are paused, succeeded, failed and killed. Returns the id of the paused job, which has reported
-/// metrics and a checkpoint.
+/// Runs four tasks, which end up paused, succeeded, failed and killed. Returns the id of the paused job, which has
+/// reported metrics and a checkpoint.
 async fn run_jobs(ana: &Client) -> String {
     let reports = with_report_functions(r#"loss 1 0.5; loss 2 0.25; report 2 '"checkpoint": "/saved/2"'; sleep 300"#);
     let trained = json!({"name": "trained é", "script": reports, "labels": {"team": "a"}, "resources": {"gpus": 1}});
@@ -142,7 +145,8 @@ async fn write_a_fixture() {
     let trained = run_jobs(&ana).await;
     admin.grant("ana", "ADMIN", &trained).await;
 
-    // Both virtual clusters are drained from here on, so the tasks below are stored as waiting.
+    // A drained virtual cluster starts no task. Both are drained from here on, so the tasks below are stored as
+    // waiting.
     admin.update_vc(json!({"name": "default", "drained": true}), "").await;
     let code = ana.upload_code(&tar_gz_archive(&[("note", b"packed\n")])).await.unwrap();
     let queued_spec = json!({"script": "cat note", "code": code});

@@ -46,7 +46,8 @@ async fn a_burst_of_submits_or_resumes_is_approved_only_up_to_the_per_user_quota
     tokio::join!(join_all(approved.iter().map(|id| ana.kill(id))), burst(&ana));
     wait_until("the freed quota to be taken", async || queued_ids(&ana.list().await).len() >= 3).await;
 
-    // The events show that no more than three tasks were ever charged to ana's quota at once.
+    // A queued task counts against its owner's quota, and a task that awaits approval does not. The events show that at
+    // most three of ana's tasks ever counted at once.
     let mut charged = std::collections::HashSet::new();
     let mut most_charged = 0;
     for event in ana.events("").await {

@@ -39,7 +39,7 @@ async fn a_repeat_is_harmless_a_step_backwards_warns_and_a_new_attempt_supersede
     wait_until("the first points", async || format_points(&client.metric_series(&id, "loss").await) == "1=1 2=2 3=3")
         .await;
 
-    // The first attempt goes on reporting while the server restarts.
+    // The gate opens while the server is down, so the first attempt goes on reporting during the restart.
     let task = client.get(&id).await;
     site.server.crash().await;
     site.open_gate(&task).await;

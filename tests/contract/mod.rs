@@ -1,7 +1,8 @@
-//! These tests check what must hold whichever launcher and database are used.
+//! These tests check what must hold with either database, and with either launcher. The launcher is the component that
+//! runs tasks, as local processes or as pods.
 //!
-//! Both suites include this module, and each supplies its own `crate::site::Site`, which owns the server under test. In
-//! `tests/local` that is SQLite with local processes, and in `tests/cluster` it is PostgreSQL with pods.
+//! Both suites include this module, and each supplies its own `crate::site::Site`, which owns the server under test.
+//! The server uses SQLite and local processes in `tests/local`, and PostgreSQL and pods in `tests/cluster`.
 
 mod checkpoints;
 mod child_tasks;

@@ -7,7 +7,8 @@ use serde_json::json;
 
 use crate::{site::Site, support::*};
 
-/// Restarts the server with a retention of 200 ms for `setting`, and the default for everything else.
+/// Restarts the server so that it keeps the records named by `setting` for only 200 ms after their task's end. The
+/// other retention settings get their defaults.
 async fn restart_with_short_retention(site: &mut Site, setting: &str) -> Client {
     site.server.stop(Signal::SIGTERM).await;
     site.server.config["retention"] = json!({setting: "200ms"});

@@ -11,8 +11,9 @@ use nix::sys::signal::Signal;
 
 use crate::{site::Site, support::*};
 
-/// Leaves a task as a server would that died during its launch. It admits the task with `replicas` replicas, and starts
-/// the first `started` of them without recording that they started. Returns the handles of all replicas.
+/// Puts a task in the state that a server leaves behind if it dies while launching the task. Admits the task with
+/// `replicas` replicas, and starts the first `started` of them without recording that they started. Returns the handles
+/// of all replicas.
 pub async fn half_launch(
     store: &Store,
     launcher: &dyn Launcher,
@@ -122,7 +123,8 @@ async fn an_ended_attempts_replica_is_garbage_collected_and_another_installation
     let other_store = other_site.store().await;
     let mut names = Vec::new();
 
-    // Each installation leaves a replica behind in the same place, with its attempt recorded as ended.
+    // Each store is a separate installation of Marshalyard. Each leaves a replica behind in the same namespace or
+    // folder, and records the attempt as ended.
     for store in [&own_store, &other_store] {
         let task = store_task(store, "admin", script_spec("sleep 300")).await;
         let replica = half_launch(store, &*site.launcher(store).await, &task, 1, 1).await.remove(0);

@@ -1,4 +1,5 @@
-//! These tests cover jobs with several replicas.
+//! These tests cover jobs with several replicas. A replica is one pod or process of a job, and is named after its role
+//! and index, such as `worker-1`.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -93,7 +94,7 @@ async fn each_replica_knows_its_role_and_its_peers_and_has_its_own_id_resources_
 async fn when_one_worker_fails_all_stop_and_start_again_and_the_failed_worker_is_named() {
     let (site, client) = Site::started().await;
     client.add_folder_storages(&site.server).await;
-    // Worker 0 fails because worker 2 has, and the other two would wait for ever.
+    // Worker 2 fails first, and worker 0 fails as a result. Workers 1 and 3 run until they are stopped.
     let script = r#"cd "$YARD_JOB_DIR"; touch up-$YARD_INDEX; [ $YARD_ATTEMPT = 1 ] || exit 0
         case $YARD_INDEX in
           2) until [ -e up-0 -a -e up-1 -a -e up-3 ]; do sleep 0.1; done; echo cause; touch failed; exit 7 ;;

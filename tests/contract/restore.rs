@@ -61,13 +61,13 @@ async fn after_a_restore_replicas_are_adopted_other_tasks_are_held_and_tokens_ne
     }
     assert_eq!(site.replicas().await, replicas);
 
-    // The admin revokes the leaked token again, and confirms the other.
+    // The admin revokes the leaked token again, and confirms ana's token.
     assert_contains(site.server.run_yard(&["token", "confirm", "--dry-run"]).await.expect_success(), "eve");
     site.server.run_yard(&["token", "revoke", leaked.token()]).await.expect_success();
     assert_eq!(site.server.run_yard(&["token", "confirm"]).await.expect_success(), "Confirmed 1 token.\n");
     assert_contains(leaked.call_expecting_error("WhoAmI", json!({})).await, "revoked");
 
-    // The adopted jobs finish in their first attempt.
+    // The server has adopted the jobs whose replicas still run, so those jobs finish in their first attempt.
     for task in [&runs_through, &starts_later, &not_in_backup] {
         site.open_gate(task).await;
     }
@@ -81,7 +81,7 @@ async fn after_a_restore_replicas_are_adopted_other_tasks_are_held_and_tokens_ne
     ana.wait_for_state(&runs_and_ends_later, TaskState::Succeeded).await;
     ana.wait_for_state(&shell, TaskState::Running).await;
 
-    // The next start is an ordinary one.
+    // The next start of the server must not be taken for another restore.
     site.server.stop(Signal::SIGTERM).await;
     let ana = site.server.start().await.with_token(ana.token());
     assert_eq!(ana.run_and_get_log(script_spec("echo again")).await, "again\n");

@@ -122,7 +122,8 @@ async fn a_reader_that_stalls_while_a_command_ends_gets_all_of_its_output() {
     let (site, client) = Site::started().await;
     let id = start_job(&client, script_spec("sleep 300")).await;
 
-    // Which output size leaves the buffers on the way full depends on their sizes, so several are tried.
+    // The command should end while the buffers between it and the reader are full. The output size that does this
+    // depends on those buffers, so several sizes are tried.
     let read_after_stall = async |mebibytes: usize| {
         let size = mebibytes << 20;
         let exec = site

@@ -1,4 +1,5 @@
-//! These tests call the store directly, to check how it keeps tasks and events.
+//! These tests call the store, which is the layer over the database, without a server. They check how it keeps tasks
+//! and events.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
@@ -184,7 +185,8 @@ async fn one_request_id_makes_one_task_per_user_and_refuses_another_spec() {
     assert!(matches!(submit(&stores[1], "ana", "y").await, Err(Error::AlreadyExists(_))));
     assert!(!ids.contains(&submit(&stores[1], "ben", "x").await.unwrap().id));
 
-    // "an" with "ar1" concatenates to the same text as "ana" with "r1", and must still be another request.
+    // The owner "an" and the request id "ar1" concatenate to the same text as "ana" and "r1". They must still count as
+    // a different request.
     let run_together = stores[1].submit_task(new_submission(&stores[1], "an", script_spec("x"), "ar1").await).await;
     assert!(!ids.contains(&run_together.unwrap().id));
 }
@@ -225,7 +227,8 @@ async fn lists_and_events_page_and_filter_as_a_scan_would() {
         all_tasks.insert(0, store.system().apply_change(task_id_of(&task), change).await.unwrap());
     }
 
-    // After these changes ana has left `other`, ben sees all of it, and cy is a user everywhere.
+    // After these changes ana has no access to the virtual cluster `other`, ben sees all of its tasks, and cy is a user
+    // of every virtual cluster.
     let anas_entry = message_from_json(json!({"principal": {"user": "ana"}, "scope": {"virtualCluster": "other"}}));
     edit_as_admin(&store, |editor| editor.delete_ace(anas_entry, None)).await.unwrap();
     grant("ben", "COLLABORATOR", json!({"virtualCluster": "other"}), None).await;

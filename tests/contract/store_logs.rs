@@ -1,4 +1,4 @@
-//! These tests call the store directly, to check how it keeps logs.
+//! These tests call the store, which is the layer over the database, without a server. They check how it keeps logs.
 
 use marshalyard::{
     domain::{

@@ -1,4 +1,4 @@
-//! These tests cover sweeps, and jobs that depend on other jobs.
+//! These tests cover sweeps, which are batches of jobs that are submitted together, and jobs that depend on other jobs.
 
 use futures::future::join_all;
 use marshalyard::proto::{Reason, TaskState};
@@ -54,7 +54,7 @@ async fn max_parallel_holds_across_a_restart_and_blocks_no_other_job_and_a_kill_
     let dependent = client.submit(json!({"script": "true", "after": [format!("{sweep}:ended")]})).await;
     let first = client.wait_for_state(&jobs[0].id, TaskState::Running).await;
 
-    // The first job is told to finish while the server is down, which frees a place for the third.
+    // The first job is told to finish while the server is down. `maxParallel` then lets the third job start.
     site.server.crash().await;
     site.open_gate(&first).await;
     let client = site.server.start().await;
