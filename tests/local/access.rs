@@ -1,4 +1,5 @@
-//! Tests ACL entries, groups and tokens: what access they give, and that the access ends as soon as they do.
+//! Tests ACL entries, groups and tokens: what access they give, and that the access ends as soon as they are removed or
+//! expire.
 
 use std::time::Instant;
 
@@ -265,7 +266,7 @@ async fn a_check_names_the_entry_that_decided() {
     let scopes = Vec::from_iter(listed["aces"].as_array().unwrap().iter().map(|ace| ace["scope"].clone()));
     assert_eq!(scopes, [ace_scope(""), ace_scope("")]);
 
-    // Ana may not see the cluster's entries, so her answer does not name the entry.
+    // Ana may not see the cluster-wide entries, so the answer that she gets does not name the entry.
     let reply = ana.call("CheckAccess", json!({"user": "ben", "scope": ace_scope(&id)})).await;
     let message = "ben has the level admin by an entry on the task's virtual cluster or on the cluster.";
     assert_eq!(reply, json!({"allowed": true, "level": "LEVEL_ADMIN", "message": message}));

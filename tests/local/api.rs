@@ -13,7 +13,7 @@ fn code_and_field(status: &Status) -> (Code, String) {
     (status.code(), status.get_details_bad_request().unwrap().field_violations[0].field.clone())
 }
 
-/// Makes nine calls that name the task, of which the last deletes it, and returns their status codes in order.
+/// Makes nine calls about the task `id`, and returns their status codes in order. The last call deletes the task.
 async fn codes_of_task_calls(client: &Client, id: &str) -> Vec<Code> {
     let mut jobs = client.jobs();
     let mut tasks = client.tasks();

@@ -17,7 +17,7 @@ async fn a_backup_of_a_busy_server_restores_all_that_was_acknowledged_before_it(
     let done = ana.wait_for_state(&ana.submit(job.clone()).await, TaskState::Succeeded).await;
     admin.update_vc(json!({"name": "default", "drained": true}), "").await;
 
-    // Take the backup while jobs are being submitted without a pause.
+    // Take the backup while jobs are being submitted continuously.
     let acknowledged = RefCell::new(vec![ana.submit(job.clone()).await]);
     let submit_forever = async {
         loop {
@@ -46,7 +46,8 @@ async fn a_backup_of_a_busy_server_restores_all_that_was_acknowledged_before_it(
     site.server.stop(Signal::SIGTERM).await;
     fs::remove_dir_all(site.server.data_dir()).unwrap();
     fs::rename(site.server.folder.path().join("kept/it's 1"), site.server.data_dir()).unwrap();
-    // Remove the high-water mark, as if the backup were restored on another machine.
+    // Remove the high-water mark, the file in which the server records how far its database has advanced. A restore on
+    // another machine would not have that file.
     fs::remove_dir_all(site.server.folder.path().join(".local/state")).unwrap();
     let ana = site.server.start().await.with_token(ana.token());
     site.server.run_yard(&["token", "confirm"]).await.expect_success();

@@ -1,5 +1,5 @@
-//! Tests that the local launcher confines tasks: only a cluster admin's tasks can reach the server's files and process,
-//! or other users' files.
+//! Tests that the local launcher, which runs tasks as processes on the server's machine, confines them. Only a cluster
+//! admin's tasks can reach the server's files, the server's process or other users' files.
 
 use std::fs;
 

@@ -1,4 +1,5 @@
-//! Tests the gateway's HTTP proxy: who may reach a task's endpoint, and what the endpoint learns about the visitor.
+//! Tests the gateway, which is the server's HTTP proxy to tasks' endpoints (their named ports): who may reach an
+//! endpoint, and what the endpoint learns about the visitor.
 
 use axum::body::Body;
 use futures::{SinkExt, StreamExt, channel::mpsc};
@@ -83,7 +84,7 @@ async fn a_link_works_once_only_at_its_origin_and_its_cookie_outlasts_a_restart(
     assert!(cookie.contains("HttpOnly") && !cookie.to_lowercase().contains("domain"), "{cookie}");
     let cookie = cookie.split(';').next().unwrap();
 
-    // Neither secret is stored or logged.
+    // Neither the link's secret nor the cookie's is stored or logged.
     let dump = site.dump().await + &site.server.log();
     assert!(!dump.contains(secret) && !dump.contains(cookie.split_once('=').unwrap().1));
 
@@ -100,7 +101,7 @@ async fn links_and_cookies_expire_and_follow_the_configured_domain() {
     let link = ana.create_open_link(&id, "").await;
     let path = link.strip_prefix(&format!("https://web-{id}.apps.example.com")).unwrap();
 
-    // This call gives the link's millisecond time to pass.
+    // This call only takes time, so that the link's lifetime of one millisecond has passed.
     ana.get(&id).await;
     assert_eq!(HttpTestClient::anonymous(&site.server, &link).get(path).await.status, 401);
 

@@ -43,7 +43,7 @@ async fn bodies_that_are_not_messages_or_nest_without_end_are_refused_by_every_r
         .with_header("content-type", "application/grpc-web");
 
     let bodies = [
-        // Deeply nested starts of a group in field 1,000, which no message has.
+        // 100,000 nested start tags of a protobuf group with the field number 1,000, which no message has.
         [0xc3, 0x3e].repeat(100_000),
         // Text that is not UTF-8.
         vec![0x0a, 2, 0xff, 0xfe, 0x07],
@@ -61,7 +61,7 @@ async fn bodies_that_are_not_messages_or_nest_without_end_are_refused_by_every_r
     assert_eq!(admin.run_and_get_log(script_spec("echo alive")).await, "alive\n");
 }
 
-/// A text that a parser accepts, and the parser.
+/// A valid sample text, and the parser that must accept it.
 type Parser = (&'static str, fn(&str) -> Result<(), String>);
 
 /// Drops a parser's value and turns its error into text, so that all parsers have one type.

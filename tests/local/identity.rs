@@ -126,7 +126,8 @@ async fn a_group_from_a_claim_gives_access_until_a_newer_token_lacks_it() {
     let later = admin.with_token(&provider.token(json!({"groups": [], "iat": unix_now() - 30})));
     later.call("WhoAmI", json!({})).await;
 
-    // `latest` changes no group, but it must outdate `between`, which the server has not seen yet.
+    // `latest` lists the same groups as `later`. The server must still record its issue time, so that the older token
+    // `between`, which it sees only afterwards, cannot bring the group back.
     let latest = admin.with_token(&provider.token(json!({"groups": [], "iat": unix_now() - 10})));
     let between = admin.with_token(&provider.token(json!({"groups": ["vision"], "iat": unix_now() - 20})));
     for client in [&latest, &between, &ana] {

@@ -13,7 +13,7 @@ use syn::{Item, UseTree};
 /// The names from the crate's root down to a module or an item.
 type ModulePath = Vec<String>;
 
-/// For each module, the modules beside it that it imports, itself or through a module inside it.
+/// For each module, the sibling modules that it imports, either directly or through one of its submodules.
 #[derive(Default)]
 struct SiblingImports(BTreeMap<ModulePath, BTreeSet<ModulePath>>);
 

@@ -1,4 +1,7 @@
-//! Tests the behaviour that only the local launcher has, which runs tasks as processes on the server's machine.
+//! Tests the behaviour that is specific to the local launcher, which runs tasks as processes on the server's machine.
+//!
+//! Each such process has a supervisor: a parent process that outlives the server, and records the output and the exit
+//! code.
 
 use marshalyard::proto::{Reason, TaskState};
 use nix::{

@@ -75,8 +75,8 @@ struct Fixture {
 
 /// Returns the rows of the matrix in the order in which they are called.
 ///
-/// A row has a label, a request and a marker. The label is the RPC's name, and after a colon what sets this call apart.
-/// A successful reply that does not contain the marker is shown as `empty`.
+/// A row has a label, a request and a marker. The label is the RPC's name, which may be followed by a colon and by what
+/// sets this call apart. The marker is a text to look for: a successful reply that lacks it is shown as `empty`.
 fn calls(fixture: &Fixture) -> Vec<(&'static str, Value, &str)> {
     let Fixture {
         unapproved: [task, first, second, third],
@@ -270,7 +270,8 @@ fn rpc_name_of(label: &str) -> &str {
 
 /// Creates the objects that the calls name, and the user `caller` with the given role. Returns the caller's client.
 ///
-/// The virtual cluster is drained once three tasks run, so that no task's state changes by itself.
+/// Once three tasks run, the virtual cluster is drained, which means that it starts no more tasks. So no task's state
+/// changes by itself.
 async fn create_fixture(admin: &Client, port: u16, (role, level, scope): (&str, &str, &str)) -> (Fixture, Client) {
     admin.add_vc(json!({"name": "team", "quota": {"gpusPerUser": 0}})).await;
     for name in ["other", "idle"] {
@@ -315,7 +316,8 @@ async fn create_fixture(admin: &Client, port: u16, (role, level, scope): (&str, 
     join_all(tasks[4..6].iter().map(|task| owner.pause(task))).await;
     join_all(tasks[6..].iter().map(|task| owner.kill(task))).await;
 
-    // The owner keeps the entry, because losing it even for a moment would stop the owner's notebooks and shells.
+    // In the role `owner`, the caller keeps the ACL entry on `team`. Losing it even for a moment would stop the
+    // caller's notebooks and shells.
     if role != "owner" {
         admin.revoke("caller", "team").await;
     }

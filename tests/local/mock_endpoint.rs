@@ -74,6 +74,7 @@ impl MockEndpoint {
         wait_until("more probes", async || *self.probe_count.lock().unwrap() >= goal).await;
     }
 
+    /// Builds the response to a request, and counts the request if it is one of the server's probes.
     fn answer(&self, mut request: Request<Incoming>) -> Response<Body> {
         let response = Response::builder();
         let path = request.uri().path().to_owned();

@@ -105,7 +105,8 @@ async fn connections_cannot_use_up_the_open_files_that_jobs_need() {
     for _ in 0..300 {
         silent.push(TcpStream::connect(&server.address).await.unwrap());
     }
-    // The server has closed the last connection, or else has left it waiting for a descriptor.
+    // The server must close the last connection. If it had run out of file descriptors, it would leave that connection
+    // waiting instead.
     let closed = with_timeout("a refusal", silent.last_mut().unwrap().read(&mut [0])).await;
     assert_eq!(closed.unwrap(), 0);
     assert_eq!(admin.run_and_get_log(script_spec("echo started")).await, "started\n");

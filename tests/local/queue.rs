@@ -151,7 +151,7 @@ async fn a_wait_is_explained_alike_before_and_after_submitting_and_in_a_list_and
     assert_contains(dry_run.stderr, summary);
     assert_contains(run_yard_as(&site, &ana, &["list"]).await.expect_success(), summary);
 
-    // No explanation has written to a task.
+    // Every task still has its first version, so asking for an explanation has changed no task.
     for id in others.iter().chain([&id]) {
         assert_eq!(ana.get(id).await.version, 1);
     }

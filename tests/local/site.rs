@@ -115,7 +115,8 @@ impl Site {
             .concat()
     }
 
-    /// Opens a launcher in the test's own process, on the server's data folder.
+    /// Opens a launcher, the component that starts tasks' processes, in the test's own process. It uses the server's
+    /// data folder.
     pub async fn launcher(&self, store: &Store) -> Box<dyn Launcher> {
         let settings = local::LocalSettings::default();
         let launcher =
@@ -171,7 +172,8 @@ impl Site {
         Pid::from_raw(status["running"]["group"].as_i64().unwrap() as i32)
     }
 
-    /// Kills the supervisor of the only running replica. The supervisor leads the session of the replica's processes.
+    /// Kills the supervisor of the only running replica, so that the server sees the replica as lost. The supervisor is
+    /// the process that started the replica's program, and leads its session.
     pub async fn destroy(&self, _task: &Task) {
         kill(getsid(Some(self.replica_process_group())).unwrap(), Signal::SIGKILL).unwrap();
     }

@@ -1,4 +1,5 @@
-//! Tests that a user outside a virtual cluster can learn nothing about its tasks, not even that they exist.
+//! Tests that a user outside a virtual cluster (one team's share of the cluster) can learn nothing about its tasks, not
+//! even that they exist.
 
 use marshalyard::proto::TaskState;
 use serde_json::{Value, json};

@@ -1,4 +1,5 @@
-//! Tests a virtual cluster's quotas, approvals, priorities and drains, with tasks that really run.
+//! Tests a virtual cluster's quotas, approvals, priorities and drains, with tasks that really run. A virtual cluster is
+//! one team's share of the cluster. While it is drained, it starts no task.
 
 use futures::future::join_all;
 use marshalyard::proto::{Reason, TaskState};

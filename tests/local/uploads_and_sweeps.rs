@@ -1,4 +1,5 @@
-//! Tests the parts of code uploads, sweeps and dependencies that need no pod: limits, files, quotas and rankings.
+//! Tests the parts of code uploads, sweeps and dependencies that need no pod: limits, files, quotas and rankings. A
+//! sweep is a batch of jobs that are submitted together.
 
 use std::fs;
 
@@ -63,7 +64,8 @@ async fn a_matrix_keeps_its_text_and_its_jobs_are_ranked_with_nan_and_silence_la
 
     let sweep = client.list().await.remove(0).sweep_id;
 
-    // Lists the values of V in the order in which the output names them. The last names the best job again.
+    // Lists the values of V in the order in which the output names them. The output ends by naming the best job, so the
+    // first value appears again at the end.
     let matrix_values = |table: &str| {
         Vec::from_iter(table.split("V=").skip(1).map(|rest| rest.split(' ').next().unwrap().to_owned())).join(" ")
     };

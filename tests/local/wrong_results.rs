@@ -1,4 +1,4 @@
-//! Tests everyday input that could give a wrong result in silence. Each case must give the right result or a message.
+//! Tests everyday input that could silently give a wrong result. Each case must give the right result, or a message.
 
 use std::fs;
 
@@ -29,7 +29,8 @@ async fn the_spec_that_get_prints_runs_new_code_in_a_new_folder() {
     let first_result = folder.join("homes").join(first.spec.unwrap().job_path()).join("result");
     assert_eq!(fs::read_to_string(first_result).unwrap(), "old\n");
 
-    // A task that was stored in format 1 has no submitted spec, so the server derives one.
+    // A task from a database in the first stored format lacks the spec as it was submitted, so the server derives that
+    // spec.
     site.connection().await.execute_unprepared("UPDATE tasks SET submitted_spec = NULL").await.unwrap();
     let derived = admin.get(&first.id).await.submitted_spec.unwrap();
     assert!(derived.job_path().ends_with("/{id}") && derived.working_dir.is_none(), "{derived:?}");
@@ -106,7 +107,7 @@ async fn logs_leave_out_the_overwritten_states_of_a_progress_bar_unless_raw() {
     admin.wait_for_log_text(&id, "5%").await;
     assert_eq!(site.server.run_yard(&["logs", &id]).await.expect_success(), "3%\n5%");
 
-    // A follower gets the stored output shortened, and new output as it is written.
+    // `--follow` prints the stored output without the overwritten states, and new output exactly as it is written.
     let mut follower = site.server.yard_command(&["logs", "--follow", &id]).spawn().unwrap();
     let mut stored = [0; 5];
     tokio::io::AsyncReadExt::read_exact(follower.stdout.as_mut().unwrap(), &mut stored).await.unwrap();
