@@ -3,6 +3,7 @@
 //! The clock jumps ahead whenever nothing is left to do. So the tests can use the server's default timeouts, and can
 //! span weeks of simulated time.
 
+mod child_tasks;
 mod crashes;
 mod deadlines;
 mod failures;

@@ -1,6 +1,6 @@
 //! A `SimulatedServer` is a server without its API: a store on SQLite, the control loops, and a fake launcher.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use prost_reflect::DynamicMessage;
@@ -13,9 +13,9 @@ use crate::{
     control::{Controller, ExplainQuerySender, TaskControlSettings},
     domain::{
         base::{id::TaskId, limits::Limits, time},
-        submit::ProposedTask,
+        submit::{ProposedTask, ReferencedTask},
         tenancy::{
-            access::{Caller, Permit, TaskIdentity, TaskOperation},
+            access::{Caller, Permit, TaskIdentity, TaskOperation, TaskOperationAccess},
             edit::ADMIN_USER,
         },
     },
@@ -36,7 +36,7 @@ const DOWNTIME: Duration = Duration::from_secs(5);
 /// The server of one test. Its methods act as the cluster admin.
 pub struct SimulatedServer {
     pub launcher: Arc<FakeLauncher>,
-    store: Store,
+    pub store: Store,
     _control_loops: AbortOnDropHandle<()>,
     _election: LeaderElection,
     _folder: tempfile::TempDir,
@@ -115,13 +115,25 @@ impl SimulatedServer {
 
     /// Submits a job. `spec` is the job's spec as JSON, without a command. `script` chooses what each replica does,
     /// given the attempt's number and the replica's name.
-    pub async fn submit(
+    pub async fn submit(&self, spec: Value, script: impl Fn(i32, &str) -> ReplicaScript + Send + 'static) -> TaskId {
+        let submission = self.prepare_submission(spec, script).await;
+        self.store.submit_task(submission).await.unwrap().id.parse().unwrap()
+    }
+
+    /// Does all that `submit` does, except that it stores nothing.
+    pub async fn prepare_submission(
         &self,
         mut spec: Value,
         script: impl Fn(i32, &str) -> ReplicaScript + Send + 'static,
-    ) -> TaskId {
+    ) -> TaskSubmission {
         let id = TaskId(uuid::Uuid::new_v4());
         self.launcher.script_task(id, script);
+
+        let mut referenced_tasks = BTreeMap::new();
+        if let Some(parent) = spec["parent"].as_str() {
+            let identity = self.identity(parent.parse().unwrap()).await;
+            referenced_tasks.insert(parent.to_owned(), ReferencedTask { identity, task: Task::default() });
+        }
 
         spec["command"] = serde_json::json!(["train"]);
         let sent_spec = DynamicMessage::deserialize(descriptor::<TaskSpec>(), spec).unwrap().transcode_to().unwrap();
@@ -129,7 +141,7 @@ impl SimulatedServer {
             id: Some(id),
             kind: TaskKind::Job,
             sent_spec: &sent_spec,
-            referenced_tasks: &Default::default(),
+            referenced_tasks: &referenced_tasks,
             images: &Default::default(),
             ssh_public_key: "",
             now: clock::now(),
@@ -137,14 +149,16 @@ impl SimulatedServer {
             notices: &[],
         };
         let permit = self.admin().await.authorize_submit(&proposal).unwrap();
-        self.store.submit_task(TaskSubmission::new(permit, "", &sent_spec)).await.unwrap();
-        id
+        TaskSubmission::new(permit, "", &sent_spec)
+    }
+
+    pub async fn authorize(&self, id: TaskId, operation: TaskOperation) -> Permit<TaskOperationAccess> {
+        self.admin().await.authorize_operation(&self.identity(id).await, operation).unwrap()
     }
 
     /// Applies an operation, such as pause or kill, to the task.
     pub async fn apply(&self, id: TaskId, operation: TaskOperation) {
-        let permit = self.admin().await.authorize_operation(&self.identity(id).await, operation).unwrap();
-        self.store.apply_user_operations(vec![permit]).await.unwrap();
+        self.store.apply_user_operations(vec![self.authorize(id, operation).await]).await.unwrap();
     }
 
     /// Returns the task with its newest attempts.

@@ -149,13 +149,17 @@ pub async fn save_attempt_outcome(transaction: &Transaction, attempt: attempt::A
 
 /// Deletes a task's rows, and lists the task in `deleted_tasks` for garbage collection. The task's children become
 /// children of its parent. Its events stay, so that no event stream has a gap.
-pub async fn delete_task_rows(transaction: &Transaction, id: Uuid, seq: i64) -> Result<()> {
-    let parent = task::Entity::find_by_id(seq).select_only().column(task::Column::Parent).into_tuple();
-    let new_parent = task::ActiveModel { parent: Set(parent.one(transaction).await?.flatten()), ..Default::default() };
+///
+/// Returns the deleted task's parent.
+pub async fn delete_task_rows(transaction: &Transaction, id: Uuid, seq: i64) -> Result<Option<Uuid>> {
+    let parent_query = task::Entity::find_by_id(seq).select_only().column(task::Column::Parent).into_tuple();
+    let parent = parent_query.one(transaction).await?.flatten();
+    let new_parent = task::ActiveModel { parent: Set(parent), ..Default::default() };
     task::Entity::update_many().set(new_parent).filter(task::Column::Parent.eq(id)).exec(transaction).await?;
     task::Entity::delete_by_id(seq).exec(transaction).await?;
     job_command::Entity::delete_many().filter(job_command::Column::TaskId.eq(id)).exec(transaction).await?;
     label::Entity::delete_many().filter(label::Column::TaskSeq.eq(seq)).exec(transaction).await?;
     attempt::Entity::delete_many().filter(attempt::Column::TaskId.eq(id)).exec(transaction).await?;
-    insert_rows(transaction, vec![deleted_task::Model { id }]).await
+    insert_rows(transaction, vec![deleted_task::Model { id }]).await?;
+    Ok(parent)
 }

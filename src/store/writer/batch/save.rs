@@ -35,7 +35,12 @@ impl WriteBatch {
 
         // Deletions go before the new tasks' inserts, since a new task may reuse the request id of a deleted task.
         for entry in self.tasks.values().filter(|entry| entry.save_action == SaveAction::Delete) {
-            tasks::delete_task_rows(transaction, entry.record.id.0, entry.record.seq).await?;
+            let deleted = entry.record.id.0;
+            let parent = tasks::delete_task_rows(transaction, deleted, entry.record.seq).await?;
+            // A child that this batch has created is not in the database yet.
+            for child in self.new_task_rows.iter_mut().filter(|row| row.parent == Some(deleted)) {
+                child.parent = parent;
+            }
         }
         self.save_sweep(transaction).await?;
         execute_statements(transaction, self.take_insert_statements(transaction.get_database_backend())).await?;

@@ -1,0 +1,29 @@
+//! This test checks that killing a task kills its descendants, also when writes share one commit.
+
+use serde_json::json;
+
+use super::simulated_server::{MINUTE, SimulatedServer};
+use crate::{domain::tenancy::access::TaskOperation, launcher::fake::ReplicaScript, proto::TaskState};
+
+#[tokio::test]
+async fn a_job_whose_parent_is_deleted_in_the_commit_that_creates_it_is_killed_with_its_grandparent() {
+    let server = SimulatedServer::start(1).await;
+    let grandparent = server.submit(json!({}), |_, _| ReplicaScript::RunUntilStopped).await;
+    let succeed = |_, _: &str| ReplicaScript::Exit { after: MINUTE, code: 0 };
+    let parent = server.submit(json!({"parent": grandparent.to_string()}), succeed).await;
+    server.wait_for_state(parent, TaskState::Succeeded).await;
+
+    // The writer runs on this test's thread, so it finds both writes in its queue and commits them together.
+    let child_spec = json!({"parent": parent.to_string()});
+    let submission = server.prepare_submission(child_spec, |_, _| ReplicaScript::RunUntilStopped).await;
+    let deletion = server.authorize(parent, TaskOperation::Delete).await;
+    let (child, _) = tokio::try_join!(
+        biased;
+        server.store.submit_task(submission),
+        server.store.apply_user_operations(vec![deletion])
+    )
+    .unwrap();
+
+    server.apply(grandparent, TaskOperation::Kill).await;
+    server.wait_for_state(child.id.parse().unwrap(), TaskState::Killed).await;
+}
