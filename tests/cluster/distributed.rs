@@ -47,7 +47,7 @@ async fn a_quota_that_refuses_the_third_of_four_pods_requeues_the_whole_job_with
     let mut site = Site::new().await;
     site.server.config["tasks"]["retry_backoff"] = json!("5s");
     let client = site.server.start().await;
-    site.create::<ResourceQuota>(json!({"metadata": {"name": "two"}, "spec": {"hard": {"pods": "2"}}})).await;
+    site.add_resource_quota("two", json!({"pods": "2"})).await;
 
     let id = client.submit(json!({"script": "echo ran", "pytorch": {"nodes": 4}})).await;
     let task = wait_for_clean_requeue(&site, &client, &id).await;

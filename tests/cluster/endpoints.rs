@@ -97,7 +97,8 @@ async fn from_inside_the_cluster_a_pod_is_reached_directly_and_a_port_on_its_loo
     }
 
     let link = yard(&["notebook", "start", "--print"]).await;
-    assert_eq!(get(link.split(['/', '.']).nth(2).unwrap().into(), "/api/kernels").await, "[]");
+    let notebook = link.split(['/', '.']).nth(2).unwrap();
+    wait_until("an empty list of kernels", async || get(notebook.into(), "/api/kernels").await == "[]").await;
 }
 
 #[tokio::test]
@@ -147,7 +148,8 @@ async fn on_the_host_network_an_exposed_tensorboard_has_its_pods_own_port() {
         let port = admin.wait_for_task(&id, "ready", |task| task.ready).await.attempts[0].port;
         let url = admin.call("GetTensorboard", json!({"id": id})).await["tensorboard"]["endpoint"]["url"].take();
         assert!(url.as_str().unwrap().ends_with(&format!(":{port}/")), "{url}");
-        assert_eq!(curl_on_node(&[&format!("{}data/runs", url.as_str().unwrap())]).await, "[]");
+        let runs_url = format!("{}data/runs", url.as_str().unwrap());
+        wait_until("an empty list of runs", async || curl_on_node(&[&runs_url]).await == "[]").await;
     }
 
     let services = Api::<Service>::namespaced(site.cluster.clone(), site.namespace());

@@ -102,7 +102,7 @@ async fn a_job_that_outlasts_its_grace_period_keeps_its_last_output_across_a_res
     let proxy = site.add_proxy().await;
     let client = site.server.start().await;
     let ignore_sigterm = "trap 'seq 1000' TERM; echo up; while :; do sleep 0.1; done";
-    let id = client.submit(json!({"command": ["sh", "-c", ignore_sigterm], "grace_period": "1s"})).await;
+    let id = client.submit(json!({"command": ["sh", "-c", ignore_sigterm], "grace_period": "5s"})).await;
     client.wait_for_log_text(&id, "up").await;
 
     // The server cannot read the spool while the job is being killed.

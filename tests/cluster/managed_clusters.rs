@@ -1,8 +1,7 @@
 //! These tests cover what managed clusters have and a bare cluster lacks: tainted GPU nodes, namespace policies,
 //! autoscalers and proxies.
 
-use k8s_openapi::api::core::v1::{LimitRange, ResourceQuota};
-use kube::Api;
+use k8s_openapi::api::core::v1::LimitRange;
 use marshalyard::proto::{Reason, Task, TaskState};
 use serde_json::{Value, json};
 use tokio::{
@@ -16,14 +15,6 @@ use crate::{
     support::*,
     workers::WorkerNodes,
 };
-
-/// Creates the ResourceQuota `team`, and waits until Kubernetes has computed its usage.
-async fn add_quota(site: &Site, hard: Value) {
-    site.create::<ResourceQuota>(json!({"metadata": {"name": "team"}, "spec": {"hard": hard}})).await;
-    let quotas = Api::<ResourceQuota>::namespaced(site.cluster.clone(), site.namespace());
-    wait_until("the quota's status", async || json!(quotas.get("team").await.unwrap().status)["used"].is_object())
-        .await;
-}
 
 /// Runs a job with uploaded code, so that its pod has an init container. Returns the main container's resources.
 async fn resources_of_a_job_with_code(site: &Site, client: &Client, flags: &[&str]) -> Value {
@@ -59,7 +50,7 @@ async fn pods_are_admitted_under_a_limit_range() {
 #[tokio::test]
 async fn pods_are_admitted_under_a_quota_on_cpu_limits_and_a_spec_can_set_its_limit() {
     let (site, client) = Site::started().await;
-    add_quota(&site, json!({"limits.cpu": "20"})).await;
+    site.add_resource_quota("team", json!({"limits.cpu": "20"})).await;
 
     assert_eq!(resources_of_a_job_with_code(&site, &client, &[]).await["limits"]["cpu"], "1");
     let warnings = client.warnings(&client.list().await[0].id).await;
@@ -80,7 +71,7 @@ async fn a_quota_that_stays_full_adds_nothing_to_the_waiting_tasks() {
     let mut site = Site::new().await;
     let proxy = site.add_proxy().await;
     let client = site.server.start().await;
-    add_quota(&site, json!({"pods": "1", "requests.cpu": "10m"})).await;
+    site.add_resource_quota("team", json!({"pods": "1", "requests.cpu": "10m"})).await;
     let single_job = client.submit(json!({"command": ["true"], "resources": {"cpu": "20m"}})).await;
     let gang_job =
         client.submit(json!({"command": ["true"], "resources": {"cpu": "1m"}, "jax": {"processes": 2}})).await;

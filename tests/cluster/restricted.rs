@@ -14,7 +14,7 @@ use crate::{
 #[tokio::test]
 async fn every_kind_of_task_of_a_restricted_virtual_cluster_passes_that_level() {
     let (site, admin) = Site::started().await;
-    kubectl(&["label", "namespace", site.namespace(), "pod-security.kubernetes.io/enforce=restricted"]).await;
+    site.enforce_restricted_pod_security().await;
     fs::set_permissions(add_vc_with_homes_on_a_claim(&site, &admin).await, fs::Permissions::from_mode(0o777)).unwrap();
     let ana = admin.add_member("ana", "USER", "vision").await;
 

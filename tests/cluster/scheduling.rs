@@ -114,6 +114,8 @@ async fn small_jobs_are_bound_to_one_node_which_leaves_the_other_whole_and_other
         Api::<Node>::all(site.cluster.clone()).create(&PostParams::default(), &object_from_json(node)).await.unwrap();
     }
 
+    let _heartbeats = Vec::from_iter(node_names.iter().map(|name| site.send_heartbeats_for(name)));
+
     let tolerations = json!([{"operator": "Exists"}]);
     let job =
         |gpus: u8| json!({"command": ["true"], "resources": {"gpus": gpus, "cpu": "1"}, "tolerations": tolerations});

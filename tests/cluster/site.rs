@@ -10,7 +10,7 @@ use std::{
     rc::{Rc, Weak},
 };
 
-use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, Pod, Secret};
+use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, Pod, ResourceQuota, Secret};
 use kube::{
     Api, ResourceExt,
     api::{AttachParams, DeleteParams, ListParams, Patch, PatchParams, PostParams},
@@ -26,6 +26,7 @@ use marshalyard::{
 use sea_orm::{ConnectionTrait, DatabaseConnection, DbBackend, Statement};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::{proxy::Proxy, support::*};
 
@@ -232,6 +233,42 @@ impl Site {
         Api::<Node>::all(self.cluster.clone()).create(&PostParams::default(), &object_from_json(node)).await.unwrap();
 
         json!({"command": ["true"], "node_selector": {"pretend": self.name}, "tolerations": [{"operator": "Exists"}]})
+    }
+
+    /// Gives the namespace a ResourceQuota with these `hard` limits, and waits until Kubernetes enforces the quota.
+    pub async fn add_resource_quota(&self, name: &str, hard: Value) {
+        self.create::<ResourceQuota>(json!({"metadata": {"name": name}, "spec": {"hard": hard}})).await;
+        let quotas = Api::<ResourceQuota>::namespaced(self.cluster.clone(), &self.name);
+        let is_enforced = async || json!(quotas.get(name).await.unwrap().status)["used"].is_object();
+        wait_until("the quota's status", is_enforced).await;
+    }
+
+    /// Enforces the Pod Security level `restricted` in the namespace, and waits until Kubernetes refuses other pods.
+    pub async fn enforce_restricted_pod_security(&self) {
+        kubectl(&["label", "namespace", &self.name, "pod-security.kubernetes.io/enforce=restricted"]).await;
+        let container = json!({"name": "main", "image": "none"});
+        let pod = object_from_json(json!({"metadata": {"name": "unrestricted"}, "spec": {"containers": [container]}}));
+        let dry_run = PostParams { dry_run: true, ..PostParams::default() };
+        let is_refused = async || {
+            self.pods.create(&dry_run, &pod).await.is_err_and(|error| error.to_string().contains("PodSecurity"))
+        };
+        wait_until("Pod Security to refuse a pod", is_refused).await;
+    }
+
+    /// Sends heartbeats for a node that has no kubelet, until the returned handle is dropped. Kubernetes would
+    /// otherwise mark the node as unreachable within a minute.
+    pub fn send_heartbeats_for(&self, node: &str) -> AbortOnDropHandle<()> {
+        let nodes = Api::<Node>::all(self.cluster.clone());
+        let node = node.to_owned();
+        AbortOnDropHandle::new(tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(std::time::Duration::from_secs(10)).await;
+                let condition = json!({"type": "Ready", "lastHeartbeatTime": jiff::Timestamp::now().to_string()});
+                let heartbeat = Patch::Strategic(json!({"status": {"conditions": [condition]}}));
+                // The test may have deleted the node.
+                let _ = nodes.patch_status(&node, &PatchParams::default(), &heartbeat).await;
+            }
+        }))
     }
 
     /// Makes the server admit tasks without checking that they fit a node.

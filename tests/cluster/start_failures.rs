@@ -2,25 +2,22 @@
 
 use std::fs;
 
-use k8s_openapi::api::core::v1::{Namespace, ResourceQuota};
-use kube::{
-    Api,
-    api::{DeleteParams, Patch, PatchParams, PostParams},
-};
+use k8s_openapi::api::core::v1::ResourceQuota;
+use kube::{Api, api::DeleteParams};
 use marshalyard::proto::{Reason, ReplicaState, TaskState, WatchReadinessRequest};
 use serde_json::{Value, json};
 use tokio::process::Command;
 
 use crate::{
     proxy::{ApiCall, Fault},
-    site::{Site, object_from_json, test_cluster_command},
+    site::{Site, test_cluster_command},
     support::*,
 };
 
 #[tokio::test]
 async fn every_form_of_waiting_shows_the_clusters_reason_and_ends_at_the_deadline() {
     let mut site = Site::new().await;
-    site.server.config["tasks"] = json!({"start_deadline": "20s", "stop_deadline": "1s"});
+    site.server.config["tasks"] = json!({"start_deadline": "40s", "stop_deadline": "1s"});
     let proxy = site.add_proxy().await;
     let mut silent_node_spec = site.add_fake_node().await;
     silent_node_spec["grace_period"] = json!("1s");
@@ -54,7 +51,7 @@ async fn every_form_of_waiting_shows_the_clusters_reason_and_ends_at_the_deadlin
         let task = client.wait_for_state(id, TaskState::Failed).await;
         assert_eq!((task.reason(), task.exit_code, task.attempts.len()), (reason, None, 1));
         assert!(
-            task.message.starts_with("It did not start within 20s.") && task.message.contains(expected_message),
+            task.message.starts_with("It did not start within 40s.") && task.message.contains(expected_message),
             "{}",
             task.message
         );
@@ -72,12 +69,7 @@ async fn every_form_of_waiting_shows_the_clusters_reason_and_ends_at_the_deadlin
 #[tokio::test]
 async fn a_pod_that_the_cluster_forbids_fails_with_the_clusters_message() {
     let (site, client) = Site::started().await;
-    let restricted =
-        Patch::Merge(json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}}));
-    Api::<Namespace>::all(site.cluster.clone())
-        .patch(site.namespace(), &PatchParams::default(), &restricted)
-        .await
-        .unwrap();
+    site.enforce_restricted_pod_security().await;
 
     let task = client.wait_for_state(&client.submit(script_spec("true")).await, TaskState::Failed).await;
     assert_eq!((task.reason(), task.attempts.len()), (Reason::ApiRefused, 1));
@@ -112,10 +104,7 @@ async fn a_job_outlasts_a_full_resource_quota_at_no_cost() {
     let mut site = Site::new().await;
     site.server.config["tasks"] = json!({"max_faults": 0, "retry_backoff": "200ms"});
     let quotas = Api::<ResourceQuota>::namespaced(site.cluster.clone(), site.namespace());
-    let quota = object_from_json(json!({"metadata": {"name": "none"}, "spec": {"hard": {"pods": "0"}}}));
-    quotas.create(&PostParams::default(), &quota).await.unwrap();
-    wait_until("the quota to count", async || json!(quotas.get("none").await.unwrap())["status"]["hard"].is_object())
-        .await;
+    site.add_resource_quota("none", json!({"pods": "0"})).await;
     let client = site.server.start().await;
 
     let id = client.submit(script_spec("true")).await;

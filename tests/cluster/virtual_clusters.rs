@@ -185,6 +185,7 @@ async fn gpus_on_cordoned_and_unready_nodes_are_shared_out_and_a_type_pins_the_p
     );
     let nodes = Api::<Node>::all(site.cluster.clone());
     nodes.create(&PostParams::default(), &node).await.unwrap();
+    let _heartbeats = site.send_heartbeats_for(site.namespace());
     let admin = site.server.start().await;
     for (name, gpus) in [("big", 9), ("small", 3)] {
         admin.add_vc(json!({"name": name, "quota": {"gpus": {"a100": gpus}}})).await;

@@ -108,13 +108,18 @@ async fn a_later_attempt_finds_the_copy_as_the_earlier_one_left_it() {
 #[tokio::test]
 async fn an_upload_is_its_owners_alone_and_expires_once_no_task_uses_it() {
     let mut site = Site::new().await;
-    site.server.config["retention"]["code"] = json!("2s");
     let admin = site.server.start().await;
     admin.update_vc(json!({"name": "default", "drained": true}), "").await;
     let ana = admin.add_member("ana", "USER", "default").await;
     let used = ana.upload_code(&tar_gz_archive(&[("note", b"used\n")])).await.unwrap();
     let job = ana.submit(json!({"script": "cat note", "code": used})).await;
     let unused = ana.upload_code(&tar_gz_archive(&[("note", b"unused\n")])).await.unwrap();
+
+    // The short retention begins only now, so that the first upload cannot expire before its job is submitted.
+    site.server.crash().await;
+    site.server.config["retention"]["code"] = json!("2s");
+    let admin = site.server.start().await;
+    let ana = admin.with_token(ana.token());
 
     assert_contains(
         admin.call_expecting_error("SubmitJob", json!({"spec": {"script": "true", "code": used}})).await,

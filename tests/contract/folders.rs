@@ -158,8 +158,10 @@ async fn a_probe_writes_reads_and_deletes_and_fails_where_that_cannot_be_done() 
     assert_eq!(files_left, [0; 3]);
 
     admin.add_storage("default", "typo", root.join("spaer").to_str().unwrap()).await;
-    let mut probe = site.server.yard_command(&["storage", "probe", "typo", "--timeout", "15s"]);
-    assert_contains(FinishedCommand::run(&mut probe).await.expect_failure(), "spaer");
+    // On a busy cluster, the probe may time out before the kubelet has reported the missing folder.
+    let probe = ["storage", "probe", "typo", "--timeout", "15s"];
+    let is_folder_named = async || site.server.run_yard(&probe).await.expect_failure().contains("spaer");
+    wait_until("the probe to name the missing folder", is_folder_named).await;
     assert!(!root.join("spaer").exists());
 }
 

@@ -95,9 +95,10 @@ async fn when_one_worker_fails_all_stop_and_start_again_and_the_failed_worker_is
     let (site, client) = Site::started().await;
     client.add_folder_storages(&site.server).await;
     // Worker 2 fails first, and worker 0 fails as a result. Workers 1 and 3 run until they are stopped.
+    // Worker 2 first runs for a few seconds, because output just after a start is not taken as the time of a failure.
     let script = r#"cd "$YARD_JOB_DIR"; touch up-$YARD_INDEX; [ $YARD_ATTEMPT = 1 ] || exit 0
         case $YARD_INDEX in
-          2) until [ -e up-0 -a -e up-1 -a -e up-3 ]; do sleep 0.1; done; echo cause; touch failed; exit 7 ;;
+          2) until [ -e up-0 -a -e up-1 -a -e up-3 ]; do sleep 0.1; done; sleep 3; echo cause; touch failed; exit 7 ;;
           0) until [ -e failed ]; do sleep 0.05; done; sleep 0.3; echo effect; exit 1 ;;
           *) sleep 300 ;;
         esac"#;

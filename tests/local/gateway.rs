@@ -115,7 +115,11 @@ async fn links_and_cookies_expire_and_follow_the_configured_domain() {
     let anonymous = HttpTestClient::anonymous(&site.server, &link);
     let cookie =
         anonymous.get(&link[anonymous.origin.len()..]).await.headers["set-cookie"].to_str().unwrap().to_owned();
-    assert!(anonymous.origin.ends_with(":8443") && cookie.starts_with("__Host-") && cookie.ends_with("Secure"));
+    assert!(
+        anonymous.origin.ends_with(":8443")
+            && cookie.starts_with("__Host-")
+            && cookie.split("; ").any(|attribute| attribute == "Secure")
+    );
     let browser = anonymous.with_header("cookie", cookie.split(';').next().unwrap());
     wait_until("the cookie to expire", async || browser.get("/").await.status == 401).await;
 }
