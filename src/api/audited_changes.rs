@@ -57,7 +57,7 @@ impl Api {
     ///
     /// `id` is the task's id or a prefix of the id, and `field` names the request's field that held `id`.
     /// `describe_target` turns the task's id into the text by which the audit entry names the object of the change.
-    pub(super) async fn resolve_task_for_change(
+    pub(super) async fn resolve_task_with_audit_entry(
         &self,
         caller: &Caller,
         kind: Option<TaskKind>,
@@ -68,7 +68,7 @@ impl Api {
         self.select_task_and_audit_entry(caller, matches, id, describe_target).await
     }
 
-    /// Picks the only task or sweep among `matches` that the caller can see, and returns what `resolve_task_for_change`
+    /// Picks the only task or sweep among `matches` that the caller can see, and returns what `resolve_task_with_audit_entry`
     /// returns. `matches` holds everything whose id starts with `id`.
     ///
     /// The audit entry goes into the log of the match's virtual cluster, even if the caller cannot see the match.
@@ -98,7 +98,7 @@ impl Api {
         operation: TaskOperation,
     ) -> Result<Task> {
         let (task, audit_entry) =
-            self.resolve_task_for_change(caller, kind, ("id", id), |id| operation.audit_target(id)).await?;
+            self.resolve_task_with_audit_entry(caller, kind, ("id", id), |id| operation.audit_target(id)).await?;
         let apply = async {
             let permit = caller.authorize_operation(&task, operation)?;
             self.store.apply_user_operations(vec![permit]).await
@@ -135,8 +135,9 @@ impl Api {
     ) -> Result<Vec<Permit<TaskOperationAccess>>> {
         let mut permits = Vec::new();
         for (field, id, operation) in requested {
-            let (task, audit_entry) =
-                self.resolve_task_for_change(caller, kind, (&field, &id), |id| operation.audit_target(id)).await?;
+            let (task, audit_entry) = self
+                .resolve_task_with_audit_entry(caller, kind, (&field, &id), |id| operation.audit_target(id))
+                .await?;
             permits.push(self.audit_if_refused(audit_entry, caller.authorize_operation(&task, operation)).await?);
         }
         Ok(permits)

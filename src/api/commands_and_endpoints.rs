@@ -26,7 +26,7 @@ impl Api {
     pub(super) async fn add_command(&self, caller: &Caller, request: AddCommandRequest) -> Result<JobCommand> {
         let AddCommandRequest { id, command, replica, request_id } = request;
         let describe_target = |id| format!("task {id}{}", command_audit_suffix(&command));
-        let (job, audit_entry) = self.resolve_task_for_change(caller, None, ("id", &id), describe_target).await?;
+        let (job, audit_entry) = self.resolve_task_with_audit_entry(caller, None, ("id", &id), describe_target).await?;
         let added = async {
             let permit = caller.authorize_add_command(&job)?;
             require(job.kind == TaskKind::Job, || {
@@ -61,7 +61,7 @@ impl Api {
     /// Implements AddEndpoint: adds `port` to the task `id`, and returns the port's endpoint.
     pub(super) async fn add_endpoint(&self, caller: &Caller, id: &str, port: Port) -> Result<Endpoint> {
         let (task, audit_entry) =
-            self.resolve_task_for_change(caller, None, ("id", id), |id| format!("task {id}")).await?;
+            self.resolve_task_with_audit_entry(caller, None, ("id", id), |id| format!("task {id}")).await?;
         let added = async {
             let permit = caller.authorize_add_port(&task, port.clone())?;
             let inputs = TaskInputs { is_exposed: port.expose.is_some(), ..TaskInputs::default() };
@@ -89,7 +89,7 @@ impl Api {
         request: CreateOpenLinkRequest,
     ) -> Result<CreateOpenLinkResponse> {
         let (task, audit_entry) = self
-            .resolve_task_for_change(caller, None, ("task_id", &request.task_id), |id| format!("task {id}"))
+            .resolve_task_with_audit_entry(caller, None, ("task_id", &request.task_id), |id| format!("task {id}"))
             .await?;
         let link = async {
             let permit = caller.authorize_endpoint_access(&task)?;

@@ -60,7 +60,12 @@ impl AclApi {
                 |task_id| Ace { scope: Some(Scope { task_id, ..Scope::default() }), ..ace.clone() }.describe();
             let (task, audit_entry) = self
                 .0
-                .resolve_task_for_change(caller, None, (&format!("{field}.task_id"), &scope.task_id), describe_target)
+                .resolve_task_with_audit_entry(
+                    caller,
+                    None,
+                    (&format!("{field}.task_id"), &scope.task_id),
+                    describe_target,
+                )
                 .await?;
             (Some(task), audit_entry)
         };

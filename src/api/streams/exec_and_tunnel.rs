@@ -120,8 +120,9 @@ async fn open_session<R: SessionRequest, T: prost::Message + 'static>(
         Ok(None) => ", by SSH".into(),
         Err(_) => String::new(),
     };
-    let (task, audit_entry) =
-        api.resolve_task_for_change(&caller, None, ("task_id", id), |id| format!("task {id}{audit_suffix}")).await?;
+    let (task, audit_entry) = api
+        .resolve_task_with_audit_entry(&caller, None, ("task_id", id), |id| format!("task {id}{audit_suffix}"))
+        .await?;
     let authorize = async {
         check_single_line(replica_name, 63).at_field("replica")?;
         let permit = caller.authorize_exec(&task)?;

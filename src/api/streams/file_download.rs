@@ -34,7 +34,9 @@ pub async fn download_files(
 ) -> Result<ResponseStream<DownloadFilesResponse>> {
     let DownloadFilesRequest { task_id, path, replica } = request;
     let (task, audit_entry) = api
-        .resolve_task_for_change(caller, None, ("task_id", &task_id), |id| format!("task {id}, {}", quoted(&path)))
+        .resolve_task_with_audit_entry(caller, None, ("task_id", &task_id), |id| {
+            format!("task {id}, {}", quoted(&path))
+        })
         .await?;
     let authorize = async {
         let permit = caller.authorize_exec(&task)?;
