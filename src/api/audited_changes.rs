@@ -8,7 +8,10 @@ use crate::{
     auth::IdMatches,
     domain::{
         Error, Result,
-        base::error::{AtField, require},
+        base::{
+            amount::format_count,
+            error::{AtField, require},
+        },
         quoted,
         tenancy::{
             access::{Caller, Permit, TaskIdentity, TaskOperation, TaskOperationAccess},
@@ -68,8 +71,8 @@ impl Api {
         self.select_task_and_audit_entry(caller, matches, id, describe_target).await
     }
 
-    /// Picks the only task or sweep among `matches` that the caller can see, and returns what `resolve_task_with_audit_entry`
-    /// returns. `matches` holds everything whose id starts with `id`.
+    /// Picks the only task or sweep among `matches` that the caller can see, and returns the same as
+    /// `resolve_task_with_audit_entry`. `matches` holds everything whose id starts with `id`.
     ///
     /// The audit entry goes into the log of the match's virtual cluster, even if the caller cannot see the match.
     pub(super) async fn select_task_and_audit_entry(
@@ -109,7 +112,7 @@ impl Api {
 
     /// Kills tasks by their ids, their sweep or their owner. Returns how many of the tasks had not ended yet.
     pub(super) async fn kill_tasks(&self, caller: &Caller, request: KillTasksRequest) -> Result<usize> {
-        let audit_entry = caller.audit_entry(format!("{} tasks", request.ids.len()));
+        let audit_entry = caller.audit_entry(format_count(request.ids.len() as u64, "task"));
         self.audit_if_refused(audit_entry.clone(), check_kill_request(&request)).await?;
 
         let KillTasksRequest { ids, sweep_id, owner, virtual_cluster } = request;
@@ -150,7 +153,7 @@ impl Api {
         kind: Option<TaskKind>,
         requested: Vec<TaskPriority>,
     ) -> Result<Vec<TaskPriority>> {
-        let audit_entry = caller.audit_entry(format!("{} tasks", requested.len()));
+        let audit_entry = caller.audit_entry(format_count(requested.len() as u64, "task"));
         let problem = || format!("give from 1 to {MAX_TASKS_PER_REQUEST} priorities");
         let count_check =
             require((1..=MAX_TASKS_PER_REQUEST).contains(&requested.len()), problem).at_field("priorities");

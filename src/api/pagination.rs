@@ -1,7 +1,7 @@
 //! Decides the size of a page, and pages through lists that the server holds in memory.
 
 use super::Api;
-use crate::domain::{Error, Result, tenancy::directory::DirectoryEntry};
+use crate::domain::{Error, Result, tenancy::directory::KeyedMessage};
 
 const DEFAULT_PAGE_ROWS: u64 = 100;
 
@@ -15,7 +15,7 @@ impl Api {
 
     /// Returns one page of `entries` and the token of the next page, which is empty after the last page. `entries` must
     /// be sorted by key, because a token is the key of a page's last entry, in hexadecimal.
-    pub(super) fn paginate<'a, E: DirectoryEntry + 'a>(
+    pub(super) fn paginate<'a, E: KeyedMessage + 'a>(
         &self,
         entries: impl IntoIterator<Item = &'a E>,
         page_size: i32,

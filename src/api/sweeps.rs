@@ -77,11 +77,11 @@ impl Api {
         .at_field("specs")?;
 
         let max_parallel = specs.iter().find_map(|spec| spec.max_parallel);
-        let mut parts = Vec::new();
+        let mut sweep_specs = Vec::new();
         let mut job_count = 0u64;
         let mut total_bytes = 0;
         for (index, submitted_spec) in specs.iter().enumerate() {
-            let part = async {
+            let sweep_spec = async {
                 check_spec_size(submitted_spec, &self.limits).at_field("spec")?;
                 require(submitted_spec.max_parallel.is_none() || submitted_spec.max_parallel == max_parallel, || {
                     "differs from an earlier spec's value; a sweep has only one".into()
@@ -101,12 +101,12 @@ impl Api {
                 let referenced_tasks = self.load_referenced_tasks(caller, &spec).await?;
                 Ok(UnexpandedSweepSpec { spec, matrix, referenced_tasks })
             };
-            let part = part.await.map_err(prefix_field_with_spec_index(index))?;
-            total_bytes += part.matrix.job_count() * part.spec.encoded_len() as u64;
+            let sweep_spec = sweep_spec.await.map_err(prefix_field_with_spec_index(index))?;
+            total_bytes += sweep_spec.matrix.job_count() * sweep_spec.spec.encoded_len() as u64;
             check_total_spec_size(total_bytes)?;
-            parts.push(part);
+            sweep_specs.push(sweep_spec);
         }
-        Ok(parts)
+        Ok(sweep_specs)
     }
 
     /// Makes one job for each combination of values in each spec's matrix, and checks and authorizes every job.
@@ -114,14 +114,14 @@ impl Api {
         &self,
         caller: &Caller,
         sweep: TaskId,
-        parts: &[UnexpandedSweepSpec],
+        sweep_specs: &[UnexpandedSweepSpec],
         request: &SubmitJobsRequest,
     ) -> Result<SweepSubmission> {
         let now = Timestamp::now();
         let mut submission = None::<SweepSubmission>;
         let mut total_bytes = 0;
         let mut row_count = 0;
-        for (index, UnexpandedSweepSpec { spec, matrix, referenced_tasks }) in parts.iter().enumerate() {
+        for (index, UnexpandedSweepSpec { spec, matrix, referenced_tasks }) in sweep_specs.iter().enumerate() {
             for number in 0..matrix.job_count() {
                 let matrix_values = &matrix.combination(number);
                 let mut submitted_spec = spec.clone();
@@ -166,7 +166,7 @@ impl Api {
     ) -> Result<SubmitJobsResponse> {
         check_request_id(&request.request_id)?;
         let slot = self.access.user_limiter.acquire_heavy_operation_slot(caller.user()).await?;
-        let parts = self.validate_sweep_specs(caller, &request.specs).await?;
+        let sweep_specs = self.validate_sweep_specs(caller, &request.specs).await?;
 
         let id = TaskId(Uuid::new_v4());
         let expansion = tokio::task::spawn_blocking({
@@ -175,7 +175,7 @@ impl Api {
             let request = request.clone();
             // `slot` limits how many heavy operations the user runs at once. The blocking task holds the slot, because
             // the blocking task keeps running if the call is cancelled.
-            move || (api.expand_sweep(&caller, id, &parts, &request), slot)
+            move || (api.expand_sweep(&caller, id, &sweep_specs, &request), slot)
         });
         let (sweep, _slot) = expansion.await.map_err(Error::internal)?;
         let sweep = sweep?;

@@ -22,6 +22,7 @@ mod approvals;
 mod cycle;
 mod explain;
 mod fair_share;
+mod indexes;
 mod placement;
 mod queue;
 mod resources;
@@ -48,6 +49,7 @@ use self::{
     cycle::{QueueScanCache, SchedulingCycle},
     explain::WaitExplainer,
     fair_share::FairShareUsage,
+    indexes::VcIndex,
     placement::{NodeAllocations, NodeIndex},
     queue::SchedulingQueue,
     resources::Resources,
@@ -373,9 +375,9 @@ impl Scheduler {
             cycle.next_cycle_at().map(millis_to_timestamp),
         ];
         let mut decisions = take(&mut cycle.decisions);
-        let scan_results = take(&mut cycle.scan_results);
+        let scan_cache_updates = take(&mut cycle.scan_cache_updates);
         drop(cycle);
-        self.scan_cache.store_results(scan_results);
+        self.scan_cache.store_results(scan_cache_updates);
 
         // Any decision of the cycle about a task replaces a decision to set that task aside or to return it to the
         // queue.
@@ -418,7 +420,7 @@ impl Scheduler {
 }
 
 /// The index by which a cycle refers to a VC: its position in `policies` plus one, or 0 if the VC has no policy.
-fn vc_index_of(policies: &[VcPolicy], vc: VcId) -> usize {
+fn vc_index_of(policies: &[VcPolicy], vc: VcId) -> VcIndex {
     policies.binary_search_by_key(&vc, |policy| policy.vc).map_or(0, |position| position + 1)
 }
 

@@ -15,7 +15,7 @@ use std::{
 
 use slab::Slab;
 
-use super::{LastDecision, Millis, SchedulingDecision, SchedulingRequest, WaitingTask};
+use super::{LastDecision, Millis, SchedulingDecision, SchedulingRequest, WaitingTask, indexes::ClassIndex};
 use crate::{
     domain::{
         base::id::{TaskId, VcId},
@@ -75,7 +75,7 @@ impl SubqueueKey {
 }
 
 /// The indexes of one owner's classes in a subqueue, by the key of each class's first task.
-pub type ClassHeads = BTreeMap<QueueKey, usize>;
+pub type ClassHeads = BTreeMap<QueueKey, ClassIndex>;
 
 /// Where a task is in the queue.
 struct QueuedTask {
@@ -93,13 +93,13 @@ pub struct SchedulingQueue {
     pub subqueues: BTreeMap<SubqueueKey, BTreeMap<String, ClassHeads>>,
     /// The virtual clusters that have changed since the last cycle.
     pub changed_vcs: BTreeSet<VcId>,
-    class_by_request: HashMap<Arc<SchedulingRequest>, usize>,
-    classes_by_vc: BTreeSet<(VcId, usize)>,
+    class_by_request: HashMap<Arc<SchedulingRequest>, ClassIndex>,
+    classes_by_vc: BTreeSet<(VcId, ClassIndex)>,
     tasks: HashMap<TaskId, QueuedTask>,
     /// The classes that are new, or whose VC's policy has changed.
-    classes_to_recheck: BTreeSet<usize>,
+    classes_to_recheck: BTreeSet<ClassIndex>,
     /// The slot of `classes` that the full recheck, which visits every class, visited last.
-    full_recheck_cursor: usize,
+    full_recheck_cursor: ClassIndex,
     /// How many slots the full recheck has yet to visit.
     full_recheck_remaining: usize,
     /// The tasks whose `set_aside_reason` may disagree with their class's `unschedulable_cause`.
@@ -158,7 +158,7 @@ impl SchedulingQueue {
     }
 
     /// Applies `change` to a class, and updates the class's entry in `subqueues` to match.
-    fn update_class(&mut self, class_index: usize, change: impl FnOnce(&mut EquivalenceClass)) {
+    fn update_class(&mut self, class_index: ClassIndex, change: impl FnOnce(&mut EquivalenceClass)) {
         let class = &mut self.classes[class_index];
         self.changed_vcs.insert(class.request.demand.vc);
         let old_head = class.head();

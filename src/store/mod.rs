@@ -2,8 +2,8 @@
 //!
 //! Calls made for a user go through [`Store`] and take a `Permit`, which proves that the user passed an access check.
 //! The control loops act for no user, and go through [`SystemStore`]. `tasks/`, `artifacts/`, `tenancy/` and `ha/` each
-//! add the methods for their own subject to those two types. Below those methods lie `writer/`, then `rows/` and
-//! `directory_cache.rs`, then `db/` and `notifications/`.
+//! add the methods for their own subject to those two types. The other modules are lower layers. From the top, they
+//! are: (1) `writer/`; (2) `rows/` and `directory_cache.rs`; (3) `db/` and `notifications/`.
 //!
 //! The tables form two databases. The log database holds logs, the metrics and checkpoints that jobs report, and the
 //! bytes of uploaded code. The task database holds everything else. On SQLite they are two files, and on PostgreSQL

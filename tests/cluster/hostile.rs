@@ -8,7 +8,7 @@ use crate::{
 
 #[tokio::test]
 async fn postgresql_answers_hostile_values_as_sqlite_does() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let (sqlite, postgres) = tokio::join!(
         fuzz_all_rpcs(start_fuzz_server(None).await),
         fuzz_all_rpcs(start_fuzz_server(Some(&site.database_url)).await)

@@ -163,7 +163,7 @@ async fn a_leader_that_wakes_from_a_freeze_starts_no_pod_and_commits_nothing() {
 /// term has begun.
 #[tokio::test]
 async fn a_write_in_a_term_that_is_over_is_refused() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let database = site.database();
     let mut fenced_stores = Vec::new();
     for _ in 0..2 {
@@ -211,7 +211,7 @@ async fn while_the_database_is_down_calls_are_unavailable_and_tasks_run_on() {
 
 #[tokio::test]
 async fn a_missing_database_is_reported_with_advice_to_create_it() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let (address, _) = site.database_url.rsplit_once('/').unwrap();
     let refusal = LeaderElection::join(&Database::Postgres(format!("{address}/absent")), false).await.err().unwrap();
     assert_contains(refusal.to_string(), "database \"absent\" does not exist; create it");
@@ -219,7 +219,7 @@ async fn a_missing_database_is_reported_with_advice_to_create_it() {
 
 #[tokio::test]
 async fn tables_are_analyzed_as_they_grow_without_waiting_for_autovacuum() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let store = site.store().await;
     let database = site.connection().await;
     for table in ["tasks", "events"] {

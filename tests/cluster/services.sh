@@ -34,15 +34,17 @@ start_cluster_for_tests() { GOGC=400 ETCD_UNSAFE_NO_FSYNC=true start_cluster; }
 
 as_postgres() { (cd "$pg_dir" && "${pg_prefix[@]}" runuser -u postgres -- "$pg_bin/$1" --pgdata data "${@:2}"); }
 
-# start_postgres PORT [PREFIX...]: sets pg_url and pg_bin. PREFIX is a command that runs another.
+# start_postgres PORT FSYNC [PREFIX...]: sets pg_url and pg_bin. FSYNC is on or off, and PREFIX is a command that runs
+# another.
 start_postgres() {
   install_packages postgresql
   pg_bin=$(printf '%s\n' /usr/lib/postgresql/*/bin | sort -V | tail -n 1)
-  pg_prefix=("${@:2}")
+  pg_prefix=("${@:3}")
   pg_dir=$(mktemp -d /var/tmp/yard-postgres.XXXXXX)
   chown postgres "$pg_dir"
   as_postgres initdb --auth trust --encoding UTF8 --locale C --no-sync >/dev/null
-  as_postgres pg_ctl start --log log --options "-p $1 -k $pg_dir -c listen_addresses=127.0.0.1 -c max_connections=300" >/dev/null
+  as_postgres pg_ctl start --log log >/dev/null \
+    --options "-p $1 -k $pg_dir -c listen_addresses=127.0.0.1 -c max_connections=300 -c fsync=$2"
   # shellcheck disable=SC2034
   pg_url=postgres://postgres@127.0.0.1:$1/postgres
 }

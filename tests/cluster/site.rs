@@ -10,10 +10,14 @@ use std::{
     rc::{Rc, Weak},
 };
 
-use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, Pod, ResourceQuota, Secret};
+use k8s_openapi::api::{
+    core::v1::{Namespace, Node, PersistentVolume, Pod, ResourceQuota, Secret, Service},
+    networking::v1::NetworkPolicy,
+};
 use kube::{
-    Api, ResourceExt,
+    Api, Resource, ResourceExt,
     api::{AttachParams, DeleteParams, ListParams, Patch, PatchParams, PostParams},
+    core::NamespaceResourceScope,
 };
 use marshalyard::{
     launcher::{
@@ -24,8 +28,9 @@ use marshalyard::{
     store::{Database, Store},
 };
 use sea_orm::{ConnectionTrait, DatabaseConnection, DbBackend, Statement};
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
+use std::fmt::Debug;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{proxy::Proxy, support::*};
@@ -40,6 +45,14 @@ thread_local! {
     /// The guard of `CLUSTER_LOCK` that this thread's test already holds. A test's second site shares the guard,
     /// because otherwise it could queue behind a writer that is waiting for the test's first site.
     static HELD_CLUSTER_LOCK: RefCell<Option<Weak<dyn Any>>> = const { RefCell::new(None) };
+}
+
+/// Returns a guard that holds `CLUSTER_LOCK` for reading, or the guard that this thread's test holds already.
+async fn shared_cluster_lock() -> Rc<dyn Any> {
+    match HELD_CLUSTER_LOCK.with_borrow(|guard| guard.as_ref()?.upgrade()) {
+        Some(guard) => guard,
+        None => Rc::new(CLUSTER_LOCK.read().await),
+    }
 }
 
 /// Reads an environment variable that the suite cannot run without.
@@ -105,6 +118,17 @@ pub fn pod_name(task: &Task) -> String {
     ReplicaHandle::all_in_attempt(task_id_of(task), task.attempts.last().unwrap())[0].object_name()
 }
 
+/// A kind of Kubernetes object that lives in a namespace.
+pub trait NamespacedObject:
+    Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + Debug + DeserializeOwned + Serialize
+{
+}
+
+impl<K> NamespacedObject for K where
+    K: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + Debug + DeserializeOwned + Serialize
+{
+}
+
 /// One test's server, namespace and database. Dropping the site removes them all.
 pub struct Site {
     pub server: Server,
@@ -114,6 +138,8 @@ pub struct Site {
     /// The name of the namespace and of the database, and of the fake node and the volume if the test creates them.
     name: String,
     pub database_url: String,
+    /// Whether the server runs tasks as pods. If not, it runs them as local processes, and the site has no namespace.
+    uses_pods: bool,
     _cluster_lock: Rc<dyn Any>,
 }
 
@@ -123,19 +149,28 @@ impl Site {
 
     /// Creates a site whose server has not started yet, so that the test can still change its configuration.
     pub async fn new() -> Self {
-        let held_guard = HELD_CLUSTER_LOCK.with_borrow(|guard| guard.as_ref()?.upgrade());
-        let guard = match held_guard {
-            Some(guard) => guard,
-            None => Rc::new(CLUSTER_LOCK.read().await),
-        };
-        Self::with_cluster_lock(guard).await
+        Self::with_cluster_lock(shared_cluster_lock().await).await.switch_to_pods().await
     }
 
     /// Creates a site once no other test has one. No other test gets a site until this site is dropped.
     pub async fn new_exclusive() -> Self {
-        Self::with_cluster_lock(Rc::new(CLUSTER_LOCK.write().await)).await
+        Self::with_cluster_lock(Rc::new(CLUSTER_LOCK.write().await)).await.switch_to_pods().await
     }
 
+    /// Creates a site whose server uses PostgreSQL, but runs tasks as local processes. It is for tests of the store,
+    /// and of rules in which the launcher has no part.
+    pub async fn new_without_pods() -> Self {
+        Self::with_cluster_lock(shared_cluster_lock().await).await
+    }
+
+    /// Creates a site as `new_without_pods` does, and starts its server. The returned client is the admin's.
+    pub async fn started_without_pods() -> (Self, Client) {
+        let mut site = Self::new_without_pods().await;
+        let client = site.server.start().await;
+        (site, client)
+    }
+
+    /// Creates the site's database, and prepares a server that uses the local launcher.
     async fn with_cluster_lock(cluster_lock: Rc<dyn Any>) -> Self {
         HELD_CLUSTER_LOCK.set(Some(Rc::downgrade(&cluster_lock)));
         let name = format!("yard-test-{}", &uuid::Uuid::new_v4().to_string()[..8]);
@@ -146,19 +181,7 @@ impl Site {
         let database_url = format!("{}/{name}?{options}", address.rsplit_once('/').unwrap().0);
         connect_to_postgres().await.execute_unprepared(&format!(r#"CREATE DATABASE "{name}""#)).await.unwrap();
 
-        Api::<Namespace>::all(cluster.clone())
-            .create(&PostParams::default(), &object_from_json(json!({"metadata": {"name": name}})))
-            .await
-            .unwrap();
-
-        let kubernetes = json!({
-            "namespace": name,
-            "helper_image": busybox_image(),
-            "notebook_image": named_image("ml"),
-            "tensorboard_image": named_image("ml"),
-        });
-        let server =
-            Server::new(json!({"launcher": "kubernetes", "database_url": database_url, "kubernetes": kubernetes}));
+        let server = Server::new(json!({"database_url": database_url}));
         std::fs::create_dir(server.data_dir()).unwrap();
 
         Self {
@@ -167,8 +190,25 @@ impl Site {
             cluster,
             name,
             database_url,
+            uses_pods: false,
             _cluster_lock: cluster_lock,
         }
+    }
+
+    /// Creates the site's namespace, and configures the server to run tasks there.
+    async fn switch_to_pods(mut self) -> Self {
+        let namespace = object_from_json(json!({"metadata": {"name": self.name}}));
+        Api::<Namespace>::all(self.cluster.clone()).create(&PostParams::default(), &namespace).await.unwrap();
+
+        self.uses_pods = true;
+        self.server.config["launcher"] = json!("kubernetes");
+        self.server.config["kubernetes"] = json!({
+            "namespace": self.name,
+            "helper_image": busybox_image(),
+            "notebook_image": named_image("ml"),
+            "tensorboard_image": named_image("ml"),
+        });
+        self
     }
 
     /// Creates a site and starts its server. The returned client is the admin's.
@@ -286,14 +326,7 @@ impl Site {
     }
 
     /// Creates a Kubernetes object in the site's namespace.
-    pub async fn create<K>(&self, fields: Value) -> K
-    where
-        K: kube::Resource<Scope = kube::core::NamespaceResourceScope, DynamicType = ()>
-            + Clone
-            + DeserializeOwned
-            + serde::Serialize
-            + std::fmt::Debug,
-    {
+    pub async fn create<K: NamespacedObject>(&self, fields: Value) -> K {
         Api::namespaced(self.cluster.clone(), &self.name)
             .create(&PostParams::default(), &object_from_json(fields))
             .await
@@ -380,6 +413,9 @@ impl Site {
 
     /// Lets the script of the task's first replica continue past `WAIT_FOR_GATE`.
     pub async fn open_gate(&self, task: &Task) {
+        if !self.uses_pods {
+            return self.server.open_local_gate(&task.id);
+        }
         let exec = self.pods.exec(&pod_name(task), ["touch", "gate"], &AttachParams::default().container("main")).await;
         // The job may end, and take this command with it, before the command has reported its status.
         let _ = exec.unwrap().join().await;
@@ -418,11 +454,20 @@ impl Site {
 
     /// Returns the names of the remaining Kubernetes objects that the server created for tasks, separated by spaces.
     pub async fn task_object_names(&self) -> String {
-        let flags = ["--selector", "marshalyard.io/installation", "--namespace", &self.name, "--output", "name"];
-        let names = kubectl(&[&["get", "pods,services,secrets,networkpolicies"], &flags[..]].concat()).await;
-        let belongs_to_a_task =
-            |name: &&str| !name.contains("yard-personal-") && !name.contains("yard-high-water-mark-");
-        Vec::from_iter(names.lines().filter(belongs_to_a_task)).join(" ")
+        let mut names = self.installation_object_names::<Pod>().await;
+        names.extend(self.installation_object_names::<Service>().await);
+        names.extend(self.installation_object_names::<Secret>().await);
+        names.extend(self.installation_object_names::<NetworkPolicy>().await);
+        names.retain(|name| !name.contains("yard-personal-") && !name.contains("yard-high-water-mark-"));
+        names.join(" ")
+    }
+
+    /// Lists the objects of kind `K` that a server has created in the site's namespace, each as `kind/name`.
+    async fn installation_object_names<K: NamespacedObject>(&self) -> Vec<String> {
+        let created_by_a_server = ListParams::default().labels("marshalyard.io/installation");
+        let api = Api::<K>::namespaced(self.cluster.clone(), &self.name);
+        let objects = api.list_metadata(&created_by_a_server).await.unwrap();
+        objects.iter().map(|object| format!("{}/{}", K::kind(&()).to_lowercase(), object.name_any())).collect()
     }
 
     /// Gives the virtual cluster `default` the storage `notes`, on which `start_recording_spec` jobs record their
@@ -450,29 +495,36 @@ async fn force_delete_pod(pods: &Api<Pod>, name: &str) -> kube::Result<()> {
     pods.delete(name, &DeleteParams::default().grace_period(0)).await.map(drop)
 }
 
+/// Deletes the namespaces, the fake nodes and the volume that belong to the site `name`.
+async fn delete_cluster_objects(name: &str) {
+    let cluster = connect_to_cluster().await;
+    let second_name = &format!("{name}-2");
+    for namespace in [name, second_name] {
+        let pods = Api::<Pod>::namespaced(cluster.clone(), namespace);
+        for pod in pods.list_metadata(&ListParams::default()).await.unwrap() {
+            let _ = force_delete_pod(&pods, &pod.name_any()).await;
+        }
+    }
+
+    let delete_params = DeleteParams::default();
+    for node in [name, second_name] {
+        let _ = Api::<Node>::all(cluster.clone()).delete(node, &delete_params).await;
+    }
+    let _ = Api::<PersistentVolume>::all(cluster.clone()).delete(name, &delete_params).await;
+    let _ = Api::<Namespace>::all(cluster.clone()).delete(second_name, &delete_params).await;
+    Api::<Namespace>::all(cluster).delete(name, &delete_params).await.unwrap();
+}
+
 impl Drop for Site {
     fn drop(&mut self) {
         self.server.kill_without_waiting();
 
         let name = self.name.clone();
+        let uses_pods = self.uses_pods;
         let clean_up = async move {
-            let cluster = connect_to_cluster().await;
-            let second_name = format!("{name}-2");
-            for namespace in [&name, &second_name] {
-                let pods = Api::<Pod>::namespaced(cluster.clone(), namespace);
-                for pod in pods.list_metadata(&ListParams::default()).await.unwrap() {
-                    let _ = force_delete_pod(&pods, &pod.name_any()).await;
-                }
+            if uses_pods {
+                delete_cluster_objects(&name).await;
             }
-
-            let delete_params = DeleteParams::default();
-            for node in [&name, &second_name] {
-                let _ = Api::<Node>::all(cluster.clone()).delete(node, &delete_params).await;
-            }
-            let _ = Api::<PersistentVolume>::all(cluster.clone()).delete(&name, &delete_params).await;
-            let _ = Api::<Namespace>::all(cluster.clone()).delete(&second_name, &delete_params).await;
-            Api::<Namespace>::all(cluster).delete(&name, &delete_params).await.unwrap();
-
             connect_to_postgres()
                 .await
                 .execute_unprepared(&format!(r#"DROP DATABASE "{name}" WITH (FORCE)"#))

@@ -36,7 +36,7 @@ async fn killing_a_parent_kills_its_active_descendants_past_ended_and_deleted_on
 
 #[tokio::test]
 async fn no_child_that_races_the_kill_of_its_parent_outlives_it() {
-    let (_site, client) = Site::started().await;
+    let (_site, client) = Site::started_without_pods().await;
     client.update_vc(json!({"name": "default", "drained": true}), "").await;
     let parent = client.submit(script_spec("true")).await;
 
@@ -87,7 +87,7 @@ async fn another_users_job_is_refused_as_a_parent_and_a_job_runs_on_when_its_ten
 
 #[tokio::test]
 async fn a_job_and_its_tensorboard_are_stored_both_or_neither() {
-    let (site, admin) = Site::started().await;
+    let (site, admin) = Site::started_without_pods().await;
     admin.add_folder_storages(&site.server).await;
     admin.update_vc(json!({"name": "default", "maximums": {"activeTasksPerUser": 1}}), "").await;
 

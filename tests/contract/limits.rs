@@ -11,7 +11,7 @@ use crate::{site::Site, support::*};
 /// Starts a server with a virtual cluster `team` that has `settings` and is drained, so that nothing starts. Returns
 /// the clients of the admin and of the user ana.
 async fn start_with_drained_vc(mut settings: Value) -> (Site, Client, Client) {
-    let mut site = Site::new().await;
+    let mut site = Site::new_without_pods().await;
     site.server.config["local"]["gpus"] = json!(8);
     let admin = site.server.start().await;
     settings["name"] = json!("team");

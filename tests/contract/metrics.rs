@@ -28,7 +28,7 @@ async fn the_values_of_several_replicas_are_combined_by_each_metrics_reducer() {
 
 #[tokio::test]
 async fn a_repeat_is_harmless_a_step_backwards_warns_and_a_new_attempt_supersedes_what_followed() {
-    let (mut site, client) = Site::started().await;
+    let (mut site, client) = Site::started_without_pods().await;
     let script = with_report_functions(&format!(
         r#"if [ $YARD_ATTEMPT = 2 ]; then report 0 '"metrics": {{"size": 1}}'; loss 5 50; loss 6 60; exit; fi
         loss 1 1; loss 2 2; loss 2 9; report 2 '"metrics": {{"other": 2}}'; loss 3 3; {WAIT_FOR_GATE}
@@ -62,7 +62,7 @@ async fn a_repeat_is_harmless_a_step_backwards_warns_and_a_new_attempt_supersede
 
 #[tokio::test]
 async fn with_no_checkpoint_a_new_attempt_supersedes_each_metric_from_its_first_reported_step() {
-    let (_site, client) = Site::started().await;
+    let (_site, client) = Site::started_without_pods().await;
     let script =
         with_report_functions("[ $YARD_ATTEMPT = 1 ] || { loss 2 20; exit; }; loss 1 1; loss 2 2; loss 3 3; exit 1");
     let id = client.submit(json!({"script": script, "maxRetries": 1})).await;
@@ -72,7 +72,7 @@ async fn with_no_checkpoint_a_new_attempt_supersedes_each_metric_from_its_first_
 
 #[tokio::test]
 async fn an_attempt_that_resumes_from_later_than_its_checkpoint_loses_no_point() {
-    let (_site, client) = Site::started().await;
+    let (_site, client) = Site::started_without_pods().await;
     let first_attempt = r#"loss 1 1; report 1 '"checkpoint": "last.pt"'; loss 2 2; loss 3 3; exit 1"#;
     let script = with_report_functions(&format!("[ $YARD_ATTEMPT = 1 ] || {{ loss 4 40; exit; }}; {first_attempt}"));
     let id = client.submit(json!({"script": script, "maxRetries": 1})).await;
@@ -124,7 +124,7 @@ async fn a_token_reports_for_its_replica_and_only_while_its_attempt_lives() {
 
 #[tokio::test]
 async fn pages_hold_every_point_once_and_a_thinned_series_keeps_its_spike_and_its_end() {
-    let (site, client) = Site::started().await;
+    let (site, client) = Site::started_without_pods().await;
     let script = with_report_functions(
         r#"for step in $(seq 0 2499); do
           case $step in 7) a=NaN ;; 1234) a=9 ;; *) a=1 ;; esac

@@ -3,6 +3,7 @@
 //!
 //! Both suites include this module, and each supplies its own `crate::site::Site`, which owns the server under test.
 //! The server uses SQLite and local processes in `tests/local`, and PostgreSQL and pods in `tests/cluster`.
+//! A test in which the launcher has no part creates its site `without_pods`, and gets local processes in both suites.
 
 mod checkpoints;
 mod child_tasks;

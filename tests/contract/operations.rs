@@ -17,7 +17,7 @@ async fn restart_with_short_retention(site: &mut Site, setting: &str) -> Client 
 
 #[tokio::test]
 async fn logs_events_and_tasks_expire_after_their_end_and_a_task_that_runs_keeps_all() {
-    let (mut site, admin) = Site::started().await;
+    let (mut site, admin) = Site::started_without_pods().await;
     let live = admin.submit(script_spec("echo live; sleep 300")).await;
     let ended = admin.submit(script_spec("echo gone")).await;
     admin.wait_for_state(&ended, TaskState::Succeeded).await;
@@ -74,7 +74,7 @@ async fn the_doctor_passes_a_healthy_installation_and_says_what_to_fix_in_a_faul
 
 #[tokio::test]
 async fn a_schema_that_is_newer_than_the_server_is_refused() {
-    let mut site = Site::new().await;
+    let mut site = Site::new_without_pods().await;
     site.store().await;
     let add_future_migration = "INSERT INTO task_migrations (version, applied_at) VALUES ('tasks_9999_later', 0)";
     site.connection().await.execute_unprepared(add_future_migration).await.unwrap();

@@ -57,7 +57,7 @@ fn query_with_page_size(max_rows: u64) -> TaskListQuery {
 
 #[tokio::test]
 async fn what_was_acknowledged_is_there_after_reopening() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let store = site.store().await;
     let task = store_task(&store, "ana'; --", json!({"name": "模型", "script": "x", "labels": {"a'b": "%"}})).await;
 
@@ -68,7 +68,7 @@ async fn what_was_acknowledged_is_there_after_reopening() {
 
 #[tokio::test]
 async fn a_server_that_must_be_alone_keeps_others_out_until_it_leaves() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let join = async |alone| LeaderElection::join(&site.database(), alone).await;
     let election = join(true).await.unwrap();
 
@@ -82,7 +82,7 @@ async fn a_server_that_must_be_alone_keeps_others_out_until_it_leaves() {
 
 #[tokio::test]
 async fn concurrent_writes_share_commits_and_a_refused_write_fails_no_other() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let store = site.store().await;
     let labels: BTreeMap<_, _> = (0..64).map(|key| (key.to_string(), "v")).collect();
     let queued = task_id_of(&store_task(&store, "ana", script_spec("x")).await);
@@ -100,7 +100,7 @@ async fn concurrent_writes_share_commits_and_a_refused_write_fails_no_other() {
 
 #[tokio::test]
 async fn a_reader_that_follows_two_writers_misses_no_event_and_sees_none_twice() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let stores = [site.store().await, site.store().await];
     let write = async |store: &Store| {
         for _ in 0..25 {
@@ -124,7 +124,7 @@ async fn a_reader_that_follows_two_writers_misses_no_event_and_sees_none_twice()
 
 #[tokio::test]
 async fn every_changed_task_is_visited_however_many_pages_the_changes_fill() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let store = site.store().await;
     let mut cursor = 0;
     let mut visited = HashMap::new();
@@ -160,7 +160,7 @@ async fn every_changed_task_is_visited_however_many_pages_the_changes_fill() {
 
 #[tokio::test]
 async fn of_two_kills_at_once_only_one_counts_a_queued_task() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let store = site.store().await;
     let task = store_task(&store, "ana", script_spec("x")).await;
     let ana = ensure_user(&store, "ana").await;
@@ -172,7 +172,7 @@ async fn of_two_kills_at_once_only_one_counts_a_queued_task() {
 
 #[tokio::test]
 async fn one_request_id_makes_one_task_per_user_and_refuses_another_spec() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let stores = [site.store().await, site.store().await];
     let submit = async |store: &Store, owner, script| {
         store.submit_task(new_submission(store, owner, script_spec(script), "r1").await).await
@@ -193,7 +193,7 @@ async fn one_request_id_makes_one_task_per_user_and_refuses_another_spec() {
 
 #[tokio::test]
 async fn lists_and_events_page_and_filter_as_a_scan_would() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let store = site.store().await;
     let grant = async |user: &str, level: &str, scope: Value, task: Option<TaskIdentity>| {
         let ace =
@@ -298,7 +298,7 @@ async fn lists_and_events_page_and_filter_as_a_scan_would() {
 
 #[tokio::test]
 async fn tasks_that_the_caller_cannot_see_cause_no_extra_pages() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let store = site.store().await;
     let labelled = json!({"script": "x", "labels": {"project": "secret"}});
     ensure_user(&store, "ana").await;
@@ -310,7 +310,7 @@ async fn tasks_that_the_caller_cannot_see_cause_no_extra_pages() {
 
 #[tokio::test]
 async fn a_search_among_many_tasks_with_one_label_finds_its_matches_in_one_page() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let store = site.store().await;
     let labelled_spec = |index| {
         let rare = if index % 2100 == 0 { "yes" } else { "no" };
@@ -333,7 +333,7 @@ async fn a_search_among_many_tasks_with_one_label_finds_its_matches_in_one_page(
 
 #[tokio::test]
 async fn a_page_of_large_tasks_is_cut_by_size_but_never_empty() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let store = site.store().await;
     for _ in 0..5 {
         store_task(&store, "ana", script_spec(&"#".repeat(100_000))).await;
@@ -347,7 +347,7 @@ async fn a_page_of_large_tasks_is_cut_by_size_but_never_empty() {
 
 #[tokio::test]
 async fn a_prefix_must_be_unique_only_among_what_the_caller_can_see() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let store = site.store().await;
     for (owner, id) in [("ana", 0xabcd_1000_u128 << 96), ("ben", 0xabcd_2000 << 96)] {
         let id = uuid::Uuid::from_u128(id);
@@ -374,7 +374,7 @@ async fn a_prefix_must_be_unique_only_among_what_the_caller_can_see() {
 
 #[tokio::test]
 async fn every_attempt_keeps_its_outcome_and_definition_but_a_reply_holds_only_ten() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let store = site.store().await;
     let id = task_id_of(&store_task(&store, "ana", script_spec("x")).await);
     for number in 1..=12 {
@@ -402,7 +402,7 @@ async fn every_attempt_keeps_its_outcome_and_definition_but_a_reply_holds_only_t
 
 #[tokio::test]
 async fn a_task_that_cannot_be_decoded_fails_alone_and_can_be_deleted() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let store = site.store().await;
     let intact = store_task(&store, "ana", script_spec("x")).await;
     for column in ["spec", "status"] {

@@ -58,7 +58,7 @@ impl TestLog {
 
 #[tokio::test]
 async fn a_log_is_read_by_attempt_replica_time_and_cursor() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let log = TestLog::new(&site, 1 << 30).await;
     log.append(&source(1, "main-0"), &[(10, "a\n"), (20, "b\n")]).await;
     log.append(&source(1, "main-1"), &[(30, "c\n")]).await;
@@ -83,7 +83,7 @@ async fn a_log_is_read_by_attempt_replica_time_and_cursor() {
 
 #[tokio::test]
 async fn a_tail_counts_lines_wherever_chunks_end() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let log = TestLog::new(&site, 1 << 30).await;
     let no_filter = LogFilter::default();
     let mut written = String::new();
@@ -104,7 +104,7 @@ async fn a_tail_counts_lines_wherever_chunks_end() {
 
 #[tokio::test]
 async fn past_its_limit_a_log_keeps_its_head_and_its_newest_part_with_a_marker_between() {
-    let site = Site::new().await;
+    let site = Site::new_without_pods().await;
     let log = TestLog::new(&site, 80).await;
     let no_filter = LogFilter::default();
     let lines = |numbers: std::ops::Range<i32>| numbers.map(|number| format!("{number:09}\n")).collect::<String>();

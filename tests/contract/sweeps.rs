@@ -8,7 +8,7 @@ use crate::{site::Site, support::*};
 
 #[tokio::test]
 async fn a_batch_is_stored_whole_or_not_at_all_and_once_for_one_request_id() {
-    let (_site, client) = Site::started().await;
+    let (_site, client) = Site::started_without_pods().await;
     client.update_vc(json!({"name": "default", "drained": true, "maximums": {"activeTasksPerUser": 8}}), "").await;
     let matrix = json!({"name": "m", "script": "true", "matrix": {"LR": [0.1, "1e-2"], "SEED": [1, 2, 3]}});
 
@@ -46,7 +46,7 @@ async fn a_batch_is_stored_whole_or_not_at_all_and_once_for_one_request_id() {
 
 #[tokio::test]
 async fn max_parallel_holds_across_a_restart_and_blocks_no_other_job_and_a_kill_ends_the_whole_sweep() {
-    let (mut site, client) = Site::started().await;
+    let (mut site, client) = Site::started_without_pods().await;
     let sweep = client
         .submit_sweep(json!([{"script": WAIT_FOR_GATE, "matrix": {"N": [1, 2, 3, 4, 5]}, "maxParallel": 2}]))
         .await;
@@ -86,7 +86,7 @@ async fn max_parallel_holds_across_a_restart_and_blocks_no_other_job_and_a_kill_
 
 #[tokio::test]
 async fn a_job_waits_for_success_or_for_any_end_and_says_why_it_will_never_run() {
-    let (site, client) = Site::started().await;
+    let (site, client) = Site::started_without_pods().await;
     let submit_after =
         async |dependencies: &[&str]| client.submit(json!({"script": "true", "after": dependencies})).await;
     let succeeding = client.submit(script_spec(WAIT_FOR_GATE)).await;

@@ -15,6 +15,7 @@ async fn a_backup_of_a_busy_server_restores_all_that_was_acknowledged_before_it(
     let code = tar_gz_archive(&[("note", b"packed\n")]);
     let job = json!({"script": "cat note", "code": ana.upload_code(&code).await.unwrap()});
     let done = ana.wait_for_state(&ana.submit(job.clone()).await, TaskState::Succeeded).await;
+    // The virtual cluster is drained, so that the next jobs are still queued in the backup.
     admin.update_vc(json!({"name": "default", "drained": true}), "").await;
 
     // Take the backup while jobs are being submitted continuously.
@@ -104,5 +105,6 @@ async fn a_backup_of_an_earlier_format_stays_in_that_format() {
 
     let copy = fs::read(site.server.folder.path().join("copy/yard.db")).unwrap();
     let mentions = |text: &str| copy.windows(text.len()).any(|window| window == text.as_bytes());
+    // A database lists the migrations that it has had. The copy must have had only the first.
     assert!(mentions("tasks_0001") && !mentions("tasks_0002"));
 }

@@ -43,6 +43,16 @@ impl Site {
         Self::started_with(json!({})).await
     }
 
+    /// Does the same as `new`. In the cluster suite, this constructor is for tests that need no Kubernetes.
+    pub async fn new_without_pods() -> Self {
+        Self::new().await
+    }
+
+    /// Does the same as `started`. In the cluster suite, this constructor is for tests that need no Kubernetes.
+    pub async fn started_without_pods() -> (Self, Client) {
+        Self::started().await
+    }
+
     /// Starts a server with `config`, and returns the site with the cluster admin's client.
     pub async fn started_with(config: Value) -> (Self, Client) {
         let mut server = Server::new(config);
@@ -136,7 +146,7 @@ impl Site {
 
     /// Lets a task whose script waits in `WAIT_FOR_GATE` continue.
     pub async fn open_gate(&self, task: &Task) {
-        fs::write(self.server.data_dir().join("work").join(&task.id).join("gate"), "").unwrap();
+        self.server.open_local_gate(&task.id);
     }
 
     /// Starts a job, and returns its id and a port on its loopback interface that echoes what it receives.

@@ -86,8 +86,8 @@ async fn pasted_spaces_comments_in_json_and_a_variable_of_the_matrix_are_refused
         ("{\"script\":\u{a0}\"make\"}", &[], "job:1: there is a no-break space"),
         ("command:\n  -\u{a0}echo\n  -\u{a0}hi\n", &[], "job:2: there is a no-break space"),
         ("command: [echo, hi]\u{a0}\n", &[], "job:1: there is a no-break space"),
-        ("// my job\n{\"script\": \"make\"}", &[], "job:1: JSON has no comments"),
-        ("{\n\"command\": [ // the program\n\"make\"]}", &[], "job:2: JSON has no comments"),
+        ("// my job\n{\"script\": \"make\"}", &[], "job:1: // and /* */ comments are not allowed"),
+        ("{\n\"command\": [ // the program\n\"make\"]}", &[], "job:2: // and /* */ comments are not allowed"),
         ("script: make\nmatrix: {LR: [1, 2]}", &["--set", "env.LR=0.5"], "set matrix.LR instead"),
     ] {
         fs::write(site.server.folder.path().join("job"), text).unwrap();

@@ -11,7 +11,7 @@ mod stored;
 mod web;
 pub mod world;
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use authority::CertificateAuthority;
 pub use calls::{ace_scope, all_rpcs};
@@ -68,10 +68,14 @@ pub async fn with_timeout<T>(description: &str, future: impl Future<Output = T>)
 }
 
 /// Polls `condition` until it is true, and panics with `description` if that takes longer than `WAIT_TIMEOUT`.
+///
+/// The polls become rarer as the wait goes on. Frequent polls would take the CPU from the work that is waited for.
 pub async fn wait_until(description: &str, mut condition: impl AsyncFnMut() -> bool) {
+    let started_at = Instant::now();
     let poll = async {
         while !condition().await {
-            tokio::time::sleep(Duration::from_millis(30)).await;
+            let pause = (started_at.elapsed() / 4).clamp(Duration::from_millis(30), Duration::from_millis(300));
+            tokio::time::sleep(pause).await;
         }
     };
     with_timeout(description, poll).await;

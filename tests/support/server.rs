@@ -198,6 +198,11 @@ impl Server {
         self.process = None;
     }
 
+    /// Lets a task of the local launcher continue past `WAIT_FOR_GATE`.
+    pub fn open_local_gate(&self, task_id: &str) {
+        fs::write(self.data_dir().join("work").join(task_id).join("gate"), "").unwrap();
+    }
+
     /// Returns the folder of each replica that exists under the local launcher. A replica is one process of a task.
     pub fn replica_folders(&self) -> Vec<PathBuf> {
         let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());

@@ -2,7 +2,7 @@
 //!
 //! Events are numbered in one total order, and a cursor is such a number. The stream reads pages from the store, and
 //! waits for a notification when it has caught up. A client that reconnects with its last cursor misses no event and
-//! gets no event twice.
+//! gets no event twice. `store/tasks/events.rs` explains why.
 //!
 //! Old events expire. If events after a client's cursor may have expired, the stream fails with OUT_OF_RANGE, so that
 //! the gap is not hidden. A client that starts without a cursor asks only for the events that remain, so gaps are no

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use regex_lite::Regex;
 
-const JSON_COMMENT_MESSAGE: &str = "JSON has no comments; remove the comment, or write # in place of //";
+const JSON_COMMENT_MESSAGE: &str = "// and /* */ comments are not allowed; remove the comment, or start it with #";
 
 /// A fault in pasted text, and the line that it is on, counting from 1.
 pub struct PastedTextFault {
@@ -38,6 +38,7 @@ pub fn find_fault_in_json(text: &str) -> Option<PastedTextFault> {
     }
 
     let describe_fault = |token: &str| {
+        // Such a token is `//` or `/*`, after at most one delimiter. A short YAML comment, such as `#/`, is not one.
         let starts_javascript_comment = token.len() <= 3 && token.contains('/') && !token.contains('#');
         match token.chars().next()? {
             '"' | '\'' => None,

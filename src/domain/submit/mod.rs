@@ -198,8 +198,8 @@ impl Caller {
         }
     }
 
-    /// Completes and checks the proposed task. `is_child_tensorboard` is true for the TensorBoard of a job that is being
-    /// submitted.
+    /// Completes and checks the proposed task. `is_child_tensorboard` is true for the TensorBoard of a job that is
+    /// being submitted.
     fn build_new_task(&self, proposal: &ProposedTask, is_child_tensorboard: bool) -> Result<NewTask> {
         let id = proposal.id.unwrap_or_default();
         let kind = proposal.kind;

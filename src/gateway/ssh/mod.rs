@@ -70,6 +70,7 @@ impl Gateway {
         };
 
         let from_client = StreamReader::new(inputs.filter_map(|input| ready(input_bytes(input).map(io::Result::Ok))));
+        // `input_pipe` serves as a plain pipe of bytes here, and carries the SSH server's output.
         let (to_client, server_bytes) = input_pipe();
         let serve = async move {
             let _use_guard = use_guard;
@@ -96,7 +97,7 @@ struct SshConnection {
 }
 
 impl SshConnection {
-    /// Accepts the key that the task was launched with if it is a shell, and any key that the caller has registered.
+    /// Accepts any key that the caller has registered. A shell also accepts the key that it was launched with.
     fn authenticate_key(&self, key: &PublicKey) -> Auth {
         let is_shell_key = ssh::parse_public_key(&self.channel_server.replica.ssh_public_key)
             .is_ok_and(|shell_key| shell_key.key_data() == key.key_data());

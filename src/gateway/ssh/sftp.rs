@@ -147,11 +147,21 @@ impl SftpSession {
         Ok(Name { id, files: vec![File::dummy(resolved)] })
     }
 
-    /// Moves a file, and points its open handles at the new path.
+    /// Moves a file or a folder, and points the open handles of whatever has moved at the new paths.
     async fn move_file(&mut self, id: u32, operation: &str, from: &str, to: String) -> SftpResult<Status> {
         let status = self.run_status_operation(id, operation, from, [&path_as_argument(&to), ""]).await?;
-        self.handles.values_mut().filter(|file| file.path == from).for_each(|file| file.path.clone_from(&to));
+        for file in self.handles.values_mut() {
+            file.path = path_after_move(&file.path, from, &to);
+        }
         Ok(status)
+    }
+}
+
+/// Returns where the file at `path` is after the file or folder `from` has been moved to `to`.
+fn path_after_move(path: &str, from: &str, to: &str) -> String {
+    match path.strip_prefix(from.trim_end_matches('/')) {
+        Some(rest) if rest.is_empty() || rest.starts_with('/') => format!("{}{rest}", to.trim_end_matches('/')),
+        _ => path.to_owned(),
     }
 }
 
@@ -332,6 +342,23 @@ impl Handler for SftpSession {
         match (request.as_str(), russh_sftp::de::from_bytes::<(String, String)>(&mut data.into())) {
             (POSIX_RENAME, Ok((from, to))) => self.move_file(id, "replace", &from, to).await.map(Packet::Status),
             _ => Err(self.unimplemented()),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::path_after_move;
+
+    #[test]
+    fn an_open_file_moves_with_itself_or_with_a_folder_above_it() {
+        for (path, from, to, expected) in [
+            ("/job/a", "/job/a", "/job/b", "/job/b"),
+            ("/job/runs/1/log", "/job/runs", "/job/old", "/job/old/1/log"),
+            ("runs/log", "runs/", "old/", "old/log"),
+            ("/job/runs-2/log", "/job/runs", "/job/old", "/job/runs-2/log"),
+        ] {
+            assert_eq!(path_after_move(path, from, to), expected);
         }
     }
 }

@@ -2,14 +2,14 @@
 //!
 //! If small jobs could always pass, they would take each GPU as it came free, and a large job would never start. If
 //! they could never pass, GPUs would stand idle while the large job waited. So a task that has waited for
-//! `reserve_after` gets a reservation: quota and nodes are kept for the task, and the time at which they will be free
-//! is its expected start (`reservation_planning.rs`). A later task may still start first, which is called backfilling,
-//! in any of these cases:
+//! `reserve_after` gets a firm reservation: quota and nodes are kept for the task, and the time at which they will be
+//! free is its expected start (`reservation_planning.rs`). Before then, a task within quota gets a reservation that is
+//! not firm. A later task may still start first, which is called backfilling, in any of these cases:
 //!
 //! - Its `max_run_time` ends by the reservation's expected start.
 //! - It is preemptible, and the waiting task may preempt it by the expected start.
 //! - It runs within quota, and the reservation is not firm. Such a reservation holds back only preemptible tasks.
-//! - It fits the unused quota of its virtual cluster (VC), and the waiting task is of another VC and would borrow GPUs.
+//! - It fits the unused quota of its virtual cluster (VC), and the waiting task would take another VC past its quota.
 //! - It fits the backfill limit, which is what will be left over once the waiting task has started.
 //!
 //! `blocks_backfill` tests the first four cases. `node_backfill_limit` and `blocking_quota_reservation` apply the last.
@@ -28,6 +28,7 @@ use super::{
 };
 use crate::scheduler::{
     duration_to_millis,
+    indexes::{NodePosition, ReservationIndex},
     placement::{GpuTypeChoice, NodeAllocation},
     resources::Resources,
 };
@@ -82,7 +83,7 @@ impl<'a> SchedulingCycle<'a> {
     }
 
     /// The most that a task may take of a node without delaying any of the reservations in `blocking`.
-    pub fn node_backfill_limit(&self, node: usize, blocking: ReservationMask) -> Resources {
+    pub fn node_backfill_limit(&self, node: NodePosition, blocking: ReservationMask) -> Resources {
         let limits = self.node_usage[node].backfill_limits.iter().filter(|(index, _)| mask_contains(blocking, *index));
         limits.fold(Resources::UNLIMITED, |smallest, (_, limit)| smallest.min(*limit))
     }
@@ -136,6 +137,6 @@ impl<'a> SchedulingCycle<'a> {
     }
 }
 
-fn mask_contains(mask: ReservationMask, reservation_index: usize) -> bool {
+fn mask_contains(mask: ReservationMask, reservation_index: ReservationIndex) -> bool {
     (mask >> reservation_index) & 1 == 1
 }

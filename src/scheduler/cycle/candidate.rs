@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 
 use crate::{
     domain::base::id::TaskId,
-    scheduler::{Millis, SchedulingRequest, queue::QueueKey, resources::Resources},
+    scheduler::{Millis, SchedulingRequest, indexes::VcIndex, queue::QueueKey, resources::Resources},
 };
 
 /// A waiting task that the cycle considers for admission.
@@ -14,7 +14,7 @@ pub struct Candidate<'a> {
     pub task: TaskId,
     pub request: &'a SchedulingRequest,
     /// The index of the task's virtual cluster (VC) in `SchedulingCycle::vc_usage`.
-    pub vc_index: usize,
+    pub vc_index: VcIndex,
     pub queue_key: QueueKey,
     pub submitted_at: Millis,
     /// The recent GPU usage of the task's owner in the task's VC.
@@ -47,7 +47,7 @@ impl Candidate<'_> {
 /// Whether the candidate outranks a preemptible task of the given VC and priority, and so may preempt that task however
 /// many GPUs either VC has borrowed. A candidate within quota outranks every preemptible task. A preemptible candidate
 /// outranks only lower priorities in its own VC.
-pub fn may_preempt_by_priority(candidate: &Candidate, victim_vc_index: usize, victim_priority: i32) -> bool {
+pub fn may_preempt_by_priority(candidate: &Candidate, victim_vc_index: VcIndex, victim_priority: i32) -> bool {
     !candidate.request.demand.is_preemptible
         || (candidate.vc_index == victim_vc_index && candidate.queue_key.priority.0 > victim_priority)
 }

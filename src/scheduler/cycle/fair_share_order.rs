@@ -22,12 +22,13 @@ use std::{
 use super::{
     AdmissionStage, CandidateVerdict, SchedulingCycle,
     candidate::{Candidate, FairShareKey, VcTurnKey, fair_share_key},
-    scan_cache::{BlockedRequest, InfeasibleRequestHashes, QueueScanResult},
+    scan_cache::{BlockedRequest, InfeasibleRequestHashes, QueueScanResult, ScanCacheUpdate},
 };
 use crate::{
     domain::base::id::TaskId,
     scheduler::{
         Millis, SchedulingDecision, WaitingTask, duration_to_millis,
+        indexes::{ClassIndex, VcIndex},
         queue::{ClassHeads, EquivalenceClass, QueueKey, SubqueueKey},
     },
 };
@@ -52,7 +53,7 @@ struct SubqueueProgress {
 struct ScanEntry {
     fair_share_key: FairShareKey,
     queue_key: QueueKey,
-    class_index: usize,
+    class_index: ClassIndex,
     /// An index into `VcQueueScan::heads_by_owner`.
     owner_index: usize,
     /// Whether the task is the first of its class. If so, its owner's next class enters the scan after its turn.
@@ -130,17 +131,18 @@ impl<'a> SchedulingCycle<'a> {
             vc_turns.extend(next_turn.map(|turn| self.vc_fair_share_precedence(vc_index, turn, preemptible)));
         }
 
-        let results = scans.into_iter().map(|(vc_index, scan)| (vc_index, preemptible, scan.cacheable_result));
-        self.scan_results.extend(results);
+        for (vc_index, scan) in scans {
+            self.scan_cache_updates.push(ScanCacheUpdate { vc_index, preemptible, result: scan.cacheable_result });
+        }
     }
 
     /// A VC's entry in the heap that picks the next VC. No task's priority is part of it.
     fn vc_fair_share_precedence(
         &self,
-        vc_index: usize,
+        vc_index: VcIndex,
         turn: VcTurnKey,
         preemptible: bool,
-    ) -> Reverse<(impl Ord + use<>, VcTurnKey, usize)> {
+    ) -> Reverse<(impl Ord + use<>, VcTurnKey, VcIndex)> {
         let vc = &self.vc_usage[vc_index];
         let (lacks_reservation, _) = turn;
         let precedence = if preemptible {
@@ -152,7 +154,7 @@ impl<'a> SchedulingCycle<'a> {
     }
 
     /// Begins a scan with the first task of each owner in each subqueue. The scan of a drained VC is empty.
-    fn start_queue_scan(&self, vc_index: usize, preemptible: bool) -> VcQueueScan<'a> {
+    fn start_queue_scan(&self, vc_index: VcIndex, preemptible: bool) -> VcQueueScan<'a> {
         let mut scan = VcQueueScan {
             subqueues: Vec::new(),
             heads_by_owner: Vec::new(),
@@ -317,7 +319,7 @@ impl<'a> SchedulingCycle<'a> {
     }
 
     /// An owner's recent GPU usage in one VC, from ended attempts and from admitted tasks.
-    pub fn owner_fair_share_usage(&self, vc_index: usize, owner: &str) -> u64 {
+    pub fn owner_fair_share_usage(&self, vc_index: VcIndex, owner: &str) -> u64 {
         let vc = &self.vc_usage[vc_index];
         let fair_share = &self.scheduler.fair_share_usage;
         let live_usage_by_owner = vc.live_usage_by_owner.get_or_init(|| {

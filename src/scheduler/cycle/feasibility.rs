@@ -6,6 +6,7 @@
 
 use super::{Candidate, SchedulingCycle, reservation::ReservationMask};
 use crate::scheduler::{
+    indexes::{AdmittedTaskIndex, GpuTypeIndex, NodePosition},
     placement::{GangPlacement, GpuTypeChoice, NodeAllocation},
     resources::Resources,
 };
@@ -17,7 +18,7 @@ pub enum CandidateVerdict<'a> {
     /// The task can start once tasks that are ending anyway have stopped.
     AwaitRelease(GangPlacement<'a>),
     /// The task can start once these victims have been preempted. The victims are indexes into `admitted_tasks`.
-    Preempt(GangPlacement<'a>, Vec<usize>),
+    Preempt(GangPlacement<'a>, Vec<AdmittedTaskIndex>),
     /// The task cannot start, and is promised nothing.
     Wait,
 }
@@ -39,10 +40,28 @@ pub enum CapacityView {
     Unreserved,
 }
 
-/// Identifies a placement search by the id of the task's shape (what its replicas need), the GPU type's index, the
-/// capacity view, and the reservations that the search respects. A view of `None` stands for the search for victims
-/// among the tasks of virtual clusters that are past their quotas.
-pub type PlacementSearchKey = (u128, Option<usize>, Option<CapacityView>, ReservationMask);
+/// Identifies a placement search. Two searches with equal keys have the same result.
+#[derive(PartialEq, Eq, Hash)]
+pub struct PlacementSearchKey {
+    /// The id of the task's shape, which is what its replicas need of the nodes.
+    pub shape_id: u128,
+    pub gpu_type_index: Option<GpuTypeIndex>,
+    /// `None` stands for the search for victims among the tasks of virtual clusters that are past their quotas.
+    pub view: Option<CapacityView>,
+    /// The reservations that the search respects.
+    pub blocking: ReservationMask,
+}
+
+impl PlacementSearchKey {
+    pub fn new(
+        candidate: &Candidate,
+        choice: GpuTypeChoice,
+        view: Option<CapacityView>,
+        blocking: ReservationMask,
+    ) -> Self {
+        Self { shape_id: candidate.request.shape.id, gpu_type_index: choice.type_index, view, blocking }
+    }
+}
 
 impl<'a> SchedulingCycle<'a> {
     /// Decides whether the candidate can start now, can start once other tasks have stopped, or must wait.
@@ -145,7 +164,7 @@ impl<'a> SchedulingCycle<'a> {
         found
     }
 
-    fn available_on_node(&self, node: usize, view: CapacityView) -> Resources {
+    fn available_on_node(&self, node: NodePosition, view: CapacityView) -> Resources {
         let usage = &self.node_usage[node];
         match view {
             CapacityView::FreeNow => usage.usable_now(),
@@ -169,11 +188,11 @@ impl<'a> SchedulingCycle<'a> {
         let available_on = |node| self.available_on_node(node, view);
         let search =
             || self.node_index.gang_fits(shape, choice, self.nodes_with_gpus(view), available_on).then_some(());
-        self.search_unless_failed((shape.id, choice.type_index, Some(view), 0), search).is_some()
+        self.search_unless_failed(PlacementSearchKey::new(candidate, choice, Some(view), 0), search).is_some()
     }
 
     /// A list that has every node with a GPU available in `view`. It may have other nodes too.
-    fn nodes_with_gpus(&self, view: CapacityView) -> &[usize] {
+    fn nodes_with_gpus(&self, view: CapacityView) -> &[NodePosition] {
         if matches!(view, CapacityView::FreeNow | CapacityView::FreeSoon) {
             &self.nodes_with_free_gpus
         } else {
@@ -192,7 +211,7 @@ impl<'a> SchedulingCycle<'a> {
     ) -> Option<GangPlacement<'b>> {
         let shape = &candidate.request.shape;
         let available_on = |node| self.available_on_node(node, view).min(self.node_backfill_limit(node, blocking));
-        self.search_unless_failed((shape.id, choice.type_index, Some(view), blocking), || {
+        self.search_unless_failed(PlacementSearchKey::new(candidate, choice, Some(view), blocking), || {
             self.node_index.place_gang(shape, choice, self.nodes_with_gpus(view), available_on).ok()
         })
     }

@@ -9,7 +9,7 @@ use super::{
     AdmissionStage, AdmittedTask, Candidate, SchedulingCycle, candidate::may_preempt_by_priority,
     reservation::ExpectedStart, vc_usage::part_counted_against_quota,
 };
-use crate::scheduler::{Millis, placement::GpuTypeChoice, resources::Resources};
+use crate::scheduler::{Millis, indexes::NodePosition, placement::GpuTypeChoice, resources::Resources};
 
 /// The resources of one node or one quota that are free now, and the times at which more come free.
 pub struct ResourceForecast {
@@ -84,7 +84,7 @@ impl SchedulingCycle<'_> {
     }
 
     /// Forecasts the part of a node that is neither promised to another task nor reserved for one.
-    pub(super) fn forecast_node(&self, candidate: &Candidate, node: usize) -> ResourceForecast {
+    pub(super) fn forecast_node(&self, candidate: &Candidate, node: NodePosition) -> ResourceForecast {
         let usage = &self.node_usage[node];
         let releases = usage
             .task_allocations
@@ -99,16 +99,20 @@ impl SchedulingCycle<'_> {
     pub(super) fn node_fits_by_time(
         &self,
         candidate: &Candidate,
-        node: usize,
+        node: NodePosition,
         need: Resources,
         time: Millis,
         can_preempt_nothing: bool,
     ) -> bool {
         let usage = &self.node_usage[node];
-        // Large tasks need whole nodes, and `all_gpus_free_at` can rule a node out for them without reading the node's
-        // tasks.
+        // Large tasks need whole nodes, and a lower bound can rule a node out for them without reading its tasks.
+        let all_gpus_free_at = if can_preempt_nothing {
+            usage.all_gpus_free_without_preemption_at
+        } else {
+            usage.all_gpus_free_with_preemption_at
+        };
         let needs_all_gpus = need.gpus() >= usage.schedulable.gpus().max(1);
-        if needs_all_gpus && usage.all_gpus_free_at[usize::from(can_preempt_nothing)] > time {
+        if needs_all_gpus && all_gpus_free_at > time {
             return false;
         }
 

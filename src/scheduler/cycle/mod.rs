@@ -7,7 +7,8 @@
 //! 1. Count the resources of every live task against its nodes and its VC.
 //! 2. Handle the preemptors, the tasks for which earlier cycles preempted others: promise each its resources again, and
 //!    admit it if its victims have stopped.
-//! 3. Go through the queued tasks that run within quota.
+//! 3. Go through the queued tasks that are not preemptible. They count against their VC's quota, and so are called
+//!    tasks within quota.
 //! 4. Go through the queued preemptible tasks.
 //!
 //! In the last two steps, `fair_share_order.rs` picks the next candidate, and `feasibility.rs` says whether the
@@ -46,6 +47,7 @@ pub use vc_usage::VcUsage;
 
 use super::{
     LastDecision, LiveTaskRecord, Millis, Scheduler, SchedulingDecision, SchedulingRequest, duration_to_millis,
+    indexes::{AdmittedTaskIndex, NodePosition, ReservationIndex, VcIndex},
     placement::{GangPlacement, NodeAllocation, NodeIndex},
     queue::QueueKey,
     resources::Resources,
@@ -75,7 +77,7 @@ pub struct AdmittedTask<'a> {
     pub task: TaskId,
     pub request: &'a SchedulingRequest,
     /// The index of the task's VC in `SchedulingCycle::vc_usage`.
-    pub vc_index: usize,
+    pub vc_index: VcIndex,
     pub queue_key: QueueKey,
     /// The number of the live attempt, or 0 if the task got its resources in this cycle.
     pub attempt: i32,
@@ -114,13 +116,14 @@ pub struct NodeUsage {
     /// The resources that all reservations on this node need together.
     reserved: Resources,
     /// For each task on this node, the task's index in `admitted_tasks` and what it takes of this node.
-    pub task_allocations: SmallVec<[(usize, Resources); 4]>,
-    /// Two lower bounds on when all the node's GPUs are free. The first bound assumes that every preemptible task is
-    /// preempted as soon as it may be, and the second that no task is preempted.
-    all_gpus_free_at: [Millis; 2],
+    pub task_allocations: SmallVec<[(AdmittedTaskIndex, Resources); 4]>,
+    /// A lower bound on when all the node's GPUs are free, if every preemptible task is preempted as soon as it may be.
+    all_gpus_free_with_preemption_at: Millis,
+    /// A lower bound on when all the node's GPUs are free, if no task is preempted.
+    all_gpus_free_without_preemption_at: Millis,
     /// For each reservation on this node, its index in `node_reservations` and its backfill limit: the resources that
     /// later tasks may still use without delaying the task that has the reservation.
-    pub backfill_limits: Vec<(usize, Resources)>,
+    pub backfill_limits: Vec<(ReservationIndex, Resources)>,
 }
 
 impl NodeUsage {
@@ -144,7 +147,7 @@ pub struct SchedulingCycle<'a> {
     /// The usage of each node, indexed by the node's position.
     pub node_usage: Vec<NodeUsage>,
     /// A sorted list that has every node with a GPU free now or soon. It may have other nodes too.
-    nodes_with_free_gpus: Vec<usize>,
+    nodes_with_free_gpus: Vec<NodePosition>,
     /// The live tasks, followed by the tasks that this cycle has given or promised resources.
     pub admitted_tasks: Vec<AdmittedTask<'a>>,
     /// The usage of each VC, indexed by `vc_index_of`.
@@ -155,15 +158,13 @@ pub struct SchedulingCycle<'a> {
     failed_searches: RefCell<HashSet<feasibility::PlacementSearchKey>>,
     /// The result of `reclaimable_by_node`, until the next preemption.
     reclaimable_cache: OnceCell<Vec<Resources>>,
-    /// The indexes of the first few VCs that have both unused GPU quota and preemptible tasks in the queue.
-    /// `max_growth_by_preemption` fills this in.
-    vcs_awaiting_quota: OnceCell<Vec<usize>>,
-    /// When the next waiting task becomes old enough for a firm reservation, which holds back all later tasks, or when
-    /// a result in the scan cache (`scan_cache.rs`) expires, whichever is first.
+    /// The first two VCs that have both unused GPU quota and preemptible tasks in the queue. Two are enough to tell any
+    /// VC whether another such VC exists. `max_growth_by_preemption` fills this in.
+    vcs_awaiting_quota: OnceCell<Vec<VcIndex>>,
+    /// When the queues must be scanned again even if nothing changes. This is the earlier of two times: a waiting task
+    /// earns a firm reservation (one that holds back all later tasks), or a cached scan (`scan_cache.rs`) expires.
     next_rescan_at: Millis,
-    /// The updates for the scan cache. Each has a VC's index, whether the scan was of preemptible tasks or of tasks
-    /// within quota, and the result to cache, if any.
-    pub scan_results: Vec<(usize, bool, Option<scan_cache::QueueScanResult>)>,
+    pub scan_cache_updates: Vec<scan_cache::ScanCacheUpdate>,
     pub decisions: Vec<SchedulingDecision>,
 }
 
@@ -174,8 +175,9 @@ impl<'a> SchedulingCycle<'a> {
         cycle.add_live_tasks();
         cycle.schedule_preemptors();
         // Tasks within quota go before preemptible tasks.
-        cycle.schedule_queues(false);
-        cycle.schedule_queues(true);
+        for preemptible in [false, true] {
+            cycle.schedule_queues(preemptible);
+        }
         cycle
     }
 
@@ -198,7 +200,7 @@ impl<'a> SchedulingCycle<'a> {
             reclaimable_cache: OnceCell::new(),
             vcs_awaiting_quota: OnceCell::new(),
             next_rescan_at: Millis::MAX,
-            scan_results: Vec::new(),
+            scan_cache_updates: Vec::new(),
             decisions: Vec::new(),
         }
     }
@@ -216,7 +218,7 @@ impl<'a> SchedulingCycle<'a> {
     }
 
     /// A VC's index in `vc_usage`. Index 0 stands for every VC that has no policy.
-    pub fn vc_index_of(&self, vc: VcId) -> usize {
+    pub fn vc_index_of(&self, vc: VcId) -> VcIndex {
         vc_index_of(&self.scheduler.vc_policies, vc)
     }
 
@@ -226,7 +228,7 @@ impl<'a> SchedulingCycle<'a> {
     }
 
     /// The admitted tasks of one VC, in the order in which they were added.
-    pub fn admitted_tasks_of(&self, vc_index: usize) -> impl DoubleEndedIterator<Item = &AdmittedTask<'a>> {
+    pub fn admitted_tasks_of(&self, vc_index: VcIndex) -> impl DoubleEndedIterator<Item = &AdmittedTask<'a>> {
         self.vc_usage[vc_index].admitted_tasks.iter().map(|index| &self.admitted_tasks[*index])
     }
 
@@ -244,7 +246,7 @@ impl<'a> SchedulingCycle<'a> {
         self.nodes_with_free_gpus = nodes.filter(|node| self.node_usage[*node].free_soon().gpus() > 0).collect();
     }
 
-    fn add_live_task(&mut self, vc_index: usize, record: &'a LiveTaskRecord) {
+    fn add_live_task(&mut self, vc_index: VcIndex, record: &'a LiveTaskRecord) {
         let attempt = &record.live_attempt;
         let admitted_at = attempt.admitted_at.as_millisecond();
         let started_at = attempt.started_at.map(|time| time.as_millisecond());
@@ -287,8 +289,8 @@ impl<'a> SchedulingCycle<'a> {
             let usage = &mut self.node_usage[node];
             usage.task_allocations.push((task_index, resources));
             if resources.gpus() > 0 {
-                let [with_preemption, without_preemption] = usage.all_gpus_free_at;
-                usage.all_gpus_free_at = [with_preemption.max(end_if_preempted), without_preemption.max(end)];
+                usage.all_gpus_free_with_preemption_at = usage.all_gpus_free_with_preemption_at.max(end_if_preempted);
+                usage.all_gpus_free_without_preemption_at = usage.all_gpus_free_without_preemption_at.max(end);
             }
             if task.stage == AdmissionStage::AwaitingResources {
                 usage.promised += resources;

@@ -31,14 +31,11 @@ use crate::{
     proto::Reason,
     scheduler::{
         Preemption, PreemptionVictim, SchedulingDecision,
+        indexes::{AdmittedTaskIndex, NodePosition},
         placement::{GangPlacement, GpuTypeChoice},
         resources::Resources,
     },
 };
-
-/// The search for VCs that have both unused quota and queued preemptible tasks stops after this many hits. A hit is a
-/// subqueue: one VC's queued preemptible tasks for one GPU type.
-const MAX_SUBQUEUES_AWAITING_QUOTA: usize = 16;
 
 impl<'a> SchedulingCycle<'a> {
     /// Finds victims that make room for the candidate on one GPU type, within the backfill limits of the reservations
@@ -101,7 +98,7 @@ impl<'a> SchedulingCycle<'a> {
     /// The nodes that have a free GPU, or that run a task which the preemptor outranks in its own VC. Returns `None` if
     /// there is no such task. Unless the preemptor may reclaim, it also returns `None` if the GPUs of those tasks and
     /// the free GPUs together are too few.
-    fn nodes_for_preemption_within_vc(&self, search: &VictimSearch, may_reclaim: bool) -> Option<Vec<usize>> {
+    fn nodes_for_preemption_within_vc(&self, search: &VictimSearch, may_reclaim: bool) -> Option<Vec<NodePosition>> {
         let mut nodes = Vec::new();
         let mut victim_gpus = 0;
         for task in self.admitted_tasks_of(search.preemptor.vc_index).filter(|task| search.is_eligible_victim(task)) {
@@ -140,14 +137,13 @@ impl<'a> SchedulingCycle<'a> {
     pub(super) fn max_growth_by_preemption(&self, candidate: &Candidate, choice: GpuTypeChoice) -> i64 {
         let vcs_awaiting_quota = self.vcs_awaiting_quota.get_or_init(|| {
             let preemptible_subqueues = self.scheduler.queue.subqueues.keys().filter(|key| key.preemptible);
-            let mut vc_indexes: Vec<_> = preemptible_subqueues
+            let mut vc_indexes = preemptible_subqueues
                 .filter_map(|key| Some((self.vc_index_of(key.vc), key.gpu_type.as_ref()?)))
                 .filter(|(vc_index, gpu_type)| self.vc_usage[*vc_index].unused_quota_gpus(gpu_type) > 0)
-                .map(|(vc_index, _)| vc_index)
-                .take(MAX_SUBQUEUES_AWAITING_QUOTA)
-                .collect();
-            vc_indexes.dedup();
-            vc_indexes
+                .map(|(vc_index, _)| vc_index);
+            let first = vc_indexes.next();
+            let second = vc_indexes.find(|vc_index| Some(*vc_index) != first);
+            Vec::from_iter(first.into_iter().chain(second))
         });
         let is_contested = candidate.request.demand.is_preemptible
             && vcs_awaiting_quota.iter().any(|vc_index| *vc_index != candidate.vc_index);
@@ -187,7 +183,7 @@ impl<'a> SchedulingCycle<'a> {
         &mut self,
         preemptor: &Candidate<'a>,
         placement: &GangPlacement<'a>,
-        victim_indexes: &[usize],
+        victim_indexes: &[AdmittedTaskIndex],
     ) {
         let mut victims = Vec::new();
         for index in victim_indexes {
@@ -198,8 +194,8 @@ impl<'a> SchedulingCycle<'a> {
                 let usage = &mut self.node_usage[node];
                 usage.preemptible_now -= resources;
                 usage.releasing += resources;
-                // The second lower bound assumes that no task is preempted, so it no longer holds.
-                usage.all_gpus_free_at[1] = 0;
+                // This bound assumes that no task is preempted, so it no longer holds.
+                usage.all_gpus_free_without_preemption_at = 0;
                 if let Err(position) = self.nodes_with_free_gpus.binary_search(&node) {
                     self.nodes_with_free_gpus.insert(position, node);
                 }
@@ -229,7 +225,7 @@ impl<'a> SchedulingCycle<'a> {
 
 /// The key under which `failed_searches` records that the candidate could not reclaim enough GPUs.
 fn reclaim_search_key(candidate: &Candidate, choice: GpuTypeChoice, blocking: ReservationMask) -> PlacementSearchKey {
-    (candidate.request.shape.id, choice.type_index, None, blocking)
+    PlacementSearchKey::new(candidate, choice, None, blocking)
 }
 
 /// The cause that a victim's owner is shown. It names neither the preemptor nor the preemptor's VC, because the owner

@@ -4,7 +4,7 @@
 //! may pass them.
 
 use super::candidate::Candidate;
-use crate::scheduler::{Millis, resources::Resources};
+use crate::scheduler::{Millis, indexes::GpuTypeIndex, resources::Resources};
 
 /// A waiting task's claim on nodes or on quota. Every scheduling cycle makes its reservations anew.
 #[derive(Clone, Copy)]
@@ -20,7 +20,7 @@ pub struct Reservation<'a> {
     /// The `fair_share_ratio` of the waiting task's VC when the reservation was made.
     pub(super) vc_fair_share_ratio: (i64, i64),
     /// The reserved GPU type, as in `GpuTypeChoice::type_index`.
-    pub(super) gpu_type_index: Option<usize>,
+    pub(super) gpu_type_index: Option<GpuTypeIndex>,
 }
 
 /// A part of a quota that is kept for a waiting task.

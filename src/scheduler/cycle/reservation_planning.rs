@@ -20,6 +20,7 @@ use crate::{
     proto::TaskKind,
     scheduler::{
         Millis,
+        indexes::{GpuTypeIndex, NodePosition},
         placement::{GangPlacement, GpuTypeChoice, NodeAllocation},
         resources::Resources,
     },
@@ -145,7 +146,12 @@ impl<'a> SchedulingCycle<'a> {
 
     /// Whether one more node reservation of this sort stays within `MAX_RESERVATIONS_PER_GPU_TYPE`, and still has a bit
     /// in a `ReservationMask`.
-    pub(super) fn may_add_reservation(&self, preemptible: bool, is_firm: bool, gpu_type_index: Option<usize>) -> bool {
+    pub(super) fn may_add_reservation(
+        &self,
+        preemptible: bool,
+        is_firm: bool,
+        gpu_type_index: Option<GpuTypeIndex>,
+    ) -> bool {
         let same_sort = self.node_reservations.iter().filter(|reservation| {
             reservation.is_firm == is_firm
                 && reservation.gpu_type_index == gpu_type_index
@@ -194,7 +200,7 @@ impl<'a> SchedulingCycle<'a> {
             nodes_of_own_vc.extend(allocations.map(|(node, _)| *node));
         }
 
-        let mut taken_by_node = BTreeMap::<usize, Resources>::new();
+        let mut taken_by_node = BTreeMap::<NodePosition, Resources>::new();
         for (group, eligible) in self.node_index.groups_in_placement_order(shape, choice) {
             let per_replica = Resources::from(group.requested);
             let replica_count = group.ranks.len();
@@ -245,7 +251,7 @@ impl<'a> SchedulingCycle<'a> {
     fn node_wait_rank(
         &self,
         candidate: &Candidate,
-        node: usize,
+        node: NodePosition,
         forecast: &ResourceForecast,
         need: Resources,
     ) -> Option<NodeWaitRank> {

@@ -13,7 +13,12 @@ use foldhash::{HashSet, quality::FixedState};
 use super::{Candidate, CapacityView, SchedulingCycle, candidate::VcTurnKey};
 use crate::{
     domain::base::id::TaskId,
-    scheduler::{Millis, SchedulingRequest, placement::GpuTypeChoice, queue::QueueKey},
+    scheduler::{
+        Millis, SchedulingRequest,
+        indexes::{GpuTypeIndex, VcIndex},
+        placement::GpuTypeChoice,
+        queue::QueueKey,
+    },
 };
 
 /// With up to this many VCs nothing is cached, and every cycle scans every queue.
@@ -24,7 +29,7 @@ pub struct BlockedRequest {
     /// A hash of the request's shape, run-time limit and GPU type, and of whether it may reserve or reclaim. Blocked
     /// requests with equal hashes share one check, even if they belong to different VCs.
     feasibility_hash: u64,
-    gpu_type_index: Option<usize>,
+    gpu_type_index: Option<GpuTypeIndex>,
     request: Arc<SchedulingRequest>,
     queue_key: QueueKey,
     /// The request's place in the order between VCs. It is the largest turn key of the scan up to this request, because
@@ -42,7 +47,7 @@ impl BlockedRequest {
         request: &Arc<SchedulingRequest>,
         queue_key: QueueKey,
         turn_key: VcTurnKey,
-        gpu_type_index: Option<usize>,
+        gpu_type_index: Option<GpuTypeIndex>,
         reservation_firmness: Option<bool>,
         may_reclaim: bool,
     ) -> Self {
@@ -68,13 +73,22 @@ pub struct QueueScanResult {
     pub valid_until: Millis,
 }
 
+/// What a cycle's scan of one queue leaves in the cache.
+pub struct ScanCacheUpdate {
+    pub vc_index: VcIndex,
+    /// Whether the scan was of the VC's preemptible tasks, and not of its tasks within quota.
+    pub preemptible: bool,
+    /// The result to keep, or `None` if the next cycle must scan the queue again.
+    pub result: Option<QueueScanResult>,
+}
+
 /// The results of earlier cycles' scans.
 #[derive(Default)]
 pub struct QueueScanCache {
     /// For each VC index, the result for its tasks within quota and the result for its preemptible tasks.
     results_by_vc: Vec<[Option<QueueScanResult>; 2]>,
     /// The VC whose results `store_results` dropped last. The index advances by one with each call, and wraps around.
-    last_invalidated_vc: usize,
+    last_invalidated_vc: VcIndex,
 }
 
 impl QueueScanCache {
@@ -85,11 +99,11 @@ impl QueueScanCache {
     }
 
     /// The cached result for a VC's preemptible tasks or for its tasks within quota, unless the result has expired.
-    pub fn get(&self, vc_index: usize, preemptible: bool, now: Millis) -> Option<&QueueScanResult> {
+    pub fn get(&self, vc_index: VcIndex, preemptible: bool, now: Millis) -> Option<&QueueScanResult> {
         self.results_by_vc.get(vc_index)?[usize::from(preemptible)].as_ref().filter(|result| now < result.valid_until)
     }
 
-    pub fn invalidate_vc(&mut self, vc_index: usize) {
+    pub fn invalidate_vc(&mut self, vc_index: VcIndex) {
         if let Some(results) = self.results_by_vc.get_mut(vc_index) {
             *results = [None, None];
         }
@@ -101,8 +115,8 @@ impl QueueScanCache {
 
     /// Keeps the results of a cycle's scans. It also drops the results of one VC each time, because two things change
     /// without marking a VC as changed: the fair-share usage of its tasks' owners, and the other tasks on its nodes.
-    pub fn store_results(&mut self, new_results: Vec<(usize, bool, Option<QueueScanResult>)>) {
-        for (vc_index, preemptible, result) in new_results {
+    pub fn store_results(&mut self, updates: Vec<ScanCacheUpdate>) {
+        for ScanCacheUpdate { vc_index, preemptible, result } in updates {
             if let Some(results) = self.results_by_vc.get_mut(vc_index) {
                 results[usize::from(preemptible)] = result;
             }
@@ -123,7 +137,7 @@ impl SchedulingCycle<'_> {
     pub(super) fn first_feasible_turn(
         &self,
         cached: &QueueScanResult,
-        vc_index: usize,
+        vc_index: VcIndex,
         preemptible: bool,
         infeasible: &mut InfeasibleRequestHashes,
     ) -> Option<VcTurnKey> {
@@ -140,7 +154,7 @@ impl SchedulingCycle<'_> {
     }
 
     /// Whether a blocked request might now start, preempt, or reserve nodes.
-    fn could_unblock(&self, blocked: &BlockedRequest, vc_index: usize, preemptible: bool) -> bool {
+    fn could_unblock(&self, blocked: &BlockedRequest, vc_index: VcIndex, preemptible: bool) -> bool {
         let choice = GpuTypeChoice { gpu_type: "", type_index: blocked.gpu_type_index };
         let candidate = Candidate {
             task: TaskId::default(),

@@ -15,7 +15,7 @@ use crate::{
         base::id::VcId,
         tenancy::quota::{VcQuota, counts_against},
     },
-    scheduler::{Scheduler, SchedulingRequest, VcPolicy, resources::Resources},
+    scheduler::{Scheduler, SchedulingRequest, VcPolicy, indexes::AdmittedTaskIndex, resources::Resources},
 };
 
 /// The resources that some tasks hold, by GPU type.
@@ -68,7 +68,7 @@ pub struct VcUsage<'a> {
     /// The part of `allocated` that belongs to tasks which are stopping or about to end.
     releasing: [UsageByGpuType<'a>; 2],
     /// The VC's tasks, as indexes into the cycle's `admitted_tasks`.
-    pub admitted_tasks: SmallVec<[usize; 12]>,
+    pub admitted_tasks: SmallVec<[AdmittedTaskIndex; 12]>,
     /// The lowest priority among the VC's tasks that could be preempted now.
     pub lowest_victim_priority: Option<i32>,
     /// What each owner's admitted tasks add to that owner's fair-share usage. It is worked out when first needed.
@@ -94,7 +94,12 @@ impl<'a> VcUsage<'a> {
     }
 
     /// Counts a task against the VC's limits. `task_index` is the task's index in the cycle's `admitted_tasks`.
-    pub fn add_admitted_task(&mut self, task_index: usize, task: &AdmittedTask<'a>, is_preemptible_now: bool) {
+    pub fn add_admitted_task(
+        &mut self,
+        task_index: AdmittedTaskIndex,
+        task: &AdmittedTask<'a>,
+        is_preemptible_now: bool,
+    ) {
         *self.allocated[usize::from(task.preemptible)].entry_for_type(task.gpu_type) += task.resources;
         if task.is_releasing_resources() {
             self.count_as_releasing(task);

@@ -3,9 +3,9 @@
 //!
 //! A victim may lose all its work so far, so the search has three aims: the whole preemptor fits, no victim is
 //! needless, and the least work is lost. A victim's cost is its GPUs times how long it has run. Only a preemptible task
-//! that has had its `min_run_time` is eligible, and only if the preemptor outranks that task or may reclaim GPUs that
-//! the task's virtual cluster (VC) holds past its quota. A task that, once requeued, could in turn preempt another task
-//! is a last resort.
+//! that has had its `min_run_time` is eligible, and only in three cases: the preemptor is not preemptible itself, or
+//! has a higher priority in the same virtual cluster (VC), or may reclaim GPUs that the task's VC holds past its quota.
+//! A task that, once requeued, could in turn preempt another task is a last resort.
 //!
 //! For example, a task needs 4 GPUs of a full node that runs three eligible tasks. A has held 4 GPUs for 60 minutes, so
 //! it costs 240 GPU-minutes. B has held 2 for 10 minutes, and costs 20. C has held 2 for 30 minutes, and costs 60. The
@@ -32,6 +32,7 @@ use super::{
 use crate::{
     domain::base::amount::ResourceAmount,
     scheduler::{
+        indexes::{AdmittedTaskIndex, NodePosition, VcIndex},
         placement::{GangPlacement, GpuTypeChoice},
         resources::Resources,
     },
@@ -51,7 +52,7 @@ pub struct PreemptionPlan<'b> {
     pub cost: u64,
     pub placement: GangPlacement<'b>,
     /// The victims, as indexes into the cycle's `admitted_tasks`.
-    pub victims: Vec<usize>,
+    pub victims: Vec<AdmittedTaskIndex>,
 }
 
 /// A search for victims, for one preemptor on one GPU type.
@@ -80,15 +81,15 @@ enum VictimCostMode {
 /// The victims that have been chosen so far, and what they free.
 #[derive(Default)]
 struct VictimSet<'a> {
-    victims: BTreeSet<usize>,
-    freed_by_node: BTreeMap<usize, Resources>,
+    victims: BTreeSet<AdmittedTaskIndex>,
+    freed_by_node: BTreeMap<NodePosition, Resources>,
     /// The victims' GPUs, by VC index and quota key. The key is a GPU type, or the key for any type.
-    preempted_gpus_by_quota: BTreeMap<(usize, &'a str), i64>,
+    preempted_gpus_by_quota: BTreeMap<(VcIndex, &'a str), i64>,
 }
 
 impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
     /// Searches for the cheapest plan. `nodes_with_gpus` lists the nodes on which the preemptor may look for GPUs.
-    pub fn find_cheapest_plan(&self, nodes_with_gpus: &[usize]) -> Option<PreemptionPlan<'b>> {
+    pub fn find_cheapest_plan(&self, nodes_with_gpus: &[NodePosition]) -> Option<PreemptionPlan<'b>> {
         let modes: &[_] = if self.preemptor.request.shape.requested.replicas > 1 {
             &[VictimCostMode::Whole, VictimCostMode::SplitAcrossNodes]
         } else {
@@ -175,12 +176,12 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
         }
     }
 
-    fn vc_and_quota_key(&self, task: &AdmittedTask<'a>) -> (usize, &'a str) {
+    fn vc_and_quota_key(&self, task: &AdmittedTask<'a>) -> (VcIndex, &'a str) {
         (task.vc_index, self.cycle.vc_usage[task.vc_index].quota_key(false, task.gpu_type))
     }
 
     /// Adds a task to the chosen victims, or removes it if it is among them.
-    fn toggle_victim(&self, chosen: &mut VictimSet<'a>, task_index: usize) {
+    fn toggle_victim(&self, chosen: &mut VictimSet<'a>, task_index: AdmittedTaskIndex) {
         let task = &self.cycle.admitted_tasks[task_index];
         let is_added = !chosen.victims.remove(&task_index);
         if is_added {
@@ -196,14 +197,14 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
 
     /// What is free on a node once the chosen victims have stopped, less the free GPUs that
     /// `free_gpu_only_reservations` keep.
-    fn free_after_preemption(&self, chosen: &VictimSet, node: usize) -> Resources {
+    fn free_after_preemption(&self, chosen: &VictimSet, node: NodePosition) -> Resources {
         let unreserved_gpus = self.cycle.node_backfill_limit(node, self.free_gpu_only_reservations).gpus().max(0);
         let free = self.cycle.node_usage[node].free_soon().with_gpus_at_most(unreserved_gpus);
         free + chosen.freed_by_node.get(&node).copied().unwrap_or_default()
     }
 
     /// The part of `free_after_preemption` that the blocking reservations let the preemptor use.
-    fn usable_after_preemption(&self, chosen: &VictimSet, node: usize) -> Resources {
+    fn usable_after_preemption(&self, chosen: &VictimSet, node: NodePosition) -> Resources {
         self.free_after_preemption(chosen, node).min(self.cycle.node_backfill_limit(node, self.blocking_reservations))
     }
 
@@ -211,7 +212,7 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
     fn victim_candidates_on_node(
         &self,
         chosen: &VictimSet,
-        node: usize,
+        node: NodePosition,
         mode: VictimCostMode,
     ) -> impl Iterator<Item = VictimCandidate> {
         self.cycle.node_usage[node].task_allocations.iter().filter_map(move |&(task_index, resources)| {
@@ -229,7 +230,13 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
 
     /// A quick lower bound on the cost that `cheapest_victims_on_node` finds. Returns `None` if even all eligible
     /// victims on the node would not free enough.
-    fn cost_lower_bound(&self, chosen: &VictimSet, node: usize, need: Resources, mode: VictimCostMode) -> Option<u64> {
+    fn cost_lower_bound(
+        &self,
+        chosen: &VictimSet,
+        node: NodePosition,
+        need: Resources,
+        mode: VictimCostMode,
+    ) -> Option<u64> {
         let free = self.free_after_preemption(chosen, node);
         let lacking_gpus = (need - free).gpus().max(0).unsigned_abs();
         let mut held_by_victims = Resources::default();
@@ -246,7 +253,7 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
     fn cheapest_victims_on_node(
         &self,
         chosen: &VictimSet,
-        node: usize,
+        node: NodePosition,
         need: Resources,
         mode: VictimCostMode,
     ) -> Option<(u64, Vec<VictimCandidate>)> {
@@ -275,16 +282,20 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
     }
 
     /// Gives each replica in turn the node where making room costs least, and then finalizes the victims.
-    fn select_victims_for_gang(&self, nodes_with_gpus: &[usize], mode: VictimCostMode) -> Option<PreemptionPlan<'b>> {
+    fn select_victims_for_gang(
+        &self,
+        nodes_with_gpus: &[NodePosition],
+        mode: VictimCostMode,
+    ) -> Option<PreemptionPlan<'b>> {
         let shape = &self.preemptor.request.shape;
         let mut chosen = VictimSet::default();
         let mut placement = GangPlacement::unassigned(shape, self.gpu_choice);
-        let mut taken_by_node = BTreeMap::<usize, Resources>::new();
+        let mut taken_by_node = BTreeMap::<NodePosition, Resources>::new();
         for (group, eligible) in self.cycle.node_index.groups_in_placement_order(shape, self.gpu_choice) {
             // The heap yields the cheapest node first. A node enters with a lower bound on its cost, and the exact cost
             // is worked out only when the node reaches the top.
             let per_replica = Resources::from(group.requested);
-            let heap_entry = |&node: &usize| {
+            let heap_entry = |&node: &NodePosition| {
                 let score = eligible.score(node)?;
                 let need = taken_by_node.get(&node).copied().unwrap_or_default() + per_replica;
                 Some(Reverse((self.cost_lower_bound(&chosen, node, need, mode)?, Reverse(score), node)))

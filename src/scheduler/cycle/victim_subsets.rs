@@ -5,7 +5,7 @@
 //! set. So the search is a branch and bound: it tries sets depth first, and abandons a branch that cannot free enough
 //! or beat the best set.
 
-use crate::scheduler::resources::Resources;
+use crate::scheduler::{indexes::AdmittedTaskIndex, resources::Resources};
 
 /// The limit on the search's steps. The search also gets one step for each victim, so that it has enough steps to reach
 /// a first set. Up to eight victims have at most 256 sets, so for them the result is exact.
@@ -16,7 +16,7 @@ const MAX_SUBSETS_TRIED: usize = 1024;
 pub struct VictimCandidate {
     pub cost: u64,
     /// The task's index in the cycle's `admitted_tasks`.
-    pub task_index: usize,
+    pub task_index: AdmittedTaskIndex,
     /// What the task holds of the node or quota in question.
     pub resources: Resources,
 }

@@ -16,6 +16,7 @@ use std::{
 use super::{
     SchedulingDecision, SchedulingRequest, TaskLocation, WaitingTask,
     cycle::{AdmissionStage, AdmittedTask, Candidate, CandidateVerdict, Reservation, SchedulingCycle, fair_share_key},
+    indexes::{AdmittedTaskIndex, NodePosition, VcIndex},
     millis_to_timestamp,
     queue::{EquivalenceClass, QueueKey},
     unschedulable::find_unschedulable_cause,
@@ -77,7 +78,7 @@ struct WaitDiagnosis<'a> {
     summary: String,
     shortage: Option<Shortage>,
     /// The tasks that hold what the task needs, as indexes into the cycle's `admitted_tasks`.
-    blocking_tasks: BTreeSet<usize>,
+    blocking_tasks: BTreeSet<AdmittedTaskIndex>,
     blocking_reservations: Vec<Reservation<'a>>,
 }
 
@@ -213,7 +214,7 @@ impl<'a> WaitExplainer<'_, 'a> {
     }
 
     /// The indexes of the tasks on `nodes` that are stopping or about to end.
-    fn tasks_releasing_nodes(&self, nodes: impl Iterator<Item = usize>) -> BTreeSet<usize> {
+    fn tasks_releasing_nodes(&self, nodes: impl Iterator<Item = NodePosition>) -> BTreeSet<AdmittedTaskIndex> {
         let tasks = nodes.flat_map(|node| &self.0.node_usage[node].task_allocations).map(|(index, _)| *index);
         tasks.filter(|index| self.0.admitted_tasks[*index].is_releasing_resources()).collect()
     }
@@ -303,7 +304,7 @@ impl<'a> WaitExplainer<'_, 'a> {
     /// resources, earliest end first.
     fn describe_blockers(&self, diagnosis: &WaitDiagnosis) -> Vec<(TaskIdentity, Blocker)> {
         let cycle = self.0;
-        let describe = |task: TaskId, request: &SchedulingRequest, vc_index: usize| {
+        let describe = |task: TaskId, request: &SchedulingRequest, vc_index: VcIndex| {
             let identity =
                 TaskIdentity { id: task, kind: request.kind, owner: request.owner.clone(), vc: request.demand.vc };
             let blocker = Blocker {

@@ -13,6 +13,7 @@ use crate::{
     proto::{Shortage, Wait},
     scheduler::{
         cycle::{Candidate, CapacityView, Reservation},
+        indexes::AdmittedTaskIndex,
         placement::{GpuTypeChoice, NodeShortfall},
     },
 };
@@ -83,7 +84,7 @@ impl<'a> WaitExplainer<'_, 'a> {
         let quota_key = vc.quota_key(demand.is_preemptible, choice.gpu_type);
         let gpu_type = if quota_key == ANY_GPU_TYPE || lacking != ResourceDimension::Gpus { "" } else { quota_key };
 
-        let holds_lacking_quota = |index: &usize| {
+        let holds_lacking_quota = |index: &AdmittedTaskIndex| {
             let task = &cycle.admitted_tasks[*index];
             task.preemptible == demand.is_preemptible
                 && task.resources.to_amount().get(lacking) > 0
@@ -242,7 +243,7 @@ impl<'a> WaitExplainer<'_, 'a> {
 
     /// A sentence that counts the blocking tasks which the candidate could preempt if they had had their
     /// `min_run_time`. It is empty if there are no such tasks.
-    fn protected_tasks_sentence(&self, candidate: &Candidate, blocking_tasks: &BTreeSet<usize>) -> String {
+    fn protected_tasks_sentence(&self, candidate: &Candidate, blocking_tasks: &BTreeSet<AdmittedTaskIndex>) -> String {
         let cycle = self.0;
         let protected = blocking_tasks.iter().map(|index| &cycle.admitted_tasks[*index]).filter(|task| {
             task.preemptible_at > cycle.now && cycle.release_time(candidate, task) == Some(task.preemptible_at)

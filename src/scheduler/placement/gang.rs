@@ -23,7 +23,7 @@ use std::{cmp::Reverse, collections::BTreeMap};
 use super::{GpuTypeChoice, NodeAllocations, NodeIndex, sum_allocations_by_node};
 use crate::{
     domain::cluster::shape::{ReplicaGroup, TaskShape},
-    scheduler::resources::Resources,
+    scheduler::{indexes::NodePosition, resources::Resources},
 };
 
 /// A GPU type, and a node for every replica of a task.
@@ -32,7 +32,7 @@ pub struct GangPlacement<'a> {
     pub gpu_choice: GpuTypeChoice<'a>,
     /// The node of each replica, as a position in `NodeIndex::nodes`. The list is indexed by the replica's rank, which
     /// is its number in the gang.
-    pub nodes: Vec<usize>,
+    pub nodes: Vec<NodePosition>,
 }
 
 impl<'a> GangPlacement<'a> {
@@ -50,12 +50,12 @@ impl<'a> GangPlacement<'a> {
 /// The first replica group that did not fit, and what the groups before it had taken on each node.
 pub struct GangPlacementFailure<'a> {
     pub unplaced_group: &'a ReplicaGroup,
-    pub taken_by_earlier_groups: BTreeMap<usize, Resources>,
+    pub taken_by_earlier_groups: BTreeMap<NodePosition, Resources>,
 }
 
 impl NodeIndex {
     /// Whether the node has GPUs, and `available` includes all of them.
-    pub fn has_all_gpus_free(&self, node: usize, available: Resources) -> bool {
+    pub fn has_all_gpus_free(&self, node: NodePosition, available: Resources) -> bool {
         available.gpus() > 0 && available.gpus() >= self.allocatable[node].gpus()
     }
 
@@ -64,8 +64,8 @@ impl NodeIndex {
         &self,
         shape: &TaskShape,
         choice: GpuTypeChoice,
-        nodes_with_gpus: &[usize],
-        available_on: impl Fn(usize) -> Resources,
+        nodes_with_gpus: &[NodePosition],
+        available_on: impl Fn(NodePosition) -> Resources,
     ) -> bool {
         let [group] = &shape.groups[..] else {
             return self.place_gang(shape, choice, nodes_with_gpus, available_on).is_ok();
@@ -90,17 +90,17 @@ impl NodeIndex {
         &'s self,
         shape: &'s TaskShape,
         choice: GpuTypeChoice<'a>,
-        nodes_with_gpus: &[usize],
-        available_on: impl Fn(usize) -> Resources,
+        nodes_with_gpus: &[NodePosition],
+        available_on: impl Fn(NodePosition) -> Resources,
     ) -> Result<GangPlacement<'a>, GangPlacementFailure<'s>> {
-        let mut taken_by_node = BTreeMap::<usize, Resources>::new();
+        let mut taken_by_node = BTreeMap::<NodePosition, Resources>::new();
         let mut ranks_and_nodes = Vec::new();
         for (group, eligible) in self.groups_in_placement_order(shape, choice) {
             let need = Resources::from(group.requested);
             let replica_count = group.ranks.len();
 
             // A node's offer is its sort key, and how many of the group's replicas fit on it.
-            let offer_of = |&node: &usize| {
+            let offer_of = |&node: &NodePosition| {
                 let score = eligible.score(node)?;
                 let available = match taken_by_node.get(&node) {
                     Some(taken) => available_on(node) - *taken,

@@ -1,8 +1,7 @@
 //! The node index is the scheduler's view of the nodes: their capacity, their GPU types, and which replicas may use
 //! which nodes.
 //!
-//! Throughout the scheduler, a node is a `usize`: its position in `NodeIndex::nodes`. `gang.rs` chooses the nodes for a
-//! task, and `shortfall.rs` says why a task does not fit.
+//! `gang.rs` chooses the nodes for a task, and `shortfall.rs` says why a task does not fit.
 
 mod gang;
 mod shortfall;
@@ -18,7 +17,11 @@ pub use gang::GangPlacement;
 pub use shortfall::NodeShortfall;
 use smallvec::SmallVec;
 
-use super::{LiveAttempt, SchedulingRequest, resources::Resources};
+use super::{
+    LiveAttempt, SchedulingRequest,
+    indexes::{GpuTypeIndex, NodePosition},
+    resources::Resources,
+};
 use crate::{
     domain::{
         base::amount::ResourceAmount,
@@ -37,7 +40,7 @@ const MAX_CACHED_NODE_SCORES: usize = 2048;
 const MAX_CACHED_SHAPES: usize = 4096;
 
 /// A node, and the resources that a task takes on it.
-pub type NodeAllocation = (usize, Resources);
+pub type NodeAllocation = (NodePosition, Resources);
 /// A task's allocations, one for each of its nodes.
 pub type NodeAllocations = SmallVec<[NodeAllocation; 1]>;
 
@@ -47,11 +50,11 @@ pub struct GpuTypeChoice<'a> {
     pub gpu_type: &'a str,
     /// The type's position in `NodeIndex::gpu_types`. It is `None` if any node will do, and `Some(usize::MAX)` if no
     /// node has the type.
-    pub type_index: Option<usize>,
+    pub type_index: Option<GpuTypeIndex>,
 }
 
 /// A task's shape, which is what its replicas need of the nodes, and the index of a GPU type.
-type ShapeAndGpuType = (Arc<TaskShape>, Option<usize>);
+type ShapeAndGpuType = (Arc<TaskShape>, Option<GpuTypeIndex>);
 
 /// How well each node suits a replica group, whatever the node's GPU type and free resources are.
 struct NodeScores {
@@ -65,13 +68,13 @@ struct NodeScores {
 /// The nodes that one replica group may use with one choice of GPU type.
 pub struct EligibleNodes<'a> {
     scores: Arc<NodeScores>,
-    type_index_by_node: &'a [Option<usize>],
-    wanted_type_index: Option<usize>,
+    type_index_by_node: &'a [Option<GpuTypeIndex>],
+    wanted_type_index: Option<GpuTypeIndex>,
 }
 
 impl EligibleNodes<'_> {
     /// How well the node matches the group's preferred affinity, or `None` if the node is not eligible.
-    pub fn score(&self, node: usize) -> Option<i16> {
+    pub fn score(&self, node: NodePosition) -> Option<i16> {
         let score = self.scores.score_by_node[node]?;
         match (self.wanted_type_index, self.type_index_by_node[node]) {
             (Some(wanted), Some(actual)) if wanted != actual => None,
@@ -89,13 +92,13 @@ pub struct NodeIndex {
     /// The allocatable resources of each node.
     pub allocatable: Vec<Resources>,
     /// The position of every node, for functions that take a list of nodes to search.
-    pub all_nodes: Vec<usize>,
+    pub all_nodes: Vec<NodePosition>,
     /// The nodes' GPU types, sorted. A type index is a position in this list.
     gpu_types: Vec<String>,
     /// The type index of each node. A node with `None` matches every type.
-    type_index_by_node: Vec<Option<usize>>,
+    type_index_by_node: Vec<Option<GpuTypeIndex>>,
     /// The types for which at least one node has GPUs.
-    type_indexes_with_gpus: BTreeSet<usize>,
+    type_indexes_with_gpus: BTreeSet<GpuTypeIndex>,
     /// The node scores of replica groups, by each group's `placement_hash`.
     score_cache: RefCell<HashMap<u128, Arc<NodeScores>>>,
     /// The answers of `fits_empty_cluster`. Unless the cache is full, it holds every answer that was given.
@@ -279,7 +282,7 @@ impl NodeIndex {
         !have_gpu_types_changed && old_answers.len() < MAX_CACHED_SHAPES && old_answers.iter().all(still_holds)
     }
 
-    fn node_position(&self, name: &str) -> Option<usize> {
+    fn node_position(&self, name: &str) -> Option<NodePosition> {
         if self.is_single_pool {
             Some(0)
         } else {
@@ -316,7 +319,7 @@ impl NodeIndex {
 
 /// Adds up what a task's replicas request on each node. `node_of` gives a replica's node by the replica's rank, or
 /// `None` if the replica has no node.
-fn sum_allocations_by_node(shape: &TaskShape, node_of: impl Fn(usize) -> Option<usize>) -> NodeAllocations {
+fn sum_allocations_by_node(shape: &TaskShape, node_of: impl Fn(usize) -> Option<NodePosition>) -> NodeAllocations {
     let mut sums = BTreeMap::<_, Resources>::new();
     for group in &shape.groups {
         for node in group.ranks.iter().filter_map(|rank| node_of(*rank)) {

@@ -8,7 +8,7 @@ use crate::{
         base::amount::{ResourceAmount, ResourceDimension, format_count},
         cluster::{node::NodeRejection, shape::TaskShape},
     },
-    scheduler::resources::Resources,
+    scheduler::{indexes::NodePosition, resources::Resources},
 };
 
 /// Why a task does not fit the nodes. It describes the first of the task's groups of alike replicas that found no room:
@@ -26,7 +26,7 @@ pub struct NodeShortfall {
     pub fitting_replicas: u64,
     /// The eligible nodes that could hold a replica if they were empty. The nodes that are closest to fitting a replica
     /// now come first.
-    pub large_enough_nodes: Vec<usize>,
+    pub large_enough_nodes: Vec<NodePosition>,
     pub eligible_node_count: usize,
     /// The GPU type that the group needs. It is empty if any type will do.
     pub gpu_type: String,
@@ -42,19 +42,19 @@ impl NodeIndex {
         &self,
         shape: &TaskShape,
         choice: GpuTypeChoice,
-        available_on: impl Fn(usize) -> Resources,
+        available_on: impl Fn(NodePosition) -> Resources,
     ) -> Option<NodeShortfall> {
         let failure = self.place_gang(shape, choice, &self.all_nodes, &available_on).err()?;
         let group = failure.unplaced_group;
         let eligible = self.eligible_nodes(shape, group, choice);
-        let free_on = |node: usize| {
+        let free_on = |node: NodePosition| {
             let taken = failure.taken_by_earlier_groups.get(&node).copied().unwrap_or_default();
             (available_on(node) - taken).to_amount()
         };
 
         // A node is closer to fitting if the first resource that it lacks comes later in `ResourceDimension`. Between
         // nodes that lack the same resource, the node with more of that resource is closer.
-        let closeness = |node: usize| match group.requested.first_lacking_resource(free_on(node)) {
+        let closeness = |node: NodePosition| match group.requested.first_lacking_resource(free_on(node)) {
             Some(lacking) => (lacking as usize, free_on(node).get(lacking)),
             None => (usize::MAX, 0),
         };

@@ -100,7 +100,7 @@ impl DatabasePool {
     }
 
     /// Returns the connections for a write, after releasing some of the disk reserve if the disk is nearly full.
-    fn current_for_write(&self) -> CancellableConnection<DatabaseConnection> {
+    fn connections_for_write(&self) -> CancellableConnection<DatabaseConnection> {
         if let Some(reserve) = &self.disk_reserve {
             reserve.release_space_if_low();
         }
@@ -133,7 +133,7 @@ impl DatabasePool {
     }
 
     pub async fn begin_with_options(&self, options: TransactionOptions) -> Result<Transaction, DbErr> {
-        let CancellableConnection { inner, cancellation } = self.current_for_write();
+        let CancellableConnection { inner, cancellation } = self.connections_for_write();
         Ok(CancellableConnection {
             inner: run_unless_cancelled(&cancellation, inner.begin_with_options(options)).await?,
             cancellation,
@@ -171,11 +171,11 @@ impl ConnectionTrait for DatabasePool {
     }
 
     async fn execute_raw(&self, statement: Statement) -> Result<ExecResult, DbErr> {
-        self.current_for_write().execute_raw(statement).await
+        self.connections_for_write().execute_raw(statement).await
     }
 
     async fn execute_unprepared(&self, statement: &str) -> Result<ExecResult, DbErr> {
-        self.current_for_write().execute_unprepared(statement).await
+        self.connections_for_write().execute_unprepared(statement).await
     }
 
     async fn query_one_raw(&self, statement: Statement) -> Result<Option<QueryResult>, DbErr> {

@@ -17,6 +17,7 @@ use crate::{
     domain::{
         Error, Result,
         base::{
+            amount::format_count,
             error::{AtField, require},
             id::TaskId,
         },
@@ -118,7 +119,7 @@ impl SweepSubmission {
     }
 
     pub(super) fn audit_entry(&self) -> AuditEntry {
-        self.first_job.audit_entry(format!("sweep {}, of {} jobs", self.id, self.job_count()))
+        self.first_job.audit_entry(format!("sweep {}, of {}", self.id, format_count(self.job_count() as u64, "job")))
     }
 
     /// Returns whether the same user has already created a sweep with this request id.

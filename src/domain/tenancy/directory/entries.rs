@@ -17,15 +17,15 @@ pub struct DirectoryRow {
 }
 
 /// A protobuf message that has a key, either because the directory stores it or because the API lists it in pages.
-pub trait DirectoryEntry: prost::Name + Clone {
+pub trait KeyedMessage: prost::Name + Clone {
     /// The key that identifies the entry among those of its kind. Lists are sorted by this key.
     fn key(&self) -> String;
 }
 
-/// Implements [`DirectoryEntry`] for each message, given the parts that its key is made of.
-macro_rules! impl_directory_entry {
+/// Implements [`KeyedMessage`] for each message, given the parts that its key is made of.
+macro_rules! impl_keyed_message {
     ($($kind:ty: |$entry:ident| $parts:expr;)*) => {$(
-        impl DirectoryEntry for $kind {
+        impl KeyedMessage for $kind {
             fn key(&self) -> String {
                 let $entry = self;
                 join_key(&$parts)
@@ -34,7 +34,7 @@ macro_rules! impl_directory_entry {
     )*};
 }
 
-impl_directory_entry! {
+impl_keyed_message! {
     User: |user| [&user.name];
     Group: |group| [&group.name];
     Token: |token| [&token.id];

@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 
 use prost::{Message, Name};
 
-pub use self::entries::{DirectoryEntry, DirectoryRow};
+pub use self::entries::{DirectoryRow, KeyedMessage};
 use self::table::DirectoryTable;
 use super::{storage::StorageLocation, vc::Vc};
 use crate::{

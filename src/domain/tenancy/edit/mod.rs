@@ -20,7 +20,7 @@ use jiff::Timestamp;
 
 use super::{
     access::Caller,
-    directory::{Directory, DirectoryEntry, DirectoryRow},
+    directory::{Directory, DirectoryRow, KeyedMessage},
     vc::DEFAULT_VC,
 };
 use crate::{
@@ -62,13 +62,13 @@ impl DirectoryEdit {
     }
 
     /// Adds a row that creates or replaces `entry`, and returns the entry.
-    fn put<E: DirectoryEntry>(&mut self, entry: E) -> E {
+    fn put<E: KeyedMessage>(&mut self, entry: E) -> E {
         self.rows.push(DirectoryRow { kind: E::NAME.into(), key: entry.key(), body: Some(entry.encode_to_vec()) });
         entry
     }
 
     /// Adds rows that delete `entries`.
-    fn remove<'a, E: DirectoryEntry + 'a>(&mut self, entries: impl IntoIterator<Item = &'a E>) {
+    fn remove<'a, E: KeyedMessage + 'a>(&mut self, entries: impl IntoIterator<Item = &'a E>) {
         for entry in entries {
             self.rows.push(DirectoryRow { kind: E::NAME.into(), key: entry.key(), body: None });
         }

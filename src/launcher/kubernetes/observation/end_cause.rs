@@ -1,4 +1,6 @@
 //! Works out from a pod's status why its replica ended, and describes the cause for the task's owner.
+//!
+//! Each message continues a sentence that starts with the replica's name, as in "Replica main-0 was evicted".
 
 use k8s_openapi::api::core::v1::{ContainerStateTerminated, Pod};
 
@@ -110,6 +112,7 @@ pub(super) fn interruption_cause(pod: &Pod) -> Cause {
                 "exceeded its limit on local storage; write large files to a mounted storage. The node says: {message}"
             ),
         ),
+        // If the pod has not failed, the reason comes from its `DisruptionTarget` condition, which means an eviction.
         Some((reason, message)) if matches!(reason, "Evicted" | "Preempting") || pod_failure(pod).is_none() => {
             Cause::new(Reason::Evicted, format!("was evicted: {message}"))
         }
@@ -130,6 +133,7 @@ pub(super) fn interruption_cause(pod: &Pod) -> Cause {
             Some(exit) if let Some(name) = str_or_empty(&exit.message).strip_prefix(PEER_ERROR_PREFIX) => {
                 Cause::new(Reason::PeerUnreachable, format!("timed out waiting for the name {name} to resolve"))
             }
+            // `Unknown` and `ContainerStatusUnknown` mean that the node lost the init container, not that it failed.
             Some(exit) if !str_or_empty(&exit.reason).ends_with("Unknown") => {
                 let why = format!("could not be prepared: an init container failed. {}", str_or_empty(&exit.message));
                 Cause::new(Reason::CommandNotStarted, why)

@@ -160,7 +160,7 @@ fn read_frames(folder: &ReplicaFolder, start: SegmentPosition) -> io::Result<Opt
         && let Some((data, more)) = rest.split_at_checked(length as usize)
     {
         if data.is_empty() {
-            // A gap can only come at the start of a chunk, so a later gap is left for the next read.
+            // A read can report a gap only before its text, so a gap that follows some text is left for the next read.
             if end != start {
                 break;
             }

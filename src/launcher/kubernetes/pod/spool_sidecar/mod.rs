@@ -1,6 +1,6 @@
-//! Builds the sidecar and the supervisor, which write a pod's log spool, the pod's own copy of its output. The
-//! supervisor is a script that runs the task's program and pipes the output to the sidecar container, which writes the
-//! spool's files. The module `log_spool` explains the spool, and reads it.
+//! A log spool is a pod's own copy of its output. This module builds the two parts that write the spool. The supervisor
+//! is a script that runs the task's program, and pipes the output to the sidecar. The sidecar is a container that
+//! writes the spool's files. The module `log_spool` explains the spool, and reads it.
 //!
 //! The sidecar is an ordinary container that comes first in the pod. The kubelet starts the next container only after
 //! the sidecar's `postStart` hook. By then, the sidecar has set up the pipes and the copy of busybox that the
