@@ -38,6 +38,7 @@ mod servers;
 mod site;
 mod ssh;
 mod start_failures;
+mod supervisor_signals;
 mod tensorboards;
 mod virtual_clusters;
 mod workers;

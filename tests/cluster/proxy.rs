@@ -260,7 +260,9 @@ async fn handle_request(
     }
 
     let crash_injector = state.lock().unwrap().crash_injector.clone();
-    let action = if head.method == Method::GET { WriteAction::Forward } else { crash_injector.on_write() };
+    // The server saves its high-water mark on a timer, so those writes are no steps of a job's life.
+    let is_crash_point = head.method != Method::GET && !head.uri.path().contains("yard-high-water-mark-");
+    let action = if is_crash_point { crash_injector.on_write() } else { WriteAction::Forward };
     if let WriteAction::Discard = action {
         return respond(502, stream::empty().boxed());
     }

@@ -30,7 +30,24 @@ start_cluster() {
 }
 
 # Starts the cluster for tests, where it may trade memory and durability for speed. Benchmarks use the usual settings.
-start_cluster_for_tests() { GOGC=400 ETCD_UNSAFE_NO_FSYNC=true start_cluster; }
+start_cluster_for_tests() { GOGC=400 ETCD_UNSAFE_NO_FSYNC=true TEST_CLUSTER_RUNTIME=crun start_cluster; }
+
+# Builds the images that the cluster suite needs, and loads them into the cluster unless it has them already.
+load_test_images() {
+  local image
+  for image in rclone ml extras tensorflow; do tests/cluster/test-cluster image $image; done
+}
+
+# run_together COMMAND...: runs the commands, each a single word, at the same time. It fails if any of them fails.
+run_together() {
+  local command pid pids=() status=0
+  for command in "$@"; do
+    "$command" &
+    pids+=($!)
+  done
+  for pid in "${pids[@]}"; do wait "$pid" || status=$?; done
+  return "$status"
+}
 
 as_postgres() { (cd "$pg_dir" && "${pg_prefix[@]}" runuser -u postgres -- "$pg_bin/$1" --pgdata data "${@:2}"); }
 

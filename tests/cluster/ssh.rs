@@ -159,8 +159,14 @@ async fn a_terminal_has_its_size_and_follows_a_resize() {
         .unwrap();
     wait_for_text(&mut pty, "vt220 33 101.").await;
 
-    pty.resize(pty_process::Size::new(20, 60)).unwrap();
-    assert_eq!(with_timeout("the exit", ssh.wait()).await.unwrap().code(), Some(9));
+    // Kubernetes does not acknowledge a resize, so the test resizes again until the new size has arrived.
+    let has_exited = async || {
+        pty.resize(pty_process::Size::new(21, 60)).unwrap();
+        pty.resize(pty_process::Size::new(20, 60)).unwrap();
+        tokio::time::timeout(std::time::Duration::from_secs(5), ssh.wait()).await.is_ok()
+    };
+    wait_until("the exit", has_exited).await;
+    assert_eq!(ssh.wait().await.unwrap().code(), Some(9));
 }
 
 /// Starts a server with the local launcher, and a shell task on it. Returns the server, the admin and the shell's id.

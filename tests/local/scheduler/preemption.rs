@@ -187,13 +187,26 @@ fn a_borrowers_reservation_does_not_keep_a_team_from_its_quota() {
 
 #[test]
 fn two_teams_do_not_take_turns_at_preempting_for_quota_and_for_priority() {
-    let mut scenario = Scenario::new(&[8], &[gpu_quota(4), gpu_quota(4)]);
-    for vc in [1, 2] {
-        scenario.submit(vc, 8, json!({"preemptible": true, "priority": 200, "maxRunTime": "1h"}));
-        scenario.submit(vc, 4, json!({"preemptible": true, "maxRunTime": "4h", "resources": {"cpu": "40"}}));
-    }
+    for busy_gpu_type_count in [0, 20] {
+        let busy_gpu_types = Vec::from_iter((0..busy_gpu_type_count).map(|number| format!("type-{number}")));
+        let busy_nodes = busy_gpu_types.iter().map(|gpu_type| gpu_node(gpu_type, gpu_type, 1));
+        let nodes = busy_nodes.chain([gpu_node("n0", "a100", 8)]);
+        let mut scenario = Scenario::with_nodes(nodes, &[gpu_quota(4), gpu_quota(4), gpu_quota(20)]);
 
-    assert_eq!(scenario.run_for(HOUR).iter().filter(|decision| decision.starts_with("evict")).count(), 1);
+        // The first team may also wait for many other GPU types, which a third team holds.
+        for gpu_type in &busy_gpu_types {
+            let fields = json!({"resources": {"gpuType": gpu_type}});
+            scenario.start(3, 1, fields.clone());
+            scenario.submit(1, 1, merged(fields, preemptible()));
+        }
+        scenario.run_for(0);
+
+        for vc in [1, 2] {
+            scenario.submit(vc, 8, json!({"preemptible": true, "priority": 200, "maxRunTime": "1h"}));
+            scenario.submit(vc, 4, json!({"preemptible": true, "maxRunTime": "4h", "resources": {"cpu": "40"}}));
+        }
+        assert_eq!(scenario.run_for(HOUR).iter().filter(|decision| decision.starts_with("evict")).count(), 1);
+    }
 }
 
 #[test]

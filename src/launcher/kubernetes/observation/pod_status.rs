@@ -45,7 +45,9 @@ pub(super) fn blocking_init_container_state(pod: &Pod) -> Option<&ContainerState
 /// Whether the kubelet went on to the program's container although the sidecar had not started, as it does when the
 /// helper image cannot be pulled. The busybox that the sidecar provides is then missing.
 pub(super) fn was_started_before_sidecar(exit: &ContainerStateTerminated) -> bool {
-    str_or_empty(&exit.reason) == "StartError" && str_or_empty(&exit.message).contains(&format!("stat {BUSYBOX_PATH}"))
+    // runc and crun word this error differently, but both give the path and the operating system's message.
+    let message = str_or_empty(&exit.message).to_lowercase();
+    str_or_empty(&exit.reason) == "StartError" && message.contains(BUSYBOX_PATH) && message.contains("no such file")
 }
 
 /// How the program's container ended, or `None` if it has not ended. A container that failed because it was started

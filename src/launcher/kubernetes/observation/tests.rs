@@ -53,6 +53,18 @@ fn each_way_to_end_has_its_own_reason() {
 }
 
 #[test]
+fn runc_and_crun_both_show_that_a_container_was_started_before_its_sidecar() {
+    for (message, was_early) in [
+        (r#"exec: "/.yard/tools/busybox": stat /.yard/tools/busybox: no such file or directory"#, true),
+        ("executable file `/.yard/tools/busybox` not found in $PATH: No such file or directory", true),
+        (r#"chdir to cwd ("/data") set in config.json failed: no such file or directory"#, false),
+    ] {
+        let exit = serde_json::from_value(json!({"exitCode": 128, "reason": "StartError", "message": message}));
+        assert_eq!(super::pod_status::was_started_before_sidecar(&exit.unwrap()), was_early, "{message}");
+    }
+}
+
+#[test]
 fn a_deleted_pod_that_exited_0_does_not_show_whether_it_finished() {
     assert_eq!(was_interrupted(&exited_pod(0, "Completed", json!({}), true)), None);
 }

@@ -40,7 +40,11 @@ stop() {
     # A single call cannot miss a process that is forked meanwhile.
     kill -TERM -1
   else
+    # The processes are frozen meanwhile. A script whose child died first would exit at that failed command, before its
+    # own SIGTERM could make it save its work.
+    signal_others STOP
     signal_others TERM
+    signal_others CONT
   fi
   (
     read -r -t "$yard_grace" _ <>/.yard/tools/timer
