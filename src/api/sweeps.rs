@@ -320,7 +320,7 @@ impl Api {
                 before = next_cursor;
             }
             require(jobs.iter().any(|job| !job.log_folders.is_empty()), || {
-                "none of the sweep's jobs has a log_dir".into()
+                "none of the sweep's jobs has a log_dir; add one to the spec, and run the sweep again".into()
             })
             .at_field(&field)?;
             jobs.retain(Task::has_logs_to_show);

@@ -246,8 +246,7 @@ async fn a_check_names_the_entry_that_decided() {
         )
     };
 
-    let owner_message =
-        "ana owns the task, which counts while this entry lasts: user for user ana on virtual cluster default.";
+    let owner_message = "ana owns the task, which counts while this entry lasts: the level user for user ana on virtual cluster default.";
     assert_eq!(check("ana", &id, "ADMIN").await, (true, owner_message.into(), json!("admin")));
     assert_eq!(
         check("ben", &id, "UNSPECIFIED").await,
@@ -255,7 +254,7 @@ async fn a_check_names_the_entry_that_decided() {
     );
 
     ana.grant("ben", "COLLABORATOR", &id).await;
-    let shared_message = "ben has the level collaborator by this entry: collaborator for user ben on task ID.";
+    let shared_message = "ben has access through this entry: the level collaborator for user ben on task ID.";
     assert_eq!(check("ben", &id, "ADMIN").await, (false, shared_message.into(), json!("ana")));
 
     admin.call("CreateGroup", json!({"group": {"name": "ops", "members": ["ben"]}})).await;

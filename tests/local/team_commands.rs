@@ -211,7 +211,7 @@ async fn an_empty_scope_is_not_the_cluster_and_a_check_exits_with_its_answer() {
     let error = run(&site.server, "acl revoke admin --user ana --vc default").await.expect_failure();
     assert_contains(error, "has another level");
     let output = run(&site.server, "acl revoke --user ana --vc default").await.expect_success();
-    assert_contains(output, "Revoked user for user ana");
+    assert_contains(output, "Revoked the level user for user ana");
 }
 
 #[tokio::test]

@@ -33,8 +33,8 @@ async fn a_task_past_the_per_user_quota_shows_the_numbers_and_starts_when_use_dr
     let (mut site, admin, ana) = start_with_team(json!({"quota": {"gpusPerUser": 3}})).await;
     let first = ana.submit(gpu_job(2)).await;
     let second = ana.try_submit(gpu_job(2), "").await.unwrap();
-    let expected_message = "It needs 2 GPUs; ana had 2 queued or running, of a per-user quota of 3. \
-                            It waits until that drops, or for an admin's approval.";
+    let expected_message = "The task needs 2 GPUs, and the other tasks of ana take 2 of the 3 allowed per user. \
+                            The task waits until enough of those tasks end, or for an admin's approval.";
     assert_eq!(
         (second.state(), second.reason(), second.message.as_str()),
         (TaskState::Unapproved, Reason::AwaitingApproval, expected_message)

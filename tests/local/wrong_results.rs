@@ -100,6 +100,24 @@ async fn pasted_spaces_comments_in_json_and_a_variable_of_the_matrix_are_refused
 }
 
 #[tokio::test]
+async fn megabytes_without_a_unit_are_refused_and_a_priority_that_was_not_granted_is_reported() {
+    let (_site, admin) = Site::started().await;
+    let resources = json!({"memory": "32000"});
+    for mut job in [json!({"resources": resources}), json!({"roles": {"worker": {"count": 1, "resources": resources}}})]
+    {
+        job["script"] = json!("true");
+        assert_contains(admin.try_submit(job, "").await.unwrap_err().message(), "write a unit, such as 32000Mi");
+    }
+    admin.submit(json!({"script": "true", "resources": {"memory": "1073741824"}})).await;
+
+    let ana = admin.add_member("ana", "USER", "default").await;
+    let notices =
+        async |priority| ana.try_submit(json!({"script": "true", "priority": priority}), "").await.unwrap().notices;
+    assert_eq!(notices(50).await, ["You may not set the priority 50, so the task has the priority 100."]);
+    assert_eq!(notices(150).await, [""; 0]);
+}
+
+#[tokio::test]
 async fn logs_leave_out_the_overwritten_states_of_a_progress_bar_unless_raw() {
     let (site, admin) = Site::started().await;
     let script = format!(r"printf '1%%\r2%%\r3%%\n4%%\r5%%'; {WAIT_FOR_GATE}; printf '\r6%%\n'");

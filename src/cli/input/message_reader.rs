@@ -87,7 +87,8 @@ impl<'a> ProtoValueReader<'a> {
                 "write a list such as [python, train.py], or use `script:` for a shell line"
             }
             _ if self.path.is_empty() => {
-                "write `key: value` pairs, with a space after the colon. A program to run goes after `--`"
+                "write `key: value` pairs, with a space after the colon. A program or a shell script to run goes after \
+                 `--`, as in `yard run --code . -- bash job.sh`"
             }
             ValueShape::List(_) => "write a list, as [a, b] or with `- ` before each item",
             ValueShape::Map(Kind::Int32) => "write a count for each type, such as {a100: 8}, or {any: 8}",

@@ -168,6 +168,6 @@ async fn send_archive(
         });
 
     let reply = client.tasks_without_timeout().upload_code(stream::iter([header.clone()]).chain(chunks)).await?;
-    print::stderr_line(format_args!("Uploaded {}, {}.", folder.display(), indicatif::HumanBytes(size)));
+    print::stderr_line(format_args!("Uploaded the folder {} ({}).", folder.display(), indicatif::HumanBytes(size)));
     Ok(reply)
 }

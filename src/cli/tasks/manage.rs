@@ -145,7 +145,7 @@ impl TaskIdsArgs {
         let request = KillTasksRequest { sweep_id: sweep_id.to_owned(), ..Default::default() };
         let reply = client.check_reply(client.tasks().kill_tasks(request).await)?;
         self.print_reply_line(reply, |reply| {
-            format!("{} Killed the {} of its jobs that had not ended.", abbreviate_id(sweep_id), reply.killed_count)
+            format!("{} Killed the sweep's unfinished jobs: {}.", abbreviate_id(sweep_id), reply.killed_count)
         })
     }
 

@@ -73,7 +73,10 @@ impl Error {
     }
 
     pub fn user_not_found(name: &str) -> Self {
-        Self::NotFound(format!("there is no user {}; `yard user create` adds one", quoted(name)))
+        Self::NotFound(format!(
+            "there is no user {}; `yard user list` shows the users, and `yard user create` adds one",
+            quoted(name)
+        ))
     }
 
     /// Returns the error for a missing object. `noun` is the kind of object, such as `storage`.

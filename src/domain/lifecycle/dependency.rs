@@ -39,7 +39,7 @@ impl TaskTransition<'_> {
         if let Some(failure) = outcome.failure_message(dependency_id)
             && !entry.accepts_any_end
         {
-            let message = format!("The job did not run, since it waited for a success and {failure}.");
+            let message = format!("The job did not run, because its dependency had to succeed, and {failure}.");
             return self.enter_state(LifecycleState::Ended(FinalState::Failed), Reason::DependencyFailed, message);
         }
 

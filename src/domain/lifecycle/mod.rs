@@ -55,7 +55,7 @@ use super::{
 };
 use crate::proto::{Event, EventType, Reason, Replica, Task, TaskState};
 
-const WAITING_MESSAGE: &str = "Waiting for its turn; `yard explain` says for what.";
+const WAITING_MESSAGE: &str = "Waiting to start. `yard explain ID` says why.";
 
 /// Puts a task from `submit::initial_task` in its first state, and returns its first events.
 ///

@@ -41,6 +41,9 @@ use crate::proto::{Level, LogFolder, Reason, Task, TaskKind, TaskSpec, TemplateS
 /// The text that stands for the task's id in a path.
 const ID_PLACEHOLDER: &str = "{id}";
 
+/// No container can start in this much memory, so a plain number up to it was not meant as bytes.
+const MAX_MISTAKEN_MEMORY_BYTES: u64 = (1 << 20) - 1;
+
 /// A request to submit one task, with everything from the store and the server that is needed to check the request.
 #[derive(Debug, Clone, Copy)]
 pub struct ProposedTask<'a> {
@@ -236,6 +239,7 @@ impl Caller {
         // Validate the complete spec.
         let spec = if kind == TaskKind::Job { ParsedSpec::parse(spec)? } else { ParsedSpec::parse_partial(spec)? };
         script::check_script_variables(spec.message())?;
+        check_memory_has_unit(&spec)?;
         vc.check_maximums(&spec)?;
         vc.check_quota_resources_nonzero(kind, &spec)?;
 
@@ -258,6 +262,7 @@ impl Caller {
             return Err(Error::Refused { reason: Reason::ExceedsCapacity, message });
         }
         notices.extend(borrowing_notice(directory, vc, &demand));
+        notices.extend(priority_notice(proposal.sent_spec, spec.message()));
         notices.extend_from_slice(proposal.notices);
 
         let mut task = NewTask {
@@ -289,13 +294,31 @@ impl Caller {
     }
 }
 
+/// Refuses a memory request such as `32000`, which means megabytes in Slurm but would give the task 32,000 bytes.
+fn check_memory_has_unit(spec: &ParsedSpec) -> Result<()> {
+    for (requirements, _) in spec.replicas().requirements_with_counts() {
+        if let Ok(bytes @ 1..=MAX_MISTAKEN_MEMORY_BYTES) = requirements.placement.resources.memory().trim().parse() {
+            let problem = format!("\"{bytes}\" means bytes, which is too small; write a unit, such as {bytes}Mi");
+            return Err(Error::invalid("resources.memory", problem));
+        }
+    }
+    Ok(())
+}
+
+/// Returns a warning for the owner if the task did not get the priority that its spec asked for.
+fn priority_notice(sent_spec: &TaskSpec, spec: &TaskSpec) -> Option<String> {
+    let wanted = sent_spec.priority.filter(|wanted| *wanted != spec.priority())?;
+    Some(format!("You may not set the priority {wanted}, so the task has the priority {}.", spec.priority()))
+}
+
 /// Returns a warning for the owner if the task can only borrow its GPUs, because its virtual cluster has no quota while
 /// others do. Such a task may be preempted although its spec is not `preemptible`.
 fn borrowing_notice(directory: &Directory, vc: &Vc, demand: &TaskDemand) -> Option<String> {
     let borrows = demand.charged_gpus() > 0 && vc.quota.is_unlimited() && directory.borrowing_vcs().contains(&vc.id());
     borrows.then(|| {
         format!(
-            "{} has no quota, so this task borrows its GPUs, and is preempted when a team with a quota needs them.",
+            "The virtual cluster {} has no quota, so this task borrows its GPUs, and is preempted when a team with a \
+             quota needs them.",
             vc.name()
         )
     })

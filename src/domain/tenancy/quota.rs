@@ -200,10 +200,10 @@ impl VcQuota {
             return Approval::Given;
         }
 
-        let until = if requested_gpus <= limit { "until that drops, or " } else { "" };
+        let until = if requested_gpus <= limit { "until enough of those tasks end, or " } else { "" };
         Approval::Needed(format!(
-            "It needs {}; {owner} had {owners_gpus} queued or running, of a per-user quota of {limit}. \
-             It waits {until}for an admin's approval.",
+            "The task needs {}, and the other tasks of {owner} take {owners_gpus} of the {limit} allowed per user. \
+             The task waits {until}for an admin's approval.",
             format_gpus(requested_gpus)
         ))
     }

@@ -56,7 +56,7 @@ impl Caller {
             }
             None => format!("No entry gives {user} any level there."),
             Some(entry) if as_owner => format!("{user} owns the task, which counts while this entry lasts: {entry}."),
-            Some(entry) => format!("{user} has the level {} by this entry: {entry}.", level.as_str()),
+            Some(entry) => format!("{user} has access through this entry: {entry}."),
         };
 
         // By default, ask for the lowest level that allows anything on the scope.

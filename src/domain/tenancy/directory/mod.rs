@@ -302,9 +302,9 @@ impl Ace {
         }
     }
 
-    /// Describes the entry in words, such as `admin for group leads on the cluster`.
+    /// Describes the entry in words, such as `the level admin for group leads on the cluster`.
     pub fn describe(&self) -> String {
-        format!("{} for {} on {}", self.level().as_str(), self.describe_principal(), self.describe_scope())
+        format!("the level {} for {} on {}", self.level().as_str(), self.describe_principal(), self.describe_scope())
     }
 }
 
