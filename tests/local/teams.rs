@@ -64,7 +64,7 @@ async fn an_admins_approval_lasts_through_a_retry_but_not_through_a_pause() {
     let (_site, admin, ana) = start_with_team(json!({"quota": {"gpusPerUser": 1}})).await;
     let script = "[ $YARD_ATTEMPT = 1 ] && exit 1; sleep 300";
     let id = ana.submit(json!({"script": script, "resources": {"gpus": 2}, "maxRetries": 1})).await;
-    assert_contains(ana.get(&id).await.message, "It waits for an admin's approval.");
+    assert_contains(ana.get(&id).await.message, "The task waits for an admin's approval.");
 
     assert_contains(admin.call("ApproveJob", json!({"id": id})).await.to_string(), "Approved by admin.");
     ana.wait_for_ready_attempt(&id, 2).await;

@@ -137,7 +137,7 @@ async fn logs_leave_out_the_overwritten_states_of_a_progress_bar_unless_raw() {
 
 #[tokio::test]
 async fn a_team_within_its_quota_takes_its_gpus_back_from_a_virtual_cluster_that_has_none() {
-    let (_site, admin) = Site::started_with(json!({"local": {"gpus": 2}})).await;
+    let (_site, admin) = Site::started_with(json!({"local": {"gpus": 2}, "scheduler": {"min_run_time": "1s"}})).await;
     let borrower = admin.submit(json!({"script": "sleep 300", "resources": {"gpus": 2}})).await;
     admin.wait_for_state(&borrower, TaskState::Running).await;
 
