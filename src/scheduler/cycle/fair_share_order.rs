@@ -66,8 +66,8 @@ struct VcQueueScan<'a> {
     /// For each owner in each subqueue, the subqueue's index in `subqueues` and the owner's classes there.
     heads_by_owner: Vec<(usize, &'a ClassHeads)>,
     pending_entries: BinaryHeap<Reverse<ScanEntry>>,
-    /// What the scan cache may keep of this scan. It becomes `None` once the scan gives a task resources, or decides
-    /// `Reserve` for a task.
+    /// What the scan cache may keep of this scan. It becomes `None` once the scan gives a task resources, or stores a
+    /// reservation with a task.
     cacheable_result: Option<QueueScanResult>,
     /// The largest turn key that the scan has had so far.
     largest_turn_key: VcTurnKey,

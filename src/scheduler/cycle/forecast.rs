@@ -95,7 +95,7 @@ impl SchedulingCycle<'_> {
 
     /// Whether `need` is certainly free on a node at `time`. This is cheaper than building a forecast.
     ///
-    /// `can_preempt_nothing` says that the candidate is known to outrank no task on the node.
+    /// `can_preempt_nothing` says that the candidate is known to have no right to preempt any task on the node.
     pub(super) fn node_fits_by_time(
         &self,
         candidate: &Candidate,

@@ -27,8 +27,8 @@ use crate::{
 };
 
 /// The limit on node reservations for one GPU type. A higher limit would leave more GPUs idle. The limit applies
-/// separately to three sorts of reservation: firm ones of tasks within quota, other ones of tasks within quota, and
-/// those of preemptible tasks.
+/// separately to three sorts of reservation: the firm reservations of tasks within quota, the other reservations of
+/// such tasks, and the reservations of preemptible tasks.
 const MAX_RESERVATIONS_PER_GPU_TYPE: usize = 2;
 
 /// How long a replica would wait for a node, as a tier and two tie-breakers. The smaller rank is the better node.
