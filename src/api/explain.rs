@@ -145,7 +145,7 @@ impl Api {
         let vc = caller
             .directory()
             .vc_by_id(new_task.demand.vc)
-            .ok_or_else(|| Error::not_found("virtual cluster", &task.virtual_cluster))?;
+            .ok_or_else(|| Error::vc_not_found(&task.virtual_cluster))?;
 
         let directory = self.store.directory().await?;
         if let Some(cause) = self.control.admission_refusal(&initial_task(caller.user(), new_task), &directory).await {

@@ -67,6 +67,20 @@ async fn crash_at_each_write(target: WriteTarget, timing: CrashTiming, replicas:
         describe_outcome(&site, &client, &run_job_to_its_end(&client, &job, "calm").await).await;
     assert_contains(&outcome_without_crash, "Succeeded] Completed (Some(0), 1, 0, 0) [\"1/0\"");
 
+    if let Some(proxy) = &proxy {
+        // The submission raises the high-water mark, so the server is sure to write the mark.
+        let mark_injector = proxy.high_water_mark_crash_injector();
+        mark_injector.arm(0, timing, site.server.pid());
+        let restart_after_crash = async {
+            mark_injector.wait_for_kill().await;
+            site.server.crash().await;
+            site.server.start().await;
+        };
+        let (id, ()) = tokio::join!(run_job_to_its_end(&client, &job, "mark"), restart_after_crash);
+        assert_eq!(describe_outcome(&site, &client, &id).await, outcome_without_crash, "{timing:?} the mark's write");
+    }
+
+    let earlier_jobs = client.list().await.len();
     for write in 0.. {
         crash_injector.arm(write, timing, site.server.pid());
         let request_id = write.to_string();
@@ -78,7 +92,7 @@ async fn crash_at_each_write(target: WriteTarget, timing: CrashTiming, replicas:
         if crash_injector.disarm() {
             // The job ended before the chosen write came, so every write has been covered.
             assert!(write >= 6, "a job's life had only {write} writes");
-            return assert_eq!(client.list().await.len(), write + 2);
+            return assert_eq!(client.list().await.len(), earlier_jobs + write + 1);
         }
 
         crash_injector.wait_for_kill().await;

@@ -13,13 +13,13 @@ use crate::{
 };
 
 /// A script for two replicas that call each other. A replica exits with 1 when its peer stops answering, as a
-/// collective operation does.
+/// collective operation does. `nc -w` bounds only the connecting, so `timeout` covers a peer that is lost in mid-call.
 const COLLECTIVE: &str = r#"trap 'echo saved; exit 0' TERM
 nc -ll -p 7000 -e true &
 peer=$(echo "$YARD_PEERS" | cut -d , -f $((2 - YARD_RANK)) | cut -d : -f 1)
 until nc -w 2 "$peer" 7000 </dev/null; do sleep 0.2; done 2>/dev/null
 echo "joined in attempt $YARD_ATTEMPT"
-while sleep 1; do nc -w 5 "$peer" 7000 </dev/null 2>/dev/null || exit 1; done"#;
+while sleep 1; do timeout 10 nc -w 5 "$peer" 7000 </dev/null 2>/dev/null || exit 1; done"#;
 
 /// Returns the node of a replica in the task's latest attempt.
 fn node_of(task: &Task, replica: usize) -> String {

@@ -36,6 +36,7 @@ mod restricted;
 mod scheduling;
 mod servers;
 mod site;
+mod site_database;
 mod ssh;
 mod start_failures;
 mod supervisor_signals;

@@ -103,6 +103,7 @@ struct State {
     calls: Vec<RecordedCall>,
     pods_created: usize,
     crash_injector: Arc<CrashInjector>,
+    high_water_mark_crash_injector: Arc<CrashInjector>,
 }
 
 impl State {
@@ -158,9 +159,16 @@ impl Proxy {
         self.state.lock().unwrap().faults.push(InjectedFault { call, fault, remaining: times });
     }
 
-    /// Returns the crash injector, which is told of every call that is not a GET.
+    /// Returns the crash injector that is told of every call that is not a GET, except for writes of the high-water
+    /// mark.
     pub fn crash_injector(&self) -> Arc<CrashInjector> {
         self.state.lock().unwrap().crash_injector.clone()
+    }
+
+    /// Returns the crash injector that is told of the writes of the high-water mark. These writes follow a timer, so
+    /// they have no fixed place among a job's other writes.
+    pub fn high_water_mark_crash_injector(&self) -> Arc<CrashInjector> {
+        self.state.lock().unwrap().high_water_mark_crash_injector.clone()
     }
 
     pub fn clear_faults(&self) {
@@ -259,10 +267,12 @@ async fn handle_request(
         _ => {}
     }
 
-    let crash_injector = state.lock().unwrap().crash_injector.clone();
-    // The server saves its high-water mark on a timer, so those writes are no steps of a job's life.
-    let is_crash_point = head.method != Method::GET && !head.uri.path().contains("yard-high-water-mark-");
-    let action = if is_crash_point { crash_injector.on_write() } else { WriteAction::Forward };
+    let crash_injector = if head.uri.path().contains("yard-high-water-mark-") {
+        state.lock().unwrap().high_water_mark_crash_injector.clone()
+    } else {
+        state.lock().unwrap().crash_injector.clone()
+    };
+    let action = if head.method == Method::GET { WriteAction::Forward } else { crash_injector.on_write() };
     if let WriteAction::Discard = action {
         return respond(502, stream::empty().boxed());
     }

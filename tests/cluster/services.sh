@@ -38,11 +38,6 @@ load_test_images() {
   for image in rclone ml extras tensorflow; do tests/cluster/test-cluster image $image; done
 }
 
-# Provides the cluster suite's images and the example clients, unless the script's caller has done so.
-prepare_cluster_suite() {
-  [[ ${YARD_TEST_IS_PREPARED:-} ]] || run_together load_test_images examples/clients/*/prepare
-}
-
 # run_together COMMAND...: runs the commands, each a single word, at the same time. It fails if any of them fails.
 run_together() {
   local command pid pids=() status=0

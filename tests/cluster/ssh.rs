@@ -154,19 +154,13 @@ async fn a_terminal_has_its_size_and_follows_a_resize() {
     };
 
     wait_for_text(&mut pty, "# ").await;
-    pty.write_all(b"until [ \"$(stty size)\" = '20 60' ]; do echo $TERM $(stty size).; sleep 0.1; done; exit 9\n")
-        .await
-        .unwrap();
+    pty.write_all(b"until [ \"$s\" = '20 60' ]; do s=$(stty size); echo $TERM $s.; sleep 0.1; done\n").await.unwrap();
     wait_for_text(&mut pty, "vt220 33 101.").await;
 
-    // Kubernetes does not acknowledge a resize, so the test resizes again until the new size has arrived.
-    let has_exited = async || {
-        pty.resize(pty_process::Size::new(21, 60)).unwrap();
-        pty.resize(pty_process::Size::new(20, 60)).unwrap();
-        tokio::time::timeout(std::time::Duration::from_secs(5), ssh.wait()).await.is_ok()
-    };
-    wait_until("the exit", has_exited).await;
-    assert_eq!(ssh.wait().await.unwrap().code(), Some(9));
+    pty.resize(pty_process::Size::new(20, 60)).unwrap();
+    wait_for_text(&mut pty, "vt220 20 60.").await;
+    pty.write_all(b"exit 9\n").await.unwrap();
+    assert_eq!(with_timeout("the exit", ssh.wait()).await.unwrap().code(), Some(9));
 }
 
 /// Starts a server with the local launcher, and a shell task on it. Returns the server, the admin and the shell's id.

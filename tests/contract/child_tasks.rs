@@ -11,7 +11,7 @@ async fn submit_child(client: &Client, parent: &str, script: &str) -> String {
 
 #[tokio::test]
 async fn killing_a_parent_kills_its_active_descendants_past_ended_and_deleted_ones_and_no_ancestor() {
-    let (_site, client) = Site::started().await;
+    let (_site, client) = Site::started_without_pods().await;
     let grandparent = client.submit(script_spec("sleep 300")).await;
     let parent = client.launch("Shell", json!({"parent": grandparent})).await;
     let ended = submit_child(&client, &parent, "true").await;

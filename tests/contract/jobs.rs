@@ -37,18 +37,6 @@ async fn a_job_emits_an_event_for_every_step_of_its_life_and_leaves_nothing_behi
 }
 
 #[tokio::test]
-async fn a_failing_job_spends_its_retries_and_keeps_its_exit_code() {
-    let (_site, client) = Site::started().await;
-    let id = client.submit(json!({"script": "exit $((YARD_ATTEMPT + 2))", "max_retries": 1})).await;
-    let task = client.wait_for_state(&id, TaskState::Failed).await;
-    assert_eq!((task.reason(), task.exit_code, task.retries, task.faults), (Reason::NonzeroExit, Some(4), 1, 0));
-    assert_eq!(
-        task.attempts.iter().map(|attempt| attempt.replicas[0].exit_code).collect::<Vec<_>>(),
-        [Some(3), Some(4)]
-    );
-}
-
-#[tokio::test]
 async fn a_lost_replica_runs_again_without_spending_a_retry_until_the_faults_run_out() {
     let mut site = Site::new().await;
     site.server.config["tasks"]["max_faults"] = json!(1);

@@ -1,4 +1,4 @@
-//! These tests cover the ways in which a job is stopped: a kill, a pause and the run-time limit.
+//! These tests cover the ways in which a job is stopped: a kill and a pause.
 
 use marshalyard::proto::{Reason, TaskState};
 use serde_json::json;
@@ -56,14 +56,6 @@ async fn a_paused_job_that_exits_0_has_not_succeeded_and_runs_again_when_resumed
     let task = client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!((task.retries, task.faults, task.attempts[0].reason()), (0, 0, Reason::Paused));
     assert_eq!(client.log(&id).await, "up 1\nsaved\ndone\n");
-}
-
-#[tokio::test]
-async fn a_job_that_runs_past_its_limit_fails_and_is_not_retried() {
-    let (_site, client) = Site::started().await;
-    let id = client.submit(json!({"command": ["sleep", "300"], "max_run_time": "1s", "max_retries": 3})).await;
-    let task = client.wait_for_state(&id, TaskState::Failed).await;
-    assert_eq!((task.reason(), task.exit_code, task.attempts.len()), (Reason::RunTimeExceeded, None, 1));
 }
 
 #[tokio::test]

@@ -246,7 +246,8 @@ async fn a_check_names_the_entry_that_decided() {
         )
     };
 
-    let owner_message = "ana owns the task, which counts while this entry lasts: the level user for user ana on virtual cluster default.";
+    let owner_message = "ana owns the task, which counts while this entry lasts: the level user for user ana on \
+                         virtual cluster default.";
     assert_eq!(check("ana", &id, "ADMIN").await, (true, owner_message.into(), json!("admin")));
     assert_eq!(
         check("ben", &id, "UNSPECIFIED").await,

@@ -34,9 +34,10 @@ async fn event_readers_that_stop_reading_do_not_hold_up_a_sweep() {
 #[tokio::test]
 async fn log_readers_that_stop_reading_do_not_keep_other_jobs_from_ending() {
     let (site, client) = Site::started().await;
-    let chatty = client.submit(script_spec("while :; do head -c 20000 /dev/zero; sleep 0.1; done")).await;
+    // After a small message, gRPC at once asks the stream for another one, and so begins the next read of the store.
+    let chatty = client.submit(script_spec("while :; do head -c 2000 /dev/zero; sleep 0.1; done")).await;
     let mut stalled = Vec::new();
-    for _ in 0..12 {
+    for _ in 0..24 {
         let request = StreamLogsRequest { task_id: chatty.clone(), follow: true, ..Default::default() };
         stalled.push(with_small_window(&site, &client).tasks().stream_logs(request).await.unwrap());
     }
@@ -49,7 +50,7 @@ async fn log_readers_that_stop_reading_do_not_keep_other_jobs_from_ending() {
     };
 
     // Once the log is this long, every stalled reader's window is full.
-    wait_until("a long log", async || log_size().await > 500_000).await;
+    wait_until("a long log", async || log_size().await > 50_000).await;
 
     assert_eq!(client.run_and_get_log(script_spec("echo another")).await, "another\n");
     client.kill(&chatty).await;

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use marshalyard::proto::{Reason, TaskState};
+use marshalyard::proto::TaskState;
 use sea_orm::ConnectionTrait;
 use serde_json::json;
 
@@ -103,10 +103,13 @@ async fn pasted_spaces_comments_in_json_and_a_variable_of_the_matrix_are_refused
 async fn megabytes_without_a_unit_are_refused_and_a_priority_that_was_not_granted_is_reported() {
     let (_site, admin) = Site::started().await;
     let resources = json!({"memory": "32000"});
-    for mut job in [json!({"resources": resources}), json!({"roles": {"worker": {"count": 1, "resources": resources}}})]
-    {
+    for (mut job, field) in [
+        (json!({"resources": resources}), "spec.resources.memory"),
+        (json!({"roles": {"worker": {"count": 1, "resources": resources}}}), "spec.roles.worker.resources.memory"),
+    ] {
         job["script"] = json!("true");
-        assert_contains(admin.try_submit(job, "").await.unwrap_err().message(), "write a unit, such as 32000Mi");
+        let message = format!("{field}: \"32000\" means bytes, which is too small; write a unit, such as 32000Mi");
+        assert_eq!(admin.try_submit(job, "").await.unwrap_err().message(), message);
     }
     admin.submit(json!({"script": "true", "resources": {"memory": "1073741824"}})).await;
 
@@ -136,17 +139,12 @@ async fn logs_leave_out_the_overwritten_states_of_a_progress_bar_unless_raw() {
 }
 
 #[tokio::test]
-async fn a_team_within_its_quota_takes_its_gpus_back_from_a_virtual_cluster_that_has_none() {
-    let (_site, admin) = Site::started_with(json!({"local": {"gpus": 2}, "scheduler": {"min_run_time": "1s"}})).await;
-    let borrower = admin.submit(json!({"script": "sleep 300", "resources": {"gpus": 2}})).await;
-    admin.wait_for_state(&borrower, TaskState::Running).await;
-
+async fn a_job_that_can_only_borrow_its_gpus_is_told_so() {
+    let (_site, admin) = Site::started_with(json!({"local": {"gpus": 2}})).await;
     admin.add_vc(json!({"name": "team", "quota": {"gpus": {"any": 2}}})).await;
-    admin.run_and_get_log(json!({"script": "true", "virtualCluster": "team", "resources": {"gpus": 2}})).await;
-    assert_eq!(admin.wait_for_ready_attempt(&borrower, 2).await.attempts[0].reason(), Reason::Preempted);
 
-    let later = admin.try_submit(json!({"script": "true", "resources": {"gpus": 1}}), "").await.unwrap();
-    assert_contains(later.notices.concat(), "borrows its GPUs");
+    let job = admin.try_submit(json!({"script": "true", "resources": {"gpus": 1}}), "").await.unwrap();
+    assert_contains(job.notices.concat(), "borrows its GPUs");
 }
 
 #[tokio::test]

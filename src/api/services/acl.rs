@@ -54,10 +54,10 @@ impl AclApi {
         let scope = ace.scope.clone().unwrap_or_default();
         let scope_check = check_single_scope(&scope, field);
         let (task, audit_entry) = if scope_check.is_err() || scope.task_id.is_empty() {
-            (None, caller.audit_entry(ace.describe()).in_vc(caller.directory().vc(&scope.virtual_cluster)))
+            (None, caller.audit_entry(ace.audit_target()).in_vc(caller.directory().vc(&scope.virtual_cluster)))
         } else {
             let describe_target =
-                |task_id| Ace { scope: Some(Scope { task_id, ..Scope::default() }), ..ace.clone() }.describe();
+                |task_id| Ace { scope: Some(Scope { task_id, ..Scope::default() }), ..ace.clone() }.audit_target();
             let (task, audit_entry) = self
                 .0
                 .resolve_task_with_audit_entry(

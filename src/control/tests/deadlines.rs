@@ -8,9 +8,10 @@ use crate::{
     domain::{lifecycle::Cause, tenancy::access::TaskOperation},
     launcher::{
         LaunchError,
-        fake::{ReplicaScript, SAVE_TIME},
+        fake::{GPUS_PER_NODE, ReplicaScript, SAVE_TIME},
     },
     proto::{Reason, TaskState},
+    scheduler::SchedulerSettings,
 };
 
 #[tokio::test]
@@ -28,13 +29,14 @@ async fn a_job_that_never_starts_fails_after_15_minutes_with_the_clusters_reason
 }
 
 #[tokio::test]
-async fn a_job_is_stopped_at_its_max_run_time_and_may_still_save() {
+async fn a_job_is_stopped_at_its_max_run_time_may_still_save_and_is_not_retried() {
     let server = SimulatedServer::start(1).await;
 
-    let id = server.submit(json!({"max_run_time": "12h"}), |_, _| ReplicaScript::RunUntilStopped).await;
+    let id =
+        server.submit(json!({"max_run_time": "12h", "max_retries": 3}), |_, _| ReplicaScript::RunUntilStopped).await;
     let task = server.wait_for_state(id, TaskState::Failed).await;
 
-    assert_eq!(task.reason(), Reason::RunTimeExceeded);
+    assert_eq!((task.reason(), task.exit_code, task.attempts.len()), (Reason::RunTimeExceeded, None, 1));
     assert_eq!(seconds_between(task.start_time, task.end_time), (12 * HOUR + SAVE_TIME).as_secs());
     assert_eq!(server.log(id, "main-0").await, "started 1\nsaved\n");
 }
@@ -52,6 +54,26 @@ async fn a_replica_that_never_confirms_its_stop_is_removed_2_minutes_after_its_g
     assert_eq!(killed_at.elapsed().as_secs(), 12 * 60);
     assert_eq!(task.attempts[0].replicas[0].exit_code, None);
     assert!(server.launcher.is_empty());
+}
+
+#[tokio::test]
+async fn a_team_takes_its_gpus_back_from_a_virtual_cluster_without_a_quota_after_the_minimum_run_time() {
+    let server = SimulatedServer::start(1).await;
+    let resources = json!({"gpus": GPUS_PER_NODE});
+    let borrower = server.submit(json!({"resources": resources}), |_, _| ReplicaScript::RunUntilStopped).await;
+    server.wait_for_running_attempt(borrower, 1).await;
+    let borrowed_at = Instant::now();
+
+    server.add_vc(json!({"name": "team", "quota": {"gpus": {"any": GPUS_PER_NODE}}})).await;
+    let spec = json!({"virtual_cluster": "team", "resources": resources});
+    let teams_job = server.submit(spec, |_, _| ReplicaScript::Exit { after: MINUTE, code: 0 }).await;
+    server.wait_for_running_attempt(teams_job, 1).await;
+    let min_run_time = SchedulerSettings::default().min_run_time;
+    assert_eq!(borrowed_at.elapsed().as_secs(), (min_run_time + SAVE_TIME).as_secs());
+
+    server.wait_for_state(teams_job, TaskState::Succeeded).await;
+    server.wait_for_running_attempt(borrower, 2).await;
+    assert_eq!(server.get(borrower).await.attempts[0].reason(), Reason::Preempted);
 }
 
 #[tokio::test]

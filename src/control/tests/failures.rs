@@ -1,4 +1,4 @@
-//! These tests check how evictions and lost nodes count against a job.
+//! These tests check how a job's own failures, evictions and lost nodes count against the job.
 //!
 //! A job has two counters. `retries` counts the reruns after its own failures, and `faults` counts the attempts that it
 //! lost to the infrastructure. An eviction that was announced, as in a node drain, raises neither counter.
@@ -28,6 +28,19 @@ async fn submit_and_evict(
         server.launcher.evict_replicas_on(&nodes[0], is_announced);
     }
     id
+}
+
+#[tokio::test]
+async fn a_failing_job_spends_its_retries_and_keeps_its_exit_code() {
+    let server = SimulatedServer::start(1).await;
+
+    let script = |attempt, _: &str| ReplicaScript::Exit { after: MINUTE, code: attempt + 2 };
+    let id = server.submit(json!({"max_retries": 1}), script).await;
+
+    let task = server.wait_for_state(id, TaskState::Failed).await;
+    assert_eq!((task.reason(), task.exit_code, task.retries, task.faults), (Reason::NonzeroExit, Some(4), 1, 0));
+    let exit_codes = task.attempts.iter().map(|attempt| attempt.replicas[0].exit_code);
+    assert_eq!(Vec::from_iter(exit_codes), [Some(3), Some(4)]);
 }
 
 #[tokio::test]

@@ -16,7 +16,7 @@ use crate::{
         submit::{ProposedTask, ReferencedTask},
         tenancy::{
             access::{Caller, Permit, TaskIdentity, TaskOperation, TaskOperationAccess},
-            edit::ADMIN_USER,
+            edit::{ADMIN_USER, DirectoryEditor},
         },
     },
     launcher::fake::{FakeLauncher, ReplicaScript},
@@ -62,6 +62,10 @@ async fn run_control_loops(control: Controller, launcher: Arc<FakeLauncher>) {
         }
         sleep(DOWNTIME).await;
     }
+}
+
+fn message_from_json<M: prost::Name + Default>(fields: Value) -> M {
+    DynamicMessage::deserialize(descriptor::<M>(), fields).unwrap().transcode_to().unwrap()
 }
 
 /// Returns the whole seconds between two times of a task or an attempt.
@@ -113,6 +117,14 @@ impl SimulatedServer {
         self.admin().await.authorize_read(&self.identity(id).await).unwrap()
     }
 
+    /// Creates a virtual cluster from its settings as JSON.
+    pub async fn add_vc(&self, settings: Value) {
+        let admin = self.admin().await;
+        let vc = message_from_json(settings);
+        let create = move |editor: &mut DirectoryEditor| editor.create_vc(vc);
+        self.store.edit_directory(&admin, admin.audit_entry("a virtual cluster"), create).await.unwrap();
+    }
+
     /// Submits a job. `spec` is the job's spec as JSON, without a command. `script` chooses what each replica does,
     /// given the attempt's number and the replica's name.
     pub async fn submit(&self, spec: Value, script: impl Fn(i32, &str) -> ReplicaScript + Send + 'static) -> TaskId {
@@ -136,7 +148,7 @@ impl SimulatedServer {
         }
 
         spec["command"] = serde_json::json!(["train"]);
-        let sent_spec = DynamicMessage::deserialize(descriptor::<TaskSpec>(), spec).unwrap().transcode_to().unwrap();
+        let sent_spec = message_from_json::<TaskSpec>(spec);
         let proposal = ProposedTask {
             id: Some(id),
             kind: TaskKind::Job,

@@ -14,8 +14,8 @@ pub fn source_mount_path(index: usize) -> String {
     format!("{YARD_DIR}/sources/{index}")
 }
 
-/// Gives each folder a unique name that is valid as a file name. For a folder at a URL, the name also has no `,` or `:`,
-/// which are separators in TensorBoard's `--logdir_spec`.
+/// Gives each folder a unique name that is valid as a file name. For a folder at a URL, the name also has no `,` or
+/// `:`, which are separators in TensorBoard's `--logdir_spec`.
 ///
 /// Folders that share a name get the start of their job's id as a suffix, and a number if that is not enough.
 pub(crate) fn assign_unique_names(folders: &mut [LogFolder]) {

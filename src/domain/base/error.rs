@@ -79,6 +79,10 @@ impl Error {
         ))
     }
 
+    pub fn vc_not_found(name: &str) -> Self {
+        Self::NotFound(format!("there is no virtual cluster {}; `yard vc list` shows the names", quoted(name)))
+    }
+
     /// Returns the error for a missing object. `noun` is the kind of object, such as `storage`.
     pub fn not_found(noun: &str, name: &str) -> Self {
         Self::NotFound(format!("there is no {noun} {}", quoted(name)))

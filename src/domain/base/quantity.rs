@@ -7,6 +7,8 @@ use crate::domain::quoted;
 const NANOS_PER_UNIT: u128 = 1_000_000_000;
 const MAX_CORES: u64 = 1_000_000;
 const MAX_BYTES: u64 = 1 << 50;
+/// No container can start in this much memory, so a plain number up to it was not meant as bytes.
+const MAX_MISTAKEN_MEMORY_BYTES: u64 = (1 << 20) - 1;
 const BINARY_UNITS: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
 
 /// A Kubernetes quantity, held in billionths of a unit. As in Kubernetes, a fraction of a billionth is rounded up, and
@@ -105,6 +107,16 @@ pub fn parse_bytes(text: &str) -> Result<u64, String> {
     require(!(1..1000).contains(&quantity.units()), || problem("means bytes, which is too small"))?;
     require(quantity.units() <= MAX_BYTES, || format!("{} is more than the limit of 1Pi", quoted(text)))?;
     Ok(quantity.units())
+}
+
+/// Refuses a memory request such as `32000`, which means megabytes in Slurm but would give a task 32,000 bytes.
+pub fn check_memory_has_unit(text: &str) -> Result<(), String> {
+    match text.trim().parse() {
+        Ok(bytes @ 1..=MAX_MISTAKEN_MEMORY_BYTES) => {
+            Err(format!("\"{bytes}\" means bytes, which is too small; write a unit, such as {bytes}Mi"))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// Formats thousandths of a core as cores, such as `0.5`.

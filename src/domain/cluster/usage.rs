@@ -97,7 +97,7 @@ fn matches_quota_key(node: &ClusterNode, quota_key: &str) -> bool {
 
 /// Returns how many of the GPUs on unschedulable nodes count against the quota that `vc` has under `quota_key`.
 ///
-/// The GPUs on these nodes are lost for now. The loss of each type is shared among the virtual clusters in proportion
+/// No task can use the GPUs on these nodes. The loss of each type is shared among the virtual clusters in proportion
 /// to their quotas for that type, rounded up. A virtual cluster without such a quota bears the whole loss.
 fn unschedulable_gpu_share(vc: &Vc, quota_key: &str, directory: &Directory, capacity: &ClusterCapacity) -> u64 {
     // Each entry also keeps one node of its type, to match quota keys against.

@@ -78,7 +78,8 @@ impl TaskTransition<'_> {
                 let time_left = format_whole_seconds(time::duration_until(stop_time, self.now));
                 let action = if self.task.kind() == TaskKind::Notebook { "paused" } else { "stopped" };
                 let message = format!(
-                    "Nobody has used this task for {idle_time}. It will be {action} in {time_left} unless someone uses it."
+                    "Nobody has used this task for {idle_time}. It will be {action} in {time_left} unless someone \
+                     uses it."
                 );
                 self.emit_event(EventType::Warning, Reason::Idle, message);
             }

@@ -188,6 +188,24 @@ impl TaskSpec {
         let tensorboard_type = self.tensorboard.iter().filter_map(|tensorboard| tensorboard.expose.as_deref());
         self.ports.iter().filter_map(|port| port.expose.as_deref()).chain(tensorboard_type)
     }
+
+    /// Checks that every memory request has a unit where it needs one. This check is for new specs only, so that a
+    /// stored spec always parses.
+    pub fn check_memory_units(&self) -> Result<()> {
+        let check = |resources: &Option<Resources>| {
+            let memory = resources.as_ref().map_or("", Resources::memory);
+            quantity::check_memory_has_unit(memory).at_field("resources.memory")
+        };
+        check(&self.resources)?;
+        for (name, role) in &self.roles {
+            check(&role.resources).map_err(|error| error.under_field(&format!("roles.{name}")))?;
+            for (index, replica) in role.replicas.iter().enumerate() {
+                let field = format!("roles.{name}.replicas[{index}]");
+                check(&replica.resources).map_err(|error| error.under_field(&field))?;
+            }
+        }
+        Ok(())
+    }
 }
 
 fn check_tensorboard(tensorboard: &TensorboardSpec) -> Result<()> {

@@ -41,9 +41,6 @@ use crate::proto::{Level, LogFolder, Reason, Task, TaskKind, TaskSpec, TemplateS
 /// The text that stands for the task's id in a path.
 const ID_PLACEHOLDER: &str = "{id}";
 
-/// No container can start in this much memory, so a plain number up to it was not meant as bytes.
-const MAX_MISTAKEN_MEMORY_BYTES: u64 = (1 << 20) - 1;
-
 /// A request to submit one task, with everything from the store and the server that is needed to check the request.
 #[derive(Debug, Clone, Copy)]
 pub struct ProposedTask<'a> {
@@ -239,7 +236,7 @@ impl Caller {
         // Validate the complete spec.
         let spec = if kind == TaskKind::Job { ParsedSpec::parse(spec)? } else { ParsedSpec::parse_partial(spec)? };
         script::check_script_variables(spec.message())?;
-        check_memory_has_unit(&spec)?;
+        spec.message().check_memory_units()?;
         vc.check_maximums(&spec)?;
         vc.check_quota_resources_nonzero(kind, &spec)?;
 
@@ -292,17 +289,6 @@ impl Caller {
         self.require_owner_or_admin(parent, "make it a parent")?;
         Ok(Some(parent.id))
     }
-}
-
-/// Refuses a memory request such as `32000`, which means megabytes in Slurm but would give the task 32,000 bytes.
-fn check_memory_has_unit(spec: &ParsedSpec) -> Result<()> {
-    for (requirements, _) in spec.replicas().requirements_with_counts() {
-        if let Ok(bytes @ 1..=MAX_MISTAKEN_MEMORY_BYTES) = requirements.placement.resources.memory().trim().parse() {
-            let problem = format!("\"{bytes}\" means bytes, which is too small; write a unit, such as {bytes}Mi");
-            return Err(Error::invalid("resources.memory", problem));
-        }
-    }
-    Ok(())
 }
 
 /// Returns a warning for the owner if the task did not get the priority that its spec asked for.

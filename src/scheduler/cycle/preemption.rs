@@ -87,7 +87,7 @@ impl<'a> SchedulingCycle<'a> {
             && vc.remaining_quota_soon(candidate.request, choice.gpu_type).covers(candidate.resources())
             && self.fits_without_backfill_limits(candidate, choice, CapacityView::AfterReclaim);
         if could_reclaim {
-            let key = reclaim_search_key(candidate, choice, blocking);
+            let key = PlacementSearchKey::new(candidate, choice, None, blocking);
             if let Some(plan) = self.search_unless_failed(key, || search.find_cheapest_plan(all_nodes)) {
                 return Some(plan);
             }
@@ -156,7 +156,7 @@ impl<'a> SchedulingCycle<'a> {
 
     /// Whether this cycle has already failed to reclaim GPUs for a task like the candidate.
     pub(super) fn has_failed_to_reclaim(&self, candidate: &Candidate, choice: GpuTypeChoice) -> bool {
-        let key = reclaim_search_key(candidate, choice, self.blocking_reservations(candidate));
+        let key = PlacementSearchKey::new(candidate, choice, None, self.blocking_reservations(candidate));
         self.failed_searches.borrow().contains(&key)
     }
 
@@ -221,11 +221,6 @@ impl<'a> SchedulingCycle<'a> {
             victims,
         }));
     }
-}
-
-/// The key under which `failed_searches` records that the candidate could not reclaim enough GPUs.
-fn reclaim_search_key(candidate: &Candidate, choice: GpuTypeChoice, blocking: ReservationMask) -> PlacementSearchKey {
-    PlacementSearchKey::new(candidate, choice, None, blocking)
 }
 
 /// The cause that a victim's owner is shown. It names neither the preemptor nor the preemptor's VC, because the owner

@@ -263,8 +263,7 @@ impl Caller {
                 format!("{} is not a user of virtual cluster {}, or it does not exist", self.user, quoted(name));
             return Err(Error::PermissionDenied(message));
         }
-        let message = || format!("there is no virtual cluster {}; `yard vc list` shows the names", quoted(name));
-        self.directory.vc(name).ok_or_else(|| Error::NotFound(message()))
+        self.directory.vc(name).ok_or_else(|| Error::vc_not_found(name))
     }
 
     /// Finds a virtual cluster that the caller is an admin of. `action` completes the message "only an admin of virtual

@@ -304,7 +304,12 @@ impl Ace {
 
     /// Describes the entry in words, such as `the level admin for group leads on the cluster`.
     pub fn describe(&self) -> String {
-        format!("the level {} for {} on {}", self.level().as_str(), self.describe_principal(), self.describe_scope())
+        format!("the level {}", self.audit_target())
+    }
+
+    /// Names the entry as the audit log does, such as `admin for group leads on the cluster`.
+    pub fn audit_target(&self) -> String {
+        format!("{} for {} on {}", self.level().as_str(), self.describe_principal(), self.describe_scope())
     }
 }
 

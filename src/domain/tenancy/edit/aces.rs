@@ -68,7 +68,7 @@ impl DirectoryEditor<'_> {
         }
 
         self.edit.remove([stored]);
-        self.edit.audit_target = Some(stored.describe());
+        self.edit.audit_target = Some(stored.audit_target());
         Ok(stored.clone())
     }
 

@@ -45,7 +45,7 @@ impl DirectoryEditor<'_> {
 
     fn find_vc_as_cluster_admin(&self, name: &str, action: &str) -> Result<&Vc> {
         self.caller.require_cluster_admin(action)?;
-        self.directory.vc(name).ok_or_else(|| Error::not_found("virtual cluster", name))
+        self.directory.vc(name).ok_or_else(|| Error::vc_not_found(name))
     }
 
     /// Validates and stores a virtual cluster's settings, and marks its home storage as holding homes.
@@ -84,7 +84,8 @@ impl DirectoryEditor<'_> {
                 && was_usable(vc)
             {
                 return Err(Error::refused(format!(
-                    "this change would break virtual cluster {}, so change its settings first. The error would be: {error}",
+                    "this change would break virtual cluster {}, so change its settings first. The error would be: \
+                     {error}",
                     vc.name()
                 )));
             }

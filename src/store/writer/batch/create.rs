@@ -80,9 +80,7 @@ impl WriteBatch {
 
     /// Returns the virtual cluster of the new tasks. Fails if it has been deleted since the request was authorized.
     pub(super) fn submission_vc(&self, prerequisites: &SubmissionPrerequisites) -> Result<&Vc> {
-        self.directory
-            .vc_by_id(prerequisites.account.0)
-            .ok_or_else(|| Error::not_found("virtual cluster", &prerequisites.vc_name))
+        self.directory.vc_by_id(prerequisites.account.0).ok_or_else(|| Error::vc_not_found(&prerequisites.vc_name))
     }
 
     /// Checks that new tasks may be created: their virtual cluster exists, their owner stays within the limit on active
