@@ -122,7 +122,7 @@ impl SimulatedServer {
         let admin = self.admin().await;
         let vc = message_from_json(settings);
         let create = move |editor: &mut DirectoryEditor| editor.create_vc(vc);
-        self.store.edit_directory(&admin, admin.audit_entry("a virtual cluster"), create).await.unwrap();
+        self.store.edit_directory(&admin, admin.audit_entry("a virtual cluster".into()), create).await.unwrap();
     }
 
     /// Submits a job. `spec` is the job's spec as JSON, without a command. `script` chooses what each replica does,
