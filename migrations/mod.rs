@@ -2,8 +2,10 @@
 
 mod logs_0001_chunks;
 mod logs_0002_report_status;
+mod logs_0003_rungs;
 mod tasks_0001_tables;
 mod tasks_0002_restores_and_scripts;
+mod tasks_0003_names_and_reruns;
 
 use sea_orm_migration::prelude::*;
 
@@ -11,7 +13,11 @@ pub struct Tasks;
 
 impl MigratorTrait for Tasks {
     fn migrations() -> Vec<Box<dyn MigrationTrait>> {
-        vec![Box::new(tasks_0001_tables::Migration), Box::new(tasks_0002_restores_and_scripts::Migration)]
+        vec![
+            Box::new(tasks_0001_tables::Migration),
+            Box::new(tasks_0002_restores_and_scripts::Migration),
+            Box::new(tasks_0003_names_and_reruns::Migration),
+        ]
     }
 
     fn migration_table_name() -> DynIden {
@@ -23,7 +29,11 @@ pub struct Logs;
 
 impl MigratorTrait for Logs {
     fn migrations() -> Vec<Box<dyn MigrationTrait>> {
-        vec![Box::new(logs_0001_chunks::Migration), Box::new(logs_0002_report_status::Migration)]
+        vec![
+            Box::new(logs_0001_chunks::Migration),
+            Box::new(logs_0002_report_status::Migration),
+            Box::new(logs_0003_rungs::Migration),
+        ]
     }
 
     fn migration_table_name() -> DynIden {

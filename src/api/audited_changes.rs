@@ -5,7 +5,7 @@
 
 use super::Api;
 use crate::{
-    auth::IdMatches,
+    auth::{LookupMatches, LookupTarget},
     domain::{
         Error, Result,
         base::{
@@ -13,16 +13,20 @@ use crate::{
             error::{AtField, require},
         },
         quoted,
+        spec::update::SpecUpdate,
         tenancy::{
             access::{Caller, Permit, TaskIdentity, TaskOperation, TaskOperationAccess},
             audit::AuditEntry,
             edit::DirectoryEditor,
         },
     },
-    proto::{KillTasksRequest, Task, TaskKind, TaskPriority},
+    proto::{KillTasksRequest, Task, TaskKind, TaskPriority, UpdateTaskRequest},
 };
 
 const MAX_TASKS_PER_REQUEST: usize = 1000;
+
+/// A method of `LookupMatches` that picks the one match which a call acts on.
+type SelectMatch = for<'a> fn(&'a LookupMatches, &Caller) -> Result<&'a TaskIdentity>;
 
 /// Checks that the request selects its tasks in exactly one way.
 fn check_kill_request(request: &KillTasksRequest) -> Result<()> {
@@ -58,7 +62,7 @@ impl Api {
     /// Resolves the task that a change applies to, and returns the task with the change's audit entry. A refused lookup
     /// is audited.
     ///
-    /// `id` is the task's id or a prefix of the id, and `field` names the request's field that held `id`.
+    /// `id` is the task's id, a prefix of the id or a name, and `field` names the request's field that held `id`.
     /// `describe_target` turns the task's id into the text by which the audit entry names the object of the change.
     pub(super) async fn resolve_task_with_audit_entry(
         &self,
@@ -67,18 +71,36 @@ impl Api {
         (field, id): (&str, &str),
         describe_target: impl Fn(String) -> String,
     ) -> Result<(TaskIdentity, AuditEntry)> {
-        let matches = self.access.find_task_matches(kind, field, id).await;
-        self.select_task_and_audit_entry(caller, matches, id, describe_target).await
+        let matches = self.access.find_matches(caller, LookupTarget::Task(kind), field, id).await;
+        self.select_task_and_audit_entry(caller, matches, LookupMatches::only_visible_match, id, describe_target).await
     }
 
-    /// Picks the only task or sweep among `matches` that the caller can see, and returns the same as
-    /// `resolve_task_with_audit_entry`. `matches` holds everything whose id starts with `id`.
+    /// Resolves the task that `operation` applies to, as `resolve_task_with_audit_entry` does.
+    async fn resolve_operation_target(
+        &self,
+        caller: &Caller,
+        kind: Option<TaskKind>,
+        (field, id): (&str, &str),
+        operation: TaskOperation,
+    ) -> Result<(TaskIdentity, AuditEntry)> {
+        let matches = self.access.find_matches(caller, LookupTarget::Task(kind), field, id).await;
+        let select: SelectMatch = if operation.is_destructive() {
+            LookupMatches::only_match_to_destroy
+        } else {
+            LookupMatches::only_visible_match
+        };
+        self.select_task_and_audit_entry(caller, matches, select, id, |id| operation.audit_target(id)).await
+    }
+
+    /// Picks a task or a sweep among `matches` with `select`, and returns the same as `resolve_task_with_audit_entry`.
+    /// `matches` holds everything that `id` may stand for.
     ///
     /// The audit entry goes into the log of the match's virtual cluster, even if the caller cannot see the match.
     pub(super) async fn select_task_and_audit_entry(
         &self,
         caller: &Caller,
-        matches: Result<IdMatches>,
+        matches: Result<LookupMatches>,
+        select: SelectMatch,
         id: &str,
         describe_target: impl Fn(String) -> String,
     ) -> Result<(TaskIdentity, AuditEntry)> {
@@ -88,7 +110,7 @@ impl Api {
             }
             None => caller.audit_entry(describe_target(quoted(id))),
         };
-        let task = matches.and_then(|matches| matches.only_visible_match(caller).cloned());
+        let task = matches.and_then(|matches| select(&matches, caller).cloned());
         Ok((self.audit_if_refused(audit_entry.clone(), task).await?, audit_entry))
     }
 
@@ -100,14 +122,25 @@ impl Api {
         id: &str,
         operation: TaskOperation,
     ) -> Result<Task> {
-        let (task, audit_entry) =
-            self.resolve_task_with_audit_entry(caller, kind, ("id", id), |id| operation.audit_target(id)).await?;
+        let (task, audit_entry) = self.resolve_operation_target(caller, kind, ("id", id), operation).await?;
         let apply = async {
             let permit = caller.authorize_operation(&task, operation)?;
             self.store.apply_user_operations(vec![permit]).await
         };
         let mut changed_tasks = self.audit_if_refused(audit_entry, apply.await).await?;
         changed_tasks.pop().map(Task::fitted_to_reply).ok_or_else(|| Error::task_not_found(id))
+    }
+
+    /// Implements UpdateTask.
+    pub(super) async fn update_task(&self, caller: &Caller, request: UpdateTaskRequest) -> Result<Task> {
+        let UpdateTaskRequest { id, spec, update_mask } = request;
+        let (task, audit_entry) =
+            self.resolve_task_with_audit_entry(caller, None, ("id", &id), |id| format!("task {id}")).await?;
+        let apply = async {
+            let update = SpecUpdate::new(&spec.unwrap_or_default(), update_mask)?;
+            self.store.update_spec(caller.authorize_update(&task, update)?).await
+        };
+        self.audit_if_refused(audit_entry, apply.await).await.map(Task::fitted_to_reply)
     }
 
     /// Kills tasks by their ids, their sweep or their owner. Returns how many of the tasks had not ended yet.
@@ -138,9 +171,7 @@ impl Api {
     ) -> Result<Vec<Permit<TaskOperationAccess>>> {
         let mut permits = Vec::new();
         for (field, id, operation) in requested {
-            let (task, audit_entry) = self
-                .resolve_task_with_audit_entry(caller, kind, (&field, &id), |id| operation.audit_target(id))
-                .await?;
+            let (task, audit_entry) = self.resolve_operation_target(caller, kind, (&field, &id), operation).await?;
             permits.push(self.audit_if_refused(audit_entry, caller.authorize_operation(&task, operation)).await?);
         }
         Ok(permits)

@@ -6,6 +6,7 @@ mod explain;
 mod metrics_and_checkpoints;
 mod pagination;
 mod removed_users;
+mod rerun;
 pub mod services;
 mod status;
 mod streams;

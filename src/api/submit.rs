@@ -6,12 +6,13 @@ use jiff::Timestamp;
 
 use super::Api;
 use crate::{
+    auth::LookupTarget,
     domain::{
         Error, Result,
         base::{error::AtField, id::TaskId},
         spec::{dependency, dependency::Dependency, output_folders::check_tensorboard_sources},
         submit::{
-            NewTask, ProposedTask, ReferencedTask,
+            NewTask, ProposedTask, ReferencedTask, Rerun,
             launch_checks::{check_request_id, check_spec_size},
         },
         tenancy::{
@@ -32,6 +33,7 @@ pub struct SubmissionRequest {
     pub validate_only: bool,
     /// The SSH key that a shell accepts. It is empty for other kinds of task.
     pub ssh_public_key: String,
+    pub rerun: Option<Rerun>,
 }
 
 impl SubmissionRequest {
@@ -42,6 +44,7 @@ impl SubmissionRequest {
             request_id,
             validate_only,
             ssh_public_key: String::new(),
+            rerun: None,
         }
     }
 
@@ -65,7 +68,15 @@ impl Api {
             check_request_id(request_id)?;
             let id = TaskId(uuid::Uuid::new_v4());
             let permit = self.validate_and_authorize_submission(caller, Some(id), &submission).await?;
-            self.store.submit_task(TaskSubmission::new(permit, request_id, submitted_spec)).await
+            let continued = submission.rerun.as_ref().filter(|_| permit.subject().continuation.is_some());
+            let new_task = TaskSubmission::new(permit, request_id, submitted_spec);
+            match continued {
+                Some(rerun) => {
+                    let _slot = self.access.user_limiter.acquire_heavy_operation_slot(caller.user()).await?;
+                    self.store.submit_continuation(new_task, rerun).await
+                }
+                None => self.store.submit_task(new_task).await,
+            }
         };
         let refusal = match submitted.await {
             Err(error) if error.is_refusal() => error,
@@ -110,7 +121,8 @@ impl Api {
         for (index, Dependency { id, .. }) in
             submitted_spec.after.iter().flat_map(|text| Dependency::parse(text)).enumerate()
         {
-            let identity = self.access.resolve_job_or_sweep(caller, &format!("after[{index}]"), id).await?;
+            let identity =
+                self.access.resolve(caller, LookupTarget::JobOrSweep, &format!("after[{index}]"), id).await?;
             referenced_tasks.entry(id.to_owned()).or_insert(ReferencedTask { identity, task: Task::default() });
         }
         Ok(referenced_tasks)
@@ -140,6 +152,7 @@ impl Api {
             ssh_public_key,
             now: Timestamp::now(),
             sweep_member: None,
+            rerun: submission.rerun.as_ref(),
             notices,
         })?;
         permit.subject().self_and_own_tensorboard().try_for_each(|task| self.check_launchable(task))?;

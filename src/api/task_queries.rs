@@ -15,7 +15,7 @@ use crate::{
         spec::check_text_map,
         tenancy::access::Caller,
     },
-    proto::{Task, TaskFilter, TaskKind, TaskState},
+    proto::{Task, TaskFilter, TaskKind, TaskOrder, TaskState},
     store::TaskListQuery,
 };
 
@@ -48,6 +48,8 @@ impl Api {
             id => Some(self.access.authorize_sweep_read(caller, "filter.sweep_id", id).await?),
         };
         filter.all_owners |= sweep.is_some();
+        let order = TaskOrder::try_from(filter.order)
+            .map_err(|_| Error::invalid("filter.order", format!("{} is not an order", filter.order)))?;
         let query = TaskListQuery {
             sweep: sweep.map(|sweep| *sweep.subject()),
             before_seq: parse_cursor(page_token).at_field("page_token")?,
@@ -56,7 +58,12 @@ impl Api {
             ..query_from_filter(caller, kind, filter).map_err(|error| error.under_field("filter"))?
         };
 
-        let mut page = self.store.list_tasks(&caller.authorize_search(), &query).await?;
+        let mut page = if order == TaskOrder::Unspecified {
+            self.store.list_tasks(&caller.authorize_search(), &query).await?
+        } else {
+            let _slot = self.access.user_limiter.acquire_heavy_operation_slot(caller.user()).await?;
+            self.store.list_sorted_tasks(&caller.authorize_search(), &query, order).await?
+        };
         self.add_brief_explanations(&mut page.tasks).await;
         let tasks = page.tasks.into_iter().map(Task::fitted_to_reply).collect();
         Ok((tasks, page.next_cursor.map(|next| next.to_string()).unwrap_or_default()))
@@ -65,9 +72,11 @@ impl Api {
 
 /// Checks a request's filter, and turns it into a query. Without an owner or `all_owners`, the query is for the
 /// caller's own tasks.
-fn query_from_filter(caller: &Caller, kind: Option<TaskKind>, filter: TaskFilter) -> Result<TaskListQuery> {
+pub(super) fn query_from_filter(caller: &Caller, kind: Option<TaskKind>, filter: TaskFilter) -> Result<TaskListQuery> {
     // A filter with an invalid label is a mistake, so the caller gets an error and not an empty list.
     check_text_map("labels", &filter.labels)?;
+    check_text_map("parameters", &filter.parameters)?;
+    check_single_line(&filter.name_contains, 1024).at_field("name_contains")?;
     check_single_line(&filter.owner, 256).at_field("owner")?;
     let parse_state = |number: &i32| {
         let state = TaskState::try_from(*number).ok().filter(|state| *state != TaskState::Unspecified);
@@ -90,6 +99,8 @@ fn query_from_filter(caller: &Caller, kind: Option<TaskKind>, filter: TaskFilter
         created_since: parse_timestamp(filter.since).at_field("since")?,
         created_before: parse_timestamp(filter.until).at_field("until")?,
         labels: filter.labels,
+        parameters: filter.parameters,
+        name_contains: Some(filter.name_contains).filter(|text| !text.is_empty()),
         ..TaskListQuery::default()
     })
 }

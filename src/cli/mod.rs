@@ -7,6 +7,7 @@ pub mod connect;
 mod error;
 pub mod input;
 pub mod output;
+mod reports;
 mod run;
 mod ssh;
 pub mod tasks;
@@ -30,6 +31,8 @@ pub enum ClientCommand {
     /// Run a job or a sweep of jobs. Prints the job's output on stdout and its events on stderr, and exits with the
     /// job's exit code
     Run(Box<RunArgs>),
+    /// Run an earlier job or sweep again, with the same spec and code. The flags change the spec
+    Rerun(Box<run::rerun::RerunArgs>),
     /// Start a JupyterLab notebook and open it in your browser
     Notebook(Box<CommandGroup<run::interactive::NotebookCommand>>),
     /// Start a TensorBoard and open it in your browser
@@ -47,8 +50,8 @@ pub enum ClientCommand {
     /// Carry an SSH connection to a task. OpenSSH runs this as its ProxyCommand
     #[command(hide = true)]
     SshProxy(ssh::SshProxyArgs),
-    /// List your tasks (jobs, notebooks, shells and TensorBoards), newest first
-    List(tasks::inspect::ListArgs),
+    /// List your tasks (jobs, notebooks, shells and TensorBoards) or your sweeps, newest first
+    List(Box<tasks::list::ListArgs>),
     /// Show the details of a task or a sweep
     Get(tasks::inspect::GetArgs),
     /// Explain why a task is waiting, what would help, and when it may start
@@ -57,10 +60,10 @@ pub enum ClientCommand {
     Logs(tasks::logs::LogsArgs),
     /// Print the events, such as changes of state, of one task or of all tasks
     Events(tasks::events::EventsArgs),
-    /// Chart the metrics that a job has reported, or rank the jobs of a sweep by a metric
-    Metrics(tasks::metrics::MetricsArgs),
+    /// Chart or export the metrics that jobs have reported, or rank the jobs of a sweep by a metric
+    Metrics(reports::metrics::MetricsArgs),
     /// List a job's checkpoints
-    Checkpoints(tasks::metrics::CheckpointsArgs),
+    Checkpoints(reports::checkpoints::CheckpointsArgs),
     /// Copy a file or a folder out of a task, even after the task has ended
     Cp(connect::copy::CopyArgs),
     /// Wait for tasks or sweeps to end, and exit with the code of the first that did not succeed
@@ -73,8 +76,10 @@ pub enum ClientCommand {
     Commands(connect::detached_commands::ListCommandsArgs),
     /// Add or list a task's endpoints, which are its named HTTP ports
     Endpoint(CommandGroup<connect::endpoints::EndpointCommand>),
-    /// End tasks or sweeps permanently, together with their child tasks
-    Kill(tasks::manage::KillArgs),
+    /// Change a task's time limit, name, labels or retries
+    Update(tasks::update::UpdateArgs),
+    /// End tasks or sweeps permanently, together with their child tasks. Name them, or select them as in `yard list`
+    Kill(Box<tasks::kill::KillArgs>),
     /// Stop jobs or notebooks until they are resumed
     Pause(TaskIdsArgs),
     /// Put paused tasks back in the queue
@@ -168,6 +173,8 @@ pub async fn execute(command: ClientCommand, data_dir: Option<&Path>) -> Result<
         ClientCommand::Run(run) => {
             run.execute(run.build_draft()?, &run.global_flags.connection_settings(data_dir)?).await
         }
+        ClientCommand::Rerun(rerun) => rerun.execute(&connect(&rerun.run.global_flags)?).await,
+        ClientCommand::Update(update) => update.execute(&connect(&update.global_flags)?).await,
         ClientCommand::Notebook(notebook) => execute_command_group(*notebook, data_dir).await,
         ClientCommand::Tensorboard(tensorboard) => execute_command_group(*tensorboard, data_dir).await,
         ClientCommand::Shell(shell) => execute_command_group(*shell, data_dir).await,

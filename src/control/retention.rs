@@ -14,8 +14,8 @@ use crate::{
 /// The longest time between two checks for what has expired.
 const MAX_EXPIRY_INTERVAL: Duration = Duration::from_secs(60);
 
-/// The `retention` section of the configuration. Each period except `code` counts from a task's end. A period of `None`
-/// keeps the records for ever.
+/// The `retention` section of the configuration. Each period counts from a task's end. A period of `None` keeps
+/// the records for ever.
 #[derive(Debug, Clone, Copy, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct RetentionSettings {
@@ -28,14 +28,14 @@ pub struct RetentionSettings {
     /// How long the logs of ended tasks are kept.
     #[serde(deserialize_with = "yaml::some_duration")]
     logs: Option<Duration>,
-    /// How long uploaded code that no task uses is kept.
+    /// How long uploaded code is kept after the last task that uses it has ended, so that the task can be rerun.
     #[serde(deserialize_with = "yaml::duration")]
     pub(super) code: Duration,
 }
 
 impl Default for RetentionSettings {
     fn default() -> Self {
-        Self { tasks: None, events: None, logs: None, code: Duration::from_secs(24 * 3600) }
+        Self { tasks: None, events: None, logs: None, code: Duration::from_secs(30 * 24 * 3600) }
     }
 }
 

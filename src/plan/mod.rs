@@ -21,7 +21,7 @@ pub use crate::domain::spec::frameworks::PeerAddress;
 use crate::{
     domain::{
         Error, Result,
-        artifacts::{checkpoints, code, code::CODE_DIR_VARIABLE, log_folders::LOG_DIR_VARIABLE, report},
+        artifacts::{checkpoints, code::CODE_DIR_VARIABLE, log_folders::LOG_DIR_VARIABLE, report},
         base::{
             id::AttemptId,
             path::{JOB_DIR, WORK_DIR, is_url},
@@ -130,7 +130,7 @@ pub fn plan_next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &A
     if kind == TaskKind::Notebook {
         inputs.secrets.remove(JUPYTER_TOKEN_VARIABLE);
     }
-    inputs.code_folder = code::code_folder(spec.message(), &task.id);
+    inputs.code_folder = task.code_folder();
 
     let program = match kind {
         TaskKind::Job => kinds::job::job_program(spec.message()),

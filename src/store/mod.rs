@@ -47,6 +47,7 @@ pub use system::SystemStore;
 pub use tasks::{
     events::{EventPage, EventScope},
     list::{TaskListQuery, TaskPage},
+    names::NameMatch,
     summary::TaskSummary,
 };
 pub use tenancy::{
@@ -57,7 +58,7 @@ pub use tenancy::{
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 use uuid::Uuid;
-pub use writer::submission::{SweepSubmission, TaskSubmission};
+pub use writer::submission::{SweepRequest, SweepSubmission, TaskSubmission};
 
 use self::{
     artifacts::logs::LogDatabase,

@@ -98,6 +98,11 @@ impl SystemStore {
         Ok(transaction)
     }
 
+    /// Returns a subscription that is notified whenever output is added to the task's log.
+    pub fn subscribe_to_log(&self, task: TaskId) -> Subscription<TaskId> {
+        self.store.inner.notifications.log_appends.subscribe(task)
+    }
+
     /// Subscribes to the changes of one task, or to the changes of every task if `task` is `None`.
     pub fn subscribe_to_task_changes(&self, task: Option<TaskId>) -> Subscription<Option<TaskId>> {
         self.store.inner.notifications.task_changes.subscribe(task)
@@ -218,7 +223,7 @@ impl SystemStore {
 
         let mut pages = (first..=last).step_by(SUMMARIES_PER_PAGE as usize).map(|from| {
             let to = last.min(from + SUMMARIES_PER_PAGE as i64 - 1);
-            let changes = events(from, to, &[EventType::State, EventType::Priority]);
+            let changes = events(from, to, &[EventType::State, EventType::Priority, EventType::Updated]);
             let changed_task_seqs = changes.column(event::Column::TaskSeq).into_query();
             task::Entity::find().filter(task::Column::Seq.in_subquery(changed_task_seqs))
         });

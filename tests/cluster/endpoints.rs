@@ -3,7 +3,7 @@
 use std::process::Stdio;
 
 use k8s_openapi::api::core::v1::Service;
-use kube::api::{Api, Patch, PatchParams};
+use kube::api::{Api, ListParams, Patch, PatchParams};
 use marshalyard::proto::TaskState;
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -52,7 +52,7 @@ async fn from_outside_the_cluster_a_pod_is_reached_by_port_forward() {
 }
 
 #[tokio::test]
-async fn from_inside_the_cluster_a_pod_is_reached_directly_and_a_port_on_its_loopback_is_reached_too() {
+async fn from_inside_the_cluster_a_pod_is_reached_directly_or_on_its_loopback_and_a_tensorboard_only_there() {
     let mut site = Site::new().await;
     site.server.config.as_object_mut().unwrap().remove("database_url");
     let folder = site.server.folder.path().to_str().unwrap();
@@ -99,6 +99,15 @@ async fn from_inside_the_cluster_a_pod_is_reached_directly_and_a_port_on_its_loo
     let link = yard(&["notebook", "start", "--print"]).await;
     let notebook = link.split(['/', '.']).nth(2).unwrap();
     wait_until("an empty list of kernels", async || get(notebook.into(), "/api/kernels").await == "[]").await;
+
+    // A TensorBoard has no login of its own, so it must answer the gateway and no other caller.
+    yard(&["storage", "create", "runs", "--url", folder]).await;
+    let link = yard(&["tensorboard", "start", "--print", "--mount", "runs", "--log-dir", "/mnt/runs"]).await;
+    assert_contains(get(link.split(['/', '.']).nth(2).unwrap().into(), "/data/environment").await, "data_location");
+    let pods = site.pods.list(&ListParams::default().labels("marshalyard.io/kind=tensorboard")).await.unwrap();
+    let url = format!("http://{}:6006/", pods.items[0].status.as_ref().unwrap().pod_ip.as_ref().unwrap());
+    let direct = FinishedCommand::run(&mut node_command(&["curl", "--noproxy", "*", "-s", &url])).await;
+    assert_eq!(direct.exit_code, Some(7), "curl must fail to connect");
 }
 
 #[tokio::test]

@@ -66,7 +66,7 @@ async fn max_parallel_holds_across_a_restart_and_blocks_no_other_job_and_a_kill_
         async || Vec::from_iter(client.sweep_jobs(&sweep).await.iter().map(|job| job.state().as_str())).join(" ");
     assert_eq!(states().await, "SUCCEEDED RUNNING RUNNING QUEUED QUEUED");
 
-    for command in ["logs", "events", "delete", "explain", "pause"] {
+    for command in ["logs", "events", "explain", "checkpoints"] {
         assert_contains(site.server.run_yard(&[command, &sweep]).await.expect_failure(), "yard list --sweep");
     }
 

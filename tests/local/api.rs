@@ -133,7 +133,8 @@ async fn a_call_that_the_state_does_not_allow_says_which_state_that_is() {
     let refused = Code::FailedPrecondition;
     assert_eq!(codes_of_task_calls(&client, &id).await, [ok, refused, refused, ok, ok, ok, ok, ok, ok]);
     assert_eq!(codes_of_task_calls(&client, &id).await, [Code::NotFound; 9]);
-    assert_eq!(codes_of_task_calls(&client, "abc").await, [Code::InvalidArgument; 9]);
+    assert_eq!(codes_of_task_calls(&client, "abc").await, [Code::NotFound; 9]);
+    assert_eq!(codes_of_task_calls(&client, "a\nb").await, [Code::InvalidArgument; 9]);
 
     wait_until("the task's folder to be deleted", async || !site.server.data_dir().join("work").join(&id).exists())
         .await;

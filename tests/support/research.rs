@@ -49,6 +49,12 @@ impl Client {
         self.call("SubmitJobs", json!({"specs": specs})).await["sweepId"].as_str().unwrap().into()
     }
 
+    /// Calls RerunJob with a request written as JSON, and returns the new job.
+    pub async fn rerun(&self, request: Value) -> Result<Task, Status> {
+        let reply = self.jobs().rerun_job(message_from_json::<RerunJobRequest>(request)).await?;
+        Ok(reply.into_inner().job.unwrap().task.unwrap())
+    }
+
     /// Returns the jobs of a sweep, oldest first.
     pub async fn sweep_jobs(&self, sweep: &str) -> Vec<Task> {
         let request: ListTasksRequest = message_from_json(json!({"filter": {"sweepId": sweep}, "pageSize": 1000}));

@@ -66,6 +66,7 @@ pub async fn new_submission(store: &Store, owner: &str, spec: Value, request_id:
         ssh_public_key: "",
         now: jiff::Timestamp::now(),
         sweep_member: None,
+        rerun: None,
         notices: &[],
     };
     TaskSubmission::new(ensure_user(store, owner).await.authorize_submit(&proposal).unwrap(), request_id, &sent_spec)

@@ -43,6 +43,26 @@ impl JobService for JobApi {
         ok_response(self.0.submit_sweep(&caller, request).await?)
     }
 
+    async fn rerun_job(&self, request: Request<RerunJobRequest>) -> RpcResult<RerunJobResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(RerunJobResponse { job: Some(to_job(self.0.rerun_job(&caller, request).await?)) })
+    }
+
+    async fn rerun_sweep(&self, request: Request<RerunSweepRequest>) -> RpcResult<RerunSweepResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(RerunSweepResponse { submitted: Some(self.0.rerun_sweep(&caller, request).await?) })
+    }
+
+    async fn list_sweeps(&self, request: Request<ListSweepsRequest>) -> RpcResult<ListSweepsResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(self.0.list_sweeps(&caller, request).await?)
+    }
+
+    async fn list_trials(&self, request: Request<ListTrialsRequest>) -> RpcResult<ListTrialsResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(self.0.list_trials(&caller, request).await?)
+    }
+
     async fn get_sweep(&self, request: Request<GetSweepRequest>) -> RpcResult<GetSweepResponse> {
         let (caller, request) = caller_and_message(request)?;
         let permit = self.0.access.authorize_sweep_read(&caller, "id", &request.id).await?;

@@ -61,6 +61,11 @@ impl TaskService for TaskApi {
         })
     }
 
+    async fn update_task(&self, request: Request<UpdateTaskRequest>) -> RpcResult<UpdateTaskResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(UpdateTaskResponse { task: Some(self.0.update_task(&caller, request).await?) })
+    }
+
     async fn resume_task(&self, request: Request<ResumeTaskRequest>) -> RpcResult<ResumeTaskResponse> {
         let (caller, request) = caller_and_message(request)?;
         ok_response(ResumeTaskResponse {

@@ -14,6 +14,8 @@ use crate::{
             print,
             print::{FULL_TIME_FORMAT, format_local_time, format_table, sanitize_for_terminal},
         },
+        report_error,
+        tasks::sweep::{TaskOrSweep, find_task_or_sweep, list_jobs},
     },
     proto::*,
 };
@@ -91,7 +93,7 @@ pub struct ScopeFlags {
     /// The virtual cluster that the access applies to [default: the whole cluster]
     #[arg(long, value_parser = NonEmptyStringValueParser::new())]
     vc: Option<String>,
-    /// The task that the access applies to
+    /// The task that the access applies to. A grant or a revocation also takes a sweep, for each of its jobs
     #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
     task: Option<String>,
 }
@@ -100,6 +102,20 @@ impl From<ScopeFlags> for Option<Scope> {
     fn from(ScopeFlags { vc, task }: ScopeFlags) -> Self {
         let cluster = vc.is_none() && task.is_none();
         Some(Scope { cluster, virtual_cluster: vc.unwrap_or_default(), task_id: task.unwrap_or_default() })
+    }
+}
+
+impl ScopeFlags {
+    /// Returns the scope, or one scope for each job if the flags name a sweep.
+    async fn expand_sweep(self, client: &ApiClient) -> Result<Vec<Option<Scope>>> {
+        // The server reports and audits a task that cannot be found.
+        if let Some(id) = &self.task
+            && let Ok(TaskOrSweep::Sweep(sweep)) = find_task_or_sweep(client, id).await
+        {
+            let jobs = list_jobs(client, &sweep).await?;
+            return Ok(jobs.into_iter().rev().map(|job| Self { vc: None, task: Some(job.id) }.into()).collect());
+        }
+        Ok(vec![self.into()])
     }
 }
 
@@ -122,21 +138,33 @@ impl ExecutableSubcommand for AclCommand {
                     }
                     _ => None,
                 };
-                let ace =
-                    Ace { principal: principal.into(), scope: scope.into(), level: level.into(), ..Ace::default() };
-                let reply = client.check_reply(acl.set_ace(SetAceRequest { ace: Some(ace) }).await)?;
+                let ace = Ace { principal: principal.into(), level: level.into(), ..Ace::default() };
+                for scope in scope.expand_sweep(client).await? {
+                    let request = SetAceRequest { ace: Some(Ace { scope, ..ace.clone() }) };
+                    let reply = client.check_reply(acl.set_ace(request).await)?;
+                    global_flags.print_reply(&reply, |reply| describe_ace_change("Granted", &reply.ace))?;
+                }
                 remark.iter().for_each(print::stderr_line);
-                global_flags.print_reply(&reply, |reply| describe_ace_change("Granted", &reply.ace))
+                Ok(ExitCode::SUCCESS)
             }
             Self::Revoke { level, principal, scope } => {
                 let request = DeleteAceRequest {
                     principal: principal.into(),
-                    scope: scope.into(),
+                    scope: None,
                     level: level.unwrap_or_default().into(),
                 };
-                let reply = client.check_reply(acl.delete_ace(request).await)?;
-                super::users_and_groups::warn_about_running_jobs(&reply.running_jobs);
-                global_flags.print_reply(&reply, |reply| describe_ace_change("Revoked", &reply.ace))
+                // One job of a sweep that has no such entry must not leave the other jobs shared.
+                let mut code = ExitCode::SUCCESS;
+                for scope in scope.expand_sweep(client).await? {
+                    match client.check_reply(acl.delete_ace(DeleteAceRequest { scope, ..request.clone() }).await) {
+                        Ok(reply) => {
+                            super::users_and_groups::warn_about_running_jobs(&reply.running_jobs);
+                            global_flags.print_reply(&reply, |reply| describe_ace_change("Revoked", &reply.ace))?;
+                        }
+                        Err(error) => code = report_error(&error),
+                    }
+                }
+                Ok(code)
             }
             Self::List(scope) => {
                 let scope = Option::<Scope>::from(scope).filter(|scope| !scope.cluster);

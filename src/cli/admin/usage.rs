@@ -1,11 +1,18 @@
 //! Implements `yard usage`, which sums up GPU-hours as a table or as CSV.
 
-use std::{collections::BTreeMap, io, process::ExitCode};
+use std::{collections::BTreeMap, process::ExitCode};
 
 use jiff::Timestamp;
 
 use crate::{
-    cli::{ApiClient, GlobalFlags, Result, all_pages, input::time_flag::parse_time_flag, output::print},
+    cli::{
+        ApiClient, GlobalFlags, Result, all_pages,
+        input::time_flag::parse_time_flag,
+        output::{
+            csv::{escape_for_spreadsheet, print_csv},
+            print,
+        },
+    },
     domain::base::time,
     proto::{ListUsageRequest, UsageRecord},
 };
@@ -58,23 +65,6 @@ impl UsageGroupKey {
     }
 }
 
-/// Puts an apostrophe before a name that a spreadsheet would not read as text.
-///
-/// A spreadsheet reads `-a1` as a formula, `007` and `1e5` as numbers, `mar-1` as a date, and `true` as a boolean.
-fn escape_for_spreadsheet(name: &str) -> String {
-    const MONTHS: &str = "january february march april may june july august september october november december";
-    let lower = name.to_lowercase();
-    let is_letter = |c: char| c.is_ascii_alphabetic();
-    let (word, rest) = lower.split_at(lower.find(|c| !is_letter(c)).unwrap_or(lower.len()));
-    let is_date = word.len() >= 3
-        && MONTHS.split(' ').any(|month| month.starts_with(word))
-        && !rest.is_empty()
-        && !rest.contains(is_letter);
-    let is_boolean = lower == "true" || lower == "false";
-    let starts_with_non_letter = word.is_empty() && !name.is_empty();
-    if is_date || is_boolean || starts_with_non_letter { format!("'{name}") } else { name.to_owned() }
-}
-
 impl UsageArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let mut cluster = client.cluster();
@@ -114,27 +104,8 @@ impl UsageArgs {
                 .print_reply(&reply, |_| print::format_dynamic_table(header, build_rows(str::to_owned, 2)));
         }
 
-        let mut csv = csv::Writer::from_writer(Vec::new());
         let header = build_header(["virtual_cluster", "user", "gpu_type", "gpu_hours", "preemptible_gpu_hours"]);
-        csv.write_record(header)
-            .and_then(|()| build_rows(escape_for_spreadsheet, 6).try_for_each(|row| csv.write_record(row)))
-            .map_err(io::Error::from)?;
-        io::Write::write_all(&mut io::stdout(), &csv.into_inner().map_err(|error| error.into_error())?)?;
+        print_csv(header, build_rows(escape_for_spreadsheet, 6))?;
         Ok(ExitCode::SUCCESS)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::escape_for_spreadsheet;
-
-    #[test]
-    fn only_a_name_that_a_spreadsheet_would_change_is_marked() {
-        for name in ["-a1", "007", "1e5", "3090", ".5", "TRUE", "mar-1", "Sept.2", "june2", "=1+1", "@x", "+1"] {
-            assert_eq!(escape_for_spreadsheet(name), format!("'{name}"));
-        }
-        for name in ["", "ana", "a100", "may", "mary-1", "mar-ten", "NVIDIA-A100-80GB"] {
-            assert_eq!(escape_for_spreadsheet(name), name);
-        }
     }
 }

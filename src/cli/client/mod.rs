@@ -18,8 +18,8 @@ use tonic_types::StatusExt;
 
 use super::{CliError, GlobalFlags, Result};
 use crate::{
-    domain::{ADDRESS_FILE, ADMIN_TOKEN_FILE, DEFAULT_ADDRESS, quoted},
-    proto::{self, GetTaskRequest, Task},
+    domain::{ADDRESS_FILE, ADMIN_TOKEN_FILE, DEFAULT_ADDRESS, base::time::backoff, quoted},
+    proto::{self, GetTaskRequest, ListTasksRequest, Task, TaskFilter},
 };
 use rate_limit_retry::RateLimitRetryChannel;
 use tls::ClientTlsFiles;
@@ -219,6 +219,25 @@ impl ApiClient {
     pub async fn get_task(&self, id: &str) -> Result<Task> {
         let request = GetTaskRequest { id: id.to_owned(), last_attempt: 0 };
         Ok(self.check_reply(self.tasks().get_task(request).await)?.task.unwrap_or_default())
+    }
+
+    /// Returns all tasks that `filter` selects, newest first.
+    pub async fn list_all_tasks(&self, filter: TaskFilter) -> Result<Vec<Task>> {
+        let mut tasks = self.tasks();
+        Ok(all_pages!(self, tasks.list_tasks(ListTasksRequest { filter: Some(filter) }), tasks).tasks)
+    }
+
+    /// Reads a task again and again until it meets `condition`, and returns it.
+    pub async fn poll_task_until(&self, id: &str, condition: impl Fn(&Task) -> bool) -> Result<Task> {
+        let mut polls = 0;
+        loop {
+            let task = self.get_task(id).await?;
+            if condition(&task) {
+                return Ok(task);
+            }
+            polls += 1;
+            tokio::time::sleep(backoff(Duration::from_millis(100), Duration::from_secs(1), polls)).await;
+        }
     }
 }
 

@@ -14,14 +14,20 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
 use crate::{
-    cli::{ApiClient, CliError, GlobalFlags, Result, output::print::abbreviate_id},
+    cli::{
+        ApiClient, CliError, GlobalFlags, Result,
+        output::print::abbreviate_id,
+        report_error,
+        tasks::sweep::{TaskOrSweep, find_task_or_sweep, list_jobs},
+    },
     proto::DownloadFilesRequest,
 };
 
 /// The arguments of `yard cp`.
 #[derive(clap::Args)]
 pub struct CopyArgs {
-    /// The task's id and the path to copy. The path is absolute, or relative to the folder that the task starts in
+    /// The task's name or id, and the path to copy. The path is absolute, or relative to the folder that the task starts
+    /// in. For a sweep, each job's copy goes into a folder that is named after the job's id
     #[arg(value_name = "ID:PATH")]
     source: String,
     /// Where to put the copy. If this is an existing folder, the copy goes into it under its own name
@@ -91,15 +97,48 @@ impl CopyArgs {
             ));
         }
 
-        let task = client.get_task(id).await?;
         let path = if path.is_empty() { "." } else { path };
-        let name = Path::new(path).file_name().map_or(abbreviate_id(&task.id).into(), PathBuf::from);
-        let copies_into_folder =
-            self.destination.is_dir() || self.destination.as_os_str().as_encoded_bytes().ends_with(b"/");
-        let to = if copies_into_folder { self.destination.join(name) } else { self.destination.clone() };
+        let sweep = match find_task_or_sweep(client, id).await? {
+            TaskOrSweep::Task(task) => {
+                let is_folder =
+                    self.destination.is_dir() || self.destination.as_os_str().as_encoded_bytes().ends_with(b"/");
+                return self.copy_from_task(client, &task.id, path, &self.destination, is_folder).await;
+            }
+            TaskOrSweep::Sweep(sweep) => sweep,
+        };
+
+        let mut jobs = list_jobs(client, &sweep).await?;
+        jobs.retain(|job| job.start_time.is_some());
+        if jobs.is_empty() {
+            return Err(CliError::Message(format!("no job of sweep {id} has run, so it has no files")));
+        }
+        let mut code = ExitCode::SUCCESS;
+        for job in jobs.iter().rev() {
+            let short_id = abbreviate_id(&job.id);
+            // A path that has no name of its own is copied under the job's id in any case.
+            let has_name = Path::new(path).file_name().is_some();
+            let folder = if has_name { self.destination.join(short_id) } else { self.destination.clone() };
+            if let Err(error) = self.copy_from_task(client, &job.id, path, &folder, true).await {
+                code = report_error(&CliError::Message(format!("{short_id}: {error}")));
+            }
+        }
+        Ok(code)
+    }
+
+    /// Copies a task's `path` to `destination`, or with `copies_into_folder` into that folder under the path's own name.
+    async fn copy_from_task(
+        &self,
+        client: &ApiClient,
+        task_id: &str,
+        path: &str,
+        destination: &Path,
+        copies_into_folder: bool,
+    ) -> Result<ExitCode> {
+        let name = Path::new(path).file_name().map_or(abbreviate_id(task_id).into(), PathBuf::from);
+        let to = if copies_into_folder { destination.join(name) } else { destination.to_owned() };
 
         let request = DownloadFilesRequest {
-            task_id: task.id,
+            task_id: task_id.to_owned(),
             path: path.to_owned(),
             replica: self.replica.clone().unwrap_or_default(),
         };

@@ -39,7 +39,7 @@ pub async fn add_detached_command(
 /// The arguments of `yard commands`.
 #[derive(clap::Args)]
 pub struct ListCommandsArgs {
-    /// The job's id, or its first four or more characters
+    /// The job's name, its id, or the id's first four or more characters
     id: String,
     /// The number of a command, to print its output instead of the list
     number: Option<i32>,

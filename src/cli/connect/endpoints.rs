@@ -21,7 +21,7 @@ use crate::{
 /// The arguments of `yard open`.
 #[derive(clap::Args)]
 pub struct OpenArgs {
-    /// The task's id, or its first four or more characters
+    /// The task's name, its id, or the id's first four or more characters
     id: String,
     /// The name of the endpoint to open [default: the task's only endpoint; for a job that has none, its TensorBoard]
     endpoint: Option<String>,
@@ -32,11 +32,22 @@ pub struct OpenArgs {
     pub global_flags: GlobalFlags,
 }
 
+/// Whether the task is not ready, but will become ready without anyone's help.
+fn is_on_its_way_to_ready(task: &Task) -> bool {
+    let is_queued = task.state() == TaskState::Queued && !task.reason().is_set_aside();
+    !task.ready && (is_queued || matches!(task.state(), TaskState::Starting | TaskState::Running))
+}
+
 impl OpenArgs {
     /// Opens an endpoint of the task in a browser. For a task with no endpoint, the command instead logs in with SSH if
     /// the task is a shell, or opens the task's TensorBoard if it has one.
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
-        let task = client.get_task(&self.id).await?;
+        let mut task = client.get_task(&self.id).await?;
+        // A job's own TensorBoard can be open before the job runs.
+        if is_on_its_way_to_ready(&task) && (task.kind() != TaskKind::Job || !task.ports().is_empty()) {
+            print::stderr_line(format_args!("Waiting for {} to be ready.", abbreviate_id(&task.id)));
+            task = client.poll_task_until(&task.id, |task| !is_on_its_way_to_ready(task)).await?;
+        }
         let has_no_endpoint = self.endpoint.is_none() && task.ports().is_empty();
         if has_no_endpoint && task.kind() == TaskKind::Shell && task.ready && !self.print {
             return OpenSshLogin::prepare(client, &PassphraseFlag::default()).await?.run_ssh(&task.id, "", &[]).await;
@@ -93,7 +104,7 @@ pub async fn open_or_print_link(
 pub enum EndpointCommand {
     /// Give a name to an HTTP port of a task, so that `yard open ID NAME` opens it
     Add {
-        /// The task's id, or its first four or more characters
+        /// The task's name, its id, or the id's first four or more characters
         id: String,
         /// A name for the endpoint, of up to 24 lower-case letters, digits and dashes
         name: String,
@@ -108,7 +119,7 @@ pub enum EndpointCommand {
     },
     /// List a task's endpoints
     List {
-        /// The task's id, or its first four or more characters
+        /// The task's name, its id, or the id's first four or more characters
         id: String,
     },
 }

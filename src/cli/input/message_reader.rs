@@ -172,6 +172,11 @@ pub fn parse_scalar(kind: &Kind, text: String) -> Result<Value, String> {
     match kind {
         Kind::Int32 => parse_whole_number(&text).map(Value::I32).ok_or_else(not_a_number),
         Kind::Int64 => parse_whole_number(&text).map(Value::I64).ok_or_else(not_a_number),
+        Kind::Double => text
+            .trim()
+            .parse()
+            .map(Value::F64)
+            .map_err(|_| format!("{} is not a number; write one such as 0.5 or 1e-3", quoted(&text))),
         Kind::Bool => match text.trim().to_ascii_lowercase().as_str() {
             "true" | "yes" | "on" => Ok(Value::Bool(true)),
             "false" | "no" | "off" => Ok(Value::Bool(false)),
@@ -210,6 +215,16 @@ impl<'de> DeserializeSeed<'de> for ProtoValueReader<'_> {
                 message
                     .transcode_from(&prost_types::ListValue { values: texts.map(Into::into).collect() })
                     .map_err(D::Error::custom)?;
+                Ok(Value::Message(message))
+            }
+            // Each of a sweep's `parameter_sets` is a `Struct`, which a file writes as a plain map.
+            ValueShape::Single(Kind::Message(set)) if set.full_name() == "google.protobuf.Struct" => {
+                let texts =
+                    deserializer.deserialize_any(Self { shape: ValueShape::Map(Kind::String), ..self.clone() })?;
+                let entries = texts.as_map().into_iter().flatten();
+                let fields = entries.filter_map(|(key, text)| Some((key.as_str()?.to_owned(), text.as_str()?.into())));
+                let mut message = DynamicMessage::new(set.clone());
+                message.transcode_from(&prost_types::Struct { fields: fields.collect() }).map_err(D::Error::custom)?;
                 Ok(Value::Message(message))
             }
             _ => deserializer.deserialize_any(self),

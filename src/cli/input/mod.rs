@@ -4,4 +4,5 @@ pub(crate) mod draft;
 pub(crate) mod message_reader;
 pub(crate) mod replica_args;
 pub(crate) mod secret_input;
+pub(crate) mod task_filter;
 pub(crate) mod time_flag;

@@ -1,8 +1,20 @@
 //! Parses the value of a flag such as `--since` into a point in time.
 
-use jiff::{Timestamp, civil::DateTime, tz::TimeZone};
+use jiff::{
+    Timestamp,
+    civil::{Date, DateTime},
+    tz::TimeZone,
+};
 
 use crate::domain::{base::time, quoted};
+
+/// Works as `parse_time_flag` does, except that a date without a time means the end of that day.
+pub fn parse_until_flag(text: &str) -> std::result::Result<Timestamp, String> {
+    match Date::strptime("%F", text).and_then(Date::tomorrow) {
+        Ok(next_day) => parse_time_flag(&next_day.to_string()),
+        Err(_) => parse_time_flag(text),
+    }
+}
 
 /// Parses a date, a time, or a duration such as `2d`, which means that long ago. A time with no offset is in this
 /// machine's time zone.

@@ -5,6 +5,7 @@ use std::{
     io::{self, Write},
     process::ExitCode,
     sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
 };
 
 use comfy_table::{Table, presets::NOTHING};
@@ -135,6 +136,16 @@ pub fn format_local_time(time: Option<prost_types::Timestamp>, format: &str) -> 
         .unwrap_or_default()
 }
 
+/// Formats a duration by its two largest units, such as `2h05m`.
+pub fn format_elapsed(duration: Duration) -> String {
+    match duration.as_secs() {
+        seconds @ ..60 => format!("{seconds}s"),
+        seconds @ ..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
+        seconds @ ..86_400 => format!("{}h{:02}m", seconds / 3600, seconds / 60 % 60),
+        seconds => format!("{}d{:02}h", seconds / 86_400, seconds / 3600 % 24),
+    }
+}
+
 /// Formats an event as one line. `on_stderr` says whether the line goes to stderr or to stdout, since colour is used
 /// only if that stream is a terminal.
 pub fn format_event(event: &Event, time_format: &str, on_stderr: bool) -> String {
@@ -144,6 +155,7 @@ pub fn format_event(event: &Event, time_format: &str, on_stderr: bool) -> String
         EventType::Replica => ("replica", Style::new().dim()),
         EventType::Readiness => ("readiness", Style::new().dim()),
         EventType::Priority => ("priority", Style::new().dim()),
+        EventType::Updated => ("updated", Style::new().dim()),
         EventType::Deleted => ("deleted", Style::new().dim()),
         EventType::Unspecified => ("event", Style::new().dim()),
     };

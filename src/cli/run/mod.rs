@@ -1,11 +1,12 @@
 //! Implements `yard run`, which submits a job or a sweep and follows it until it ends.
 //!
-//! A sweep is a set of jobs submitted together. A spec with a `matrix` gives one job for each combination of the
-//! matrix's values. With `--local`, `main` starts a temporary server in this process, and the job runs on that server.
+//! A sweep is a set of jobs submitted together. A spec with a `matrix`, `parameter_sets` or a `search` makes a sweep.
+//! With `--local`, `main` starts a temporary server in this process, and the job runs on that server.
 
 pub(crate) mod code_files;
 pub(crate) mod code_upload;
 pub(crate) mod interactive;
+pub(crate) mod rerun;
 pub(crate) mod submit;
 
 use std::{pin::pin, process::ExitCode};
@@ -25,10 +26,10 @@ use crate::{
     },
     proto::{
         Event, EventType, GetJobResponse, Job, KillJobRequest, ReplicaState, StreamLogsRequest, SubmitJobRequest,
-        SubmitJobsRequest, Task, TaskKind,
+        SubmitJobResponse, SubmitJobsRequest, SubmitJobsResponse, Task, TaskKind, TaskSpec,
     },
 };
-use submit::{InterruptSignals, SpecFlags};
+use submit::{InterruptSignals, RpcReply, SpecFlags};
 
 /// The arguments of `yard run`.
 #[derive(clap::Args)]
@@ -46,8 +47,8 @@ impl RunArgs {
     /// Builds the job's spec from the file and the flags, adapts it for `--local`, and validates it.
     pub fn build_draft(&self) -> Result<MessageDraft> {
         let mut draft = self.flags.build_draft(TaskKind::Job)?;
-        if self.local && !draft.message.matrix.is_empty() {
-            return Err(draft.field_error("matrix", "--local runs one job; for a sweep, start `yard serve`"));
+        if let Some(field) = draft.message.sweep_field().filter(|_| self.local) {
+            return Err(draft.field_error(field, "--local runs one job; for a sweep, start `yard serve`"));
         }
 
         // A local job runs in the user's own folder, and not in a copy. A copy would be in the temporary server's
@@ -76,15 +77,31 @@ impl RunArgs {
     pub async fn execute(&self, draft: MessageDraft, connection: &ConnectionSettings) -> Result<ExitCode> {
         let client = ApiClient::new(connection)?;
         let mut interrupts = InterruptSignals::listen()?;
-        if !draft.message.matrix.is_empty() {
-            return self.run_sweep(&client, &draft, &mut interrupts).await;
+        if draft.message.sweep_field().is_some() {
+            let submit = async |spec, request_id, validate_only| {
+                let request = SubmitJobsRequest { specs: Vec::from_iter(spec), request_id, validate_only };
+                client.jobs().submit_jobs(request).await
+            };
+            return self.run_sweep(&client, &draft, &mut interrupts, submit).await;
         }
 
         let submit = async |spec, request_id, validate_only| {
             client.jobs().submit_job(SubmitJobRequest { spec, request_id, validate_only }).await
         };
+        self.run_job(&client, &draft, &mut interrupts, submit).await
+    }
+
+    /// Submits a job with `submit`, which is as for `submit_with_retries`. Unless the flags say otherwise, then follows
+    /// the job until it ends or the user interrupts.
+    async fn run_job(
+        &self,
+        client: &ApiClient,
+        draft: &MessageDraft,
+        interrupts: &mut InterruptSignals,
+        submit: impl AsyncFn(Option<TaskSpec>, String, bool) -> RpcReply<SubmitJobResponse>,
+    ) -> Result<ExitCode> {
         let reply = tokio::select! {
-            reply = self.flags.submit_with_retries(&client, &draft, submit) => reply?,
+            reply = self.flags.submit_with_retries(client, draft, submit) => reply?,
             () = interrupts.wait_for_signal(), if !self.local => {
                 print::stderr_line("Interrupted. The job may have been submitted; see `yard list`.");
                 return Ok(INTERRUPTED_EXIT_CODE.into());
@@ -92,7 +109,7 @@ impl RunArgs {
         };
 
         let task = reply.job.clone().and_then(|job| job.task).unwrap_or_default();
-        if self.flags.print_if_dry_run_or_detached(&client, &self.global_flags, &reply, &task).await? {
+        if self.flags.print_if_dry_run_or_detached(client, &self.global_flags, &reply, &task).await? {
             return Ok(ExitCode::SUCCESS);
         }
         if !task.tensorboard_id.is_empty() {
@@ -101,20 +118,17 @@ impl RunArgs {
                 abbreviate_id(&task.tensorboard_id)
             ));
         }
-        self.attach_to_job(&client, &task.id, &mut interrupts).await
+        self.attach_to_job(client, &task.id, interrupts).await
     }
 
-    /// Submits the sweep and, unless the flags say otherwise, prints its progress until it ends or the user interrupts.
+    /// Works as `run_job` does, but for a sweep, whose progress it prints.
     async fn run_sweep(
         &self,
         client: &ApiClient,
         draft: &MessageDraft,
         interrupts: &mut InterruptSignals,
+        submit: impl AsyncFn(Option<TaskSpec>, String, bool) -> RpcReply<SubmitJobsResponse>,
     ) -> Result<ExitCode> {
-        let submit = async |spec, request_id, validate_only| {
-            let request = SubmitJobsRequest { specs: Vec::from_iter(spec), request_id, validate_only };
-            client.jobs().submit_jobs(request).await
-        };
         let reply = tokio::select! {
             reply = self.flags.submit_with_retries(client, draft, submit) => reply?,
             () = interrupts.wait_for_signal() => {

@@ -10,7 +10,7 @@ use crate::{
     cli::{
         ApiClient, CliError, GlobalFlags, Result,
         client::{is_connect_error, is_retryable},
-        input::draft::MessageDraft,
+        input::{draft::MessageDraft, task_filter::parse_key_and_value},
         output::print,
         tasks::explain,
     },
@@ -22,6 +22,9 @@ use crate::{
 const MAX_SUBMIT_TRIES: u32 = 8;
 /// How long `--detach` waits for the server to say whether the task could ever start.
 const CANNOT_START_CHECK_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// What a call of the server returns.
+pub type RpcReply<R> = std::result::Result<Response<R>, Status>;
 
 /// The flags that describe a task and say how to submit it.
 #[derive(clap::Args)]
@@ -59,6 +62,18 @@ pub struct SpecFlags {
     /// How much memory to reserve, such as 16Gi. This is also the task's memory limit
     #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
     memory: Option<String>,
+    /// Run the job as this many PyTorch nodes, each with the resources that the other flags ask for
+    #[arg(long, value_name = "N", allow_hyphen_values = true)]
+    nodes: Option<String>,
+    /// How long the task may run, such as 90m or 2d
+    #[arg(long, value_name = "DURATION")]
+    time: Option<String>,
+    /// Set an environment variable
+    #[arg(short, long, value_name = "NAME=VALUE", value_parser = parse_key_and_value)]
+    env: Vec<(String, String)>,
+    /// Add a label, by which `yard list` and `yard kill` can select the task
+    #[arg(short, long, value_name = "KEY=VALUE", value_parser = parse_key_and_value)]
+    label: Vec<(String, String)>,
     /// Mount one of the virtual cluster's storages, written as STORAGE[/FOLDER][:PATH][:ro]
     #[arg(long, value_name = "STORAGE:PATH", value_parser = parse_mount)]
     mount: Vec<Mount>,
@@ -106,9 +121,19 @@ fn parse_mount(text: &str) -> std::result::Result<Mount, std::convert::Infallibl
     Ok(Mount { storage: Some(storage), path, sub_path, read_only })
 }
 
+/// Whether the spec defines its replicas by another framework than PyTorch, or by the counts of its roles.
+fn has_replicas_without_pytorch(spec: &TaskSpec) -> bool {
+    spec.pytorch.is_none() && (spec.framework_name().is_some() || spec.roles.values().any(|role| role.count.is_some()))
+}
+
 impl SpecFlags {
     /// Reads the spec file and applies the flags over it. The caller must validate the result.
     pub fn build_draft(&self, kind: TaskKind) -> Result<MessageDraft> {
+        self.build_draft_over(kind, None)
+    }
+
+    /// Works as `build_draft` does, for a spec that the server will lay over the spec `base`.
+    pub fn build_draft_over(&self, kind: TaskKind, base: Option<&TaskSpec>) -> Result<MessageDraft> {
         if !self.stray.is_empty() {
             return Err(CliError::Message(
                 "give one spec file, or put -- before a program: yard run -- python train.py".into(),
@@ -128,13 +153,16 @@ impl SpecFlags {
         }
 
         draft.apply_assignments(&self.set)?;
-        // A `matrix` makes the spec a sweep, with one job for each combination of its variables' values. A variable
-        // that the matrix sets cannot also be set with `--set env.NAME`.
-        let mut assigned_variables = self.set.iter().filter_map(|text| text.split_once('=')?.0.strip_prefix("env."));
-        if let Some(name) = assigned_variables.find(|name| draft.message.matrix.contains_key(*name)) {
-            let problem =
-                format!("the matrix gives {name} its values; set matrix.{name} instead, as a list such as [0.5]");
-            return Err(CliError::Message(print::sanitize_for_terminal(&format!("env.{name}: {problem}"))));
+        for (map, entries) in [("env", &self.env), ("labels", &self.label)] {
+            entries.iter().try_for_each(|(key, value)| draft.set_field(&format!("{map}.{key}"), value))?;
+        }
+        self.check_variables_are_not_parameters(&draft.message)?;
+        if self.nodes.is_some() && [Some(&draft.message), base].into_iter().flatten().any(has_replicas_without_pytorch)
+        {
+            return Err(CliError::Message(
+                "--nodes sets pytorch.nodes, but this job has another kind of replicas; change their count with --set"
+                    .into(),
+            ));
         }
 
         draft.message.after.extend(self.after.clone());
@@ -146,6 +174,8 @@ impl SpecFlags {
             ("resources.gpus", &self.gpus),
             ("resources.cpu", &self.cpu),
             ("resources.memory", &self.memory),
+            ("pytorch.nodes", &self.nodes),
+            ("max_run_time", &self.time),
             ("priority", &self.priority),
             ("log_dir", &self.log_dir),
             ("parent", &self.parent),
@@ -168,6 +198,24 @@ impl SpecFlags {
         Ok(draft)
     }
 
+    /// Refuses a flag that sets a variable whose values the sweep gives, because the flag would have no effect.
+    fn check_variables_are_not_parameters(&self, spec: &TaskSpec) -> Result<()> {
+        let assigned = self.set.iter().filter_map(|text| text.split_once('=')?.0.strip_prefix("env."));
+        for name in assigned.chain(self.env.iter().map(|(name, _)| name.as_str())) {
+            let problem = if spec.matrix.contains_key(name) {
+                format!("the matrix gives {name} its values; set matrix.{name} instead, as a list such as [0.5]")
+            } else if spec.search.as_ref().is_some_and(|search| search.parameters.contains_key(name)) {
+                format!("the search draws {name}; set search.parameters.{name} instead, such as to {{choice: [0.5]}}")
+            } else if spec.parameter_sets.iter().any(|set| set.fields.contains_key(name)) {
+                format!("parameter_sets gives {name} its values; change them there")
+            } else {
+                continue;
+            };
+            return Err(CliError::Message(print::sanitize_for_terminal(&format!("env.{name}: {problem}"))));
+        }
+        Ok(())
+    }
+
     /// Uploads the spec's code folder if it has one, then submits the spec, and tries again after a retryable failure.
     ///
     /// `submit` takes the spec, the request id, and whether only to validate. Every try has the same request id, which
@@ -176,7 +224,7 @@ impl SpecFlags {
         &self,
         client: &ApiClient,
         draft: &MessageDraft,
-        submit: impl AsyncFn(Option<TaskSpec>, String, bool) -> std::result::Result<Response<R>, Status>,
+        submit: impl AsyncFn(Option<TaskSpec>, String, bool) -> RpcReply<R>,
     ) -> Result<R> {
         let request_id = self.request_id.clone().unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
         let mut spec = draft.message.clone();
@@ -184,7 +232,7 @@ impl SpecFlags {
             *folder = code_upload::upload_folder(client, folder.as_ref(), self.dry_run).await?;
         }
 
-        let spec_path = if spec.matrix.is_empty() { "spec" } else { "specs[0]" };
+        let spec_path = if spec.sweep_field().is_none() { "spec" } else { "specs[0]" };
         let mut tries = 0;
         loop {
             tries += 1;

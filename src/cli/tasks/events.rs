@@ -4,7 +4,6 @@ use std::{pin::pin, process::ExitCode};
 
 use futures::TryStreamExt;
 
-use super::sweep;
 use crate::{
     cli::{
         ApiClient, GlobalFlags, Result,
@@ -17,7 +16,7 @@ use crate::{
 /// The arguments of `yard events`.
 #[derive(clap::Args)]
 pub struct EventsArgs {
-    /// A task's id, or its first four or more characters [default: all tasks]
+    /// A task's name, its id, or the id's first four or more characters [default: all tasks]
     id: Option<String>,
     /// Keep printing new events. For one task, stop when the task ends
     #[arg(short, long)]
@@ -36,7 +35,7 @@ impl EventsArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let (task_id, contact) = match &self.id {
             Some(id) => {
-                let task = sweep::with_sweep_hint(client, id, client.get_task(id).await).await?;
+                let task = client.get_task(id).await?;
                 (task.id, ServerContact::Established)
             }
             None => (String::new(), ServerContact::NotEstablished),

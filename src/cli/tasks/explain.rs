@@ -4,7 +4,6 @@ use std::{process::ExitCode, time::Duration};
 
 use jiff::Timestamp;
 
-use super::sweep;
 use crate::{
     cli::{
         ApiClient, GlobalFlags, Result,
@@ -23,7 +22,7 @@ use crate::{
 /// The arguments of `yard explain`.
 #[derive(clap::Args)]
 pub struct ExplainArgs {
-    /// The task's id, or its first four or more characters
+    /// The task's name, its id, or the id's first four or more characters
     id: String,
     #[command(flatten)]
     pub global_flags: GlobalFlags,
@@ -31,8 +30,8 @@ pub struct ExplainArgs {
 
 impl ExplainArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
-        let reply = client.check_reply(client.tasks().explain_task(ExplainTaskRequest { id: self.id.clone() }).await);
-        let reply = sweep::with_sweep_hint(client, &self.id, reply).await?;
+        let reply =
+            client.check_reply(client.tasks().explain_task(ExplainTaskRequest { id: self.id.clone() }).await)?;
         self.global_flags
             .print_reply(&reply, |reply| reply.explanation.as_ref().map(format_explanation).unwrap_or_default())
     }

@@ -9,7 +9,6 @@ use futures::TryStreamExt;
 use jiff::Timestamp;
 use tokio::io::{AsyncWriteExt, Stdout};
 
-use super::sweep;
 use crate::{
     cli::{
         ApiClient, GlobalFlags, Result,
@@ -24,7 +23,7 @@ use crate::{
 /// The arguments of `yard logs`.
 #[derive(clap::Args)]
 pub struct LogsArgs {
-    /// The task's id, or its first four or more characters
+    /// The task's name, its id, or the id's first four or more characters
     id: String,
     /// Keep printing new output until the task ends
     #[arg(short, long)]
@@ -51,7 +50,7 @@ pub struct LogsArgs {
 
 impl LogsArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
-        let task = sweep::with_sweep_hint(client, &self.id, client.get_task(&self.id).await).await?;
+        let task = client.get_task(&self.id).await?;
         if self.follow {
             print::warn_if_paused(&task);
         }

@@ -1,11 +1,9 @@
-//! Implements the commands that take several ids: `wait`, `kill`, `pause`, `resume`, `approve`, `priority` and
-//! `delete`.
+//! Implements `wait`, `pause`, `resume`, `approve`, `priority` and `delete`, which each take several ids.
 //!
-//! `wait` and `kill` also take the id of a sweep, which is a set of jobs submitted together.
+//! An id may name a sweep, which is a set of jobs submitted together. The command then applies to each of the sweep's
+//! jobs whose state allows it.
 
 use std::process::ExitCode;
-
-use clap::builder::NonEmptyStringValueParser;
 
 use super::{sweep, sweep::TaskOrSweep};
 use crate::{
@@ -18,72 +16,78 @@ use crate::{
         },
         report_error,
     },
-    domain::base::amount::format_count,
+    domain::{
+        base::amount::format_count,
+        lifecycle::{LifecycleState, NextState},
+    },
     proto::*,
 };
 
 /// The arguments of a command that takes one or more ids.
 #[derive(clap::Args)]
 pub struct TaskIdsArgs {
-    /// Task ids, or the first four or more characters of each
+    /// The names or ids of tasks or sweeps. An id's first four or more characters are enough
     #[arg(required = true, value_name = "ID")]
-    ids: Vec<String>,
+    pub(super) ids: Vec<String>,
     #[command(flatten)]
     pub global_flags: GlobalFlags,
 }
 
-/// The arguments of `yard kill`.
-#[derive(clap::Args)]
-#[command(mut_arg("ids", |ids| ids.required(false).required_unless_present("owner")))]
-pub struct KillArgs {
-    /// Kill every unfinished task of this user
-    #[arg(long, value_name = "USER", conflicts_with = "ids", value_parser = NonEmptyStringValueParser::new())]
-    owner: Option<String>,
-    /// With --owner, kill only the tasks in this virtual cluster
-    #[arg(long, requires = "owner", conflicts_with = "ids", value_parser = NonEmptyStringValueParser::new())]
-    vc: Option<String>,
-    #[command(flatten)]
-    pub ids: TaskIdsArgs,
-}
-
-impl KillArgs {
-    pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
-        let Some(owner) = &self.owner else { return self.ids.apply_to_all(client, TaskAction::Kill).await };
-        let virtual_cluster = self.vc.clone().unwrap_or_default();
-        let request = KillTasksRequest { owner: owner.clone(), virtual_cluster, ..KillTasksRequest::default() };
-        let reply = client.check_reply(client.tasks().kill_tasks(request).await)?;
-        self.ids.global_flags.print_reply(&reply, |reply| {
-            let tasks = format_count(reply.killed_count.unsigned_abs().into(), "task");
-            sanitize_for_terminal(&format!("Killed {tasks} of {owner}."))
-        })
-    }
-}
-
 /// What a command does to each task that it names.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum TaskAction {
-    Kill,
     Pause,
     Resume,
     Approve,
     Delete,
 }
 
+fn is_pausing(task: &Task) -> bool {
+    LifecycleState::from_task(task) == LifecycleState::Stopping(NextState::Pause)
+}
+
+impl TaskAction {
+    /// Whether the action has something to do for this job of a sweep.
+    fn applies_to(self, job: &Task) -> bool {
+        match self {
+            Self::Pause => LifecycleState::from_task(job).after_pause().is_some(),
+            Self::Resume => job.state() == TaskState::Paused || is_pausing(job),
+            Self::Approve => job.state() == TaskState::Unapproved,
+            Self::Delete => job.state().has_ended(),
+        }
+    }
+
+    fn past_participle(self) -> &'static str {
+        match self {
+            Self::Pause => "paused",
+            Self::Resume => "resumed",
+            Self::Approve => "approved",
+            Self::Delete => "deleted",
+        }
+    }
+}
+
 impl TaskIdsArgs {
-    /// Applies `action` to each id in turn. A failure is reported and makes the exit code 1, but the remaining ids are
-    /// still processed.
+    /// Applies `action` to each id in turn. A failure is reported and makes the exit code 1, but the remaining tasks
+    /// are still processed.
     pub async fn apply_to_all(&self, client: &ApiClient, action: TaskAction) -> Result<ExitCode> {
         let mut code = ExitCode::SUCCESS;
         for id in &self.ids {
-            let outcome = self.apply_to_one(client, action, id.clone()).await;
-            if let Err(error) = sweep::with_sweep_hint(client, id, outcome).await {
+            let tasks = find_tasks_for_action(client, action, id).await.unwrap_or_else(|error| {
                 code = report_error(&error);
+                Vec::new()
+            });
+            for (id, task) in tasks {
+                if let Err(error) = self.apply_to_one(client, action, id, &task).await {
+                    code = report_error(&error);
+                }
             }
         }
         Ok(code)
     }
 
-    async fn apply_to_one(&self, client: &ApiClient, action: TaskAction, id: String) -> Result<()> {
+    /// Applies `action` to `task`, which the server is to find by `id`.
+    async fn apply_to_one(&self, client: &ApiClient, action: TaskAction, id: String, task: &Task) -> Result<()> {
         // Calls an RPC that takes only an id, and prints the state of the task in the reply's `$field`.
         macro_rules! call_and_print {
             ($service:ident.$call:ident($request:ident).$field:ident) => {
@@ -93,31 +97,17 @@ impl TaskIdsArgs {
             };
         }
 
-        // Each kind of task has its own service for killing, pausing and resuming, so the kind is looked up first.
-        let kind = if matches!(action, TaskAction::Kill | TaskAction::Pause | TaskAction::Resume) {
-            match sweep::find_task_or_sweep(client, &id).await? {
-                TaskOrSweep::Task(task) => task.kind(),
-                TaskOrSweep::Sweep(sweep) if matches!(action, TaskAction::Kill) => {
-                    return self.kill_sweep(client, &sweep.id).await;
-                }
-                TaskOrSweep::Sweep(_) => return Err(sweep::id_is_a_sweep_error(&id)),
-            }
-        } else {
-            TaskKind::Unspecified
-        };
-
-        match (action, kind) {
-            (TaskAction::Kill, TaskKind::Notebook) => {
-                call_and_print!(notebooks.kill_notebook(KillNotebookRequest).notebook)
-            }
-            (TaskAction::Kill, TaskKind::Shell) => call_and_print!(shells.kill_shell(KillShellRequest).shell),
-            (TaskAction::Kill, TaskKind::Tensorboard) => {
-                call_and_print!(tensorboards.kill_tensorboard(KillTensorboardRequest).tensorboard)
-            }
-            (TaskAction::Kill, _) => call_and_print!(jobs.kill_job(KillJobRequest).job),
+        if action == TaskAction::Resume && is_pausing(task) {
+            print::stderr_line(format_args!("Waiting for {} to finish pausing.", abbreviate_id(&task.id)));
+            client.poll_task_until(&task.id, |task| !is_pausing(task)).await?;
+        }
+        match (action, task.kind()) {
             (TaskAction::Pause, TaskKind::Job) => call_and_print!(jobs.pause_job(PauseJobRequest).job),
             (TaskAction::Pause, TaskKind::Notebook) => {
                 call_and_print!(notebooks.pause_notebook(PauseNotebookRequest).notebook)
+            }
+            (TaskAction::Pause, kind) => {
+                Err(CliError::Message(format!("{id} is a {}; only jobs and notebooks pause and resume", kind.as_str())))
             }
             (TaskAction::Resume, TaskKind::Job) => call_and_print!(jobs.resume_job(ResumeJobRequest).job),
             (TaskAction::Resume, TaskKind::Notebook) => {
@@ -127,30 +117,25 @@ impl TaskIdsArgs {
                 let reply = client.check_reply(client.tasks().resume_task(ResumeTaskRequest { id }).await)?;
                 self.print_reply_line(reply, |reply| task_status_line(reply.task))
             }
-            (TaskAction::Pause, _) => {
-                Err(CliError::Message(format!("{id} is a {}; only jobs and notebooks pause and resume", kind.as_str())))
-            }
             (TaskAction::Approve, _) => {
                 let reply = client.check_reply(client.tasks().approve_task(ApproveTaskRequest { id }).await)?;
                 self.print_reply_line(reply, |reply| task_status_line(reply.task))
             }
             (TaskAction::Delete, _) => {
                 let reply = client.check_reply(client.tasks().delete_task(DeleteTaskRequest { id }).await)?;
-                self.print_reply_line(reply, |reply| format!("{} deleted", abbreviate_id(&reply.id)))
+                self.print_reply_line(reply, |reply| format!("{} deleted", abbreviate_id(&reply.id)))?;
+                let job_path = task.spec.as_ref().and_then(|spec| spec.job_path.as_ref());
+                if let Some(folder) = job_path.filter(|_| task.start_time.is_some()) {
+                    let notice = format!("Its folder {folder} stays on the home storage of {}.", task.virtual_cluster);
+                    print::stderr_line(sanitize_for_terminal(&notice));
+                }
+                Ok(())
             }
         }
     }
 
-    async fn kill_sweep(&self, client: &ApiClient, sweep_id: &str) -> Result<()> {
-        let request = KillTasksRequest { sweep_id: sweep_id.to_owned(), ..Default::default() };
-        let reply = client.check_reply(client.tasks().kill_tasks(request).await)?;
-        self.print_reply_line(reply, |reply| {
-            format!("{} Killed the sweep's unfinished jobs: {}.", abbreviate_id(sweep_id), reply.killed_count)
-        })
-    }
-
     /// Prints a reply on one line, as JSON or as `format_text` formats it.
-    fn print_reply_line<M: prost::Name>(&self, reply: M, format_text: impl Fn(M) -> String) -> Result<()> {
+    pub(super) fn print_reply_line<M: prost::Name>(&self, reply: M, format_text: impl Fn(M) -> String) -> Result<()> {
         if self.global_flags.is_json() {
             print::json_line(&reply)?;
         } else {
@@ -196,6 +181,35 @@ impl TaskIdsArgs {
     }
 }
 
+/// Returns the tasks that `action` applies to for the user's `id`, each with the text to send to the server as its id.
+async fn find_tasks_for_action(client: &ApiClient, action: TaskAction, id: &str) -> Result<Vec<(String, Task)>> {
+    let target = match action {
+        TaskAction::Delete => sweep::find_task_or_sweep_to_destroy(client, id).await?,
+        _ => sweep::find_task_or_sweep(client, id).await?,
+    };
+    let sweep = match target {
+        // The server refuses to delete by a name that fits several tasks, so it must get the name.
+        TaskOrSweep::Task(task) if action == TaskAction::Delete => return Ok(vec![(id.to_owned(), *task)]),
+        TaskOrSweep::Task(task) => return Ok(vec![(task.id.clone(), *task)]),
+        TaskOrSweep::Sweep(sweep) => sweep,
+    };
+    if action == TaskAction::Delete && !sweep.has_ended() {
+        let unfinished = format_count((sweep.count - sweep.ended_count()) as u64, "unfinished job");
+        return Err(CliError::Message(format!("sweep {id} has {unfinished}; kill it before you delete it")));
+    }
+
+    // Queued jobs are paused before the running jobs make room for them. All else goes in the order of the queue.
+    let mut jobs = sweep::list_jobs(client, &sweep).await?;
+    jobs.retain(|job| action.applies_to(job));
+    if action != TaskAction::Pause {
+        jobs.reverse();
+    }
+    if jobs.is_empty() {
+        return Err(CliError::Message(format!("sweep {id} has no job that can be {}", action.past_participle())));
+    }
+    Ok(jobs.into_iter().map(|job| (job.id.clone(), job)).collect())
+}
+
 /// The arguments of `yard priority`.
 #[derive(clap::Args)]
 pub struct PriorityArgs {
@@ -209,26 +223,43 @@ pub struct PriorityArgs {
 
 impl PriorityArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
-        let priorities =
-            self.ids.ids.iter().map(|id| TaskPriority { id: id.clone(), priority: self.priority }).collect();
-        let reply =
-            client.check_reply(client.tasks().set_task_priorities(SetTaskPrioritiesRequest { priorities }).await)?;
+        let mut tasks = Vec::new();
+        for id in &self.ids.ids {
+            match sweep::find_task_or_sweep(client, id).await? {
+                TaskOrSweep::Task(task) => tasks.push(*task),
+                TaskOrSweep::Sweep(sweep) => {
+                    let jobs = sweep::list_jobs(client, &sweep).await?;
+                    tasks.extend(jobs.into_iter().rev().filter(|job| !job.state().has_ended()));
+                }
+            }
+        }
+        if tasks.is_empty() {
+            return Err(CliError::Message("the sweep has ended, so its jobs keep their priorities".into()));
+        }
 
-        let format_line = |TaskPriority { id, priority }: &TaskPriority| {
+        let mut reply = SetTaskPrioritiesResponse::default();
+        for tasks in tasks.chunks(sweep::MAX_IDS_PER_CALL) {
+            let priorities = tasks.iter().map(|task| TaskPriority { id: task.id.clone(), priority: self.priority });
+            let request = SetTaskPrioritiesRequest { priorities: priorities.collect() };
+            reply.priorities.extend(client.check_reply(client.tasks().set_task_priorities(request).await)?.priorities);
+        }
+
+        let format_line = |(task, TaskPriority { id, priority }): (&Task, &TaskPriority)| {
             let remark = match *priority {
                 actual if actual == self.priority => "",
-                1 | 1000 => " (the range is 1 to 1000, and a task that has ended keeps its priority)",
-                _ => " (the range is 100 to 200 unless you are an admin, and a task that has ended keeps its priority)",
+                _ if task.state().has_ended() => " (a task that has ended keeps its priority)",
+                1 | 1000 => " (the range is 1 to 1000)",
+                _ => " (the range is 100 to 200 unless you are an admin)",
             };
             format!("{} has priority {priority}{remark}", abbreviate_id(id))
         };
-        self.ids
-            .global_flags
-            .print_reply(&reply, |reply| Vec::from_iter(reply.priorities.iter().map(format_line)).join("\n"))
+        let lines = Vec::from_iter(tasks.iter().zip(&reply.priorities).map(format_line));
+        self.ids.global_flags.print_reply(&reply, |_| lines.join("\n"))
     }
 }
 
-fn task_status_line(task: Option<Task>) -> String {
+/// Formats a task's id, state and message as one line.
+pub(super) fn task_status_line(task: Option<Task>) -> String {
     let task = task.unwrap_or_default();
     format!(
         "{} {} {}",

@@ -3,7 +3,9 @@
 pub(crate) mod events;
 pub(crate) mod explain;
 pub(crate) mod inspect;
+pub(crate) mod kill;
+pub(crate) mod list;
 pub(crate) mod logs;
 pub(crate) mod manage;
-pub(crate) mod metrics;
 pub(crate) mod sweep;
+pub(crate) mod update;

@@ -4,19 +4,20 @@
 
 use std::{process::ExitCode, time::Duration};
 
-use tonic::Code;
-
 use crate::{
     cli::{
-        ApiClient, CliError, GlobalFlags, Result,
+        ApiClient, CliError, GlobalFlags, Result, all_pages,
         client::is_retryable,
         output::{
             print,
             print::{FULL_TIME_FORMAT, abbreviate_id, format_local_time},
         },
     },
-    domain::base::time::backoff,
-    proto::{GetSweepRequest, GetSweepResponse, Sweep, Task},
+    domain::{
+        base::time::{self, backoff},
+        quoted,
+    },
+    proto::{GetSweepRequest, GetSweepResponse, ListSweepsRequest, Sweep, Task, TaskFilter},
 };
 
 /// The task or sweep that an id refers to.
@@ -25,41 +26,78 @@ pub enum TaskOrSweep {
     Sweep(Sweep),
 }
 
-/// Looks up an id, or a prefix of one. A prefix that matches both a task and a sweep is an error.
-pub async fn find_task_or_sweep(client: &ApiClient, id: &str) -> Result<TaskOrSweep> {
-    let find_sweep = async || match client.jobs().get_sweep(GetSweepRequest { id: id.to_owned() }).await {
-        Err(status) if status.code() == Code::NotFound => Ok(None),
-        reply => client.check_reply(reply).map(|reply| reply.sweep),
+/// The most task ids that the server takes in one call.
+pub const MAX_IDS_PER_CALL: usize = 1000;
+
+/// Looks up an id, a prefix of one, or a name, once among tasks and once among sweeps. Fails if both find nothing.
+async fn find_task_and_sweep(client: &ApiClient, id: &str) -> Result<(Option<Task>, Option<Sweep>)> {
+    let task = match client.get_task(id).await {
+        Ok(task) if task.id == id => return Ok((Some(task), None)),
+        Err(error) if !error.is_not_found() => return Err(error),
+        task => task,
     };
-    match client.get_task(id).await {
-        Err(error) if error.is_not_found() => find_sweep().await?.map(TaskOrSweep::Sweep).ok_or(error),
-        Ok(task) if task.id != id && find_sweep().await?.is_some() => {
-            Err(CliError::Message(format!("a task and a sweep start with {id}; give more of the id")))
+    let sweep = match client.check_reply(client.jobs().get_sweep(GetSweepRequest { id: id.to_owned() }).await) {
+        Ok(reply) => reply.sweep.unwrap_or_default(),
+        Err(error) if error.is_not_found() => return Ok((Some(task?), None)),
+        Err(error) => return Err(error),
+    };
+    // The jobs of a sweep that have no parameters have the sweep's own name.
+    let task = task.ok().filter(|task| task.sweep_id != sweep.id || task.name != id);
+    if task.as_ref().is_some_and(|task| task.name != id || sweep.name != id) {
+        return Err(CliError::Message(format!("a task and a sweep start with {id}; give more of the id")));
+    }
+    Ok((task, Some(sweep)))
+}
+
+/// Chooses between a task and a sweep of one name by the server's rule for tasks: the only unfinished one, or else the
+/// newer one.
+fn choose_task_or_sweep(task: Option<Task>, sweep: Option<Sweep>) -> TaskOrSweep {
+    let Some(sweep) = sweep else { return TaskOrSweep::Task(task.unwrap_or_default().into()) };
+    let sweep_precedence = (!sweep.has_ended(), time::from_proto(sweep.create_time));
+    match task.filter(|task| (!task.state().has_ended(), time::from_proto(task.create_time)) > sweep_precedence) {
+        Some(task) => TaskOrSweep::Task(task.into()),
+        None => TaskOrSweep::Sweep(sweep),
+    }
+}
+
+/// Looks up an id, a prefix of one, or a name. A prefix that matches both a task and a sweep is an error.
+pub async fn find_task_or_sweep(client: &ApiClient, id: &str) -> Result<TaskOrSweep> {
+    let (task, sweep) = find_task_and_sweep(client, id).await?;
+    Ok(choose_task_or_sweep(task, sweep))
+}
+
+/// Works as `find_task_or_sweep` does, but refuses a name that would stand for the newest of several sweeps, or of a
+/// task and a sweep. The server itself refuses a name that would stand for the newest of several tasks.
+pub async fn find_task_or_sweep_to_destroy(client: &ApiClient, id: &str) -> Result<TaskOrSweep> {
+    let (task, sweep) = find_task_and_sweep(client, id).await?;
+    if sweep.as_ref().is_some_and(|sweep| sweep.name == id && sweep.id != id) {
+        let mut jobs = client.jobs();
+        let filter = Some(TaskFilter { name_contains: id.to_owned(), ..TaskFilter::default() });
+        let sweeps = all_pages!(client, jobs.list_sweeps(ListSweepsRequest { filter: filter }), sweeps).sweeps;
+        let mut have_ended = Vec::from_iter(sweeps.iter().filter(|sweep| sweep.name == id).map(Sweep::has_ended));
+        have_ended.extend(task.iter().map(|task| task.state().has_ended()));
+        if have_ended.len() > 1 && have_ended.iter().filter(|has_ended| !**has_ended).count() != 1 {
+            return Err(CliError::Message(format!(
+                "you have several tasks or sweeps named {}; give an id",
+                quoted(id)
+            )));
         }
-        task => Ok(TaskOrSweep::Task(task?.into())),
     }
+    Ok(choose_task_or_sweep(task, sweep))
 }
 
-/// Builds the error for a sweep's id that was given to a command which takes only tasks.
-pub fn id_is_a_sweep_error(id: &str) -> CliError {
-    CliError::Message(format!("{id} is a sweep; name its jobs, from `yard list --sweep {id}`"))
-}
-
-/// Returns the `outcome` of a call about the task `id`, but replaces NOT_FOUND with a hint if `id` names a sweep.
-pub async fn with_sweep_hint<T>(client: &ApiClient, id: &str, outcome: Result<T>) -> Result<T> {
-    let is_sweep = async || client.jobs().get_sweep(GetSweepRequest { id: id.to_owned() }).await.is_ok();
-    match outcome {
-        Err(error) if error.is_not_found() && is_sweep().await => Err(id_is_a_sweep_error(id)),
-        outcome => outcome,
-    }
+/// Returns all jobs of the sweep, newest first.
+pub async fn list_jobs(client: &ApiClient, sweep: &Sweep) -> Result<Vec<Task>> {
+    client.list_all_tasks(TaskFilter { sweep_id: sweep.id.clone(), ..TaskFilter::default() }).await
 }
 
 /// Formats a sweep's progress, such as "3 succeeded, 1 failed, 4 to go".
-fn format_job_counts(sweep: &Sweep) -> String {
+pub fn format_job_counts(sweep: &Sweep) -> String {
     let counts = [
         (sweep.succeeded, "succeeded"),
         (sweep.failed, "failed"),
-        (sweep.killed, "killed"),
+        (sweep.stopped_early, "stopped early"),
+        (sweep.killed - sweep.stopped_early, "killed"),
         (sweep.count - sweep.ended_count(), "to go"),
     ];
     Vec::from_iter(counts.iter().filter(|(count, _)| *count > 0).map(|(count, label)| format!("{count} {label}")))
@@ -69,6 +107,8 @@ fn format_job_counts(sweep: &Sweep) -> String {
 pub fn print_sweep(global_flags: &GlobalFlags, sweep: Sweep) -> Result<ExitCode> {
     let fields = print::format_fields([
         ("Sweep", sweep.id.clone()),
+        ("Name", sweep.name.clone()),
+        ("Rerun of", sweep.rerun_of.clone()),
         ("Owner", sweep.owner.clone()),
         ("VC", sweep.virtual_cluster.clone()),
         ("Submitted", format_local_time(sweep.create_time, FULL_TIME_FORMAT)),
@@ -78,8 +118,8 @@ pub fn print_sweep(global_flags: &GlobalFlags, sweep: Sweep) -> Result<ExitCode>
     global_flags.print_reply(&GetSweepResponse { sweep: Some(sweep) }, |_| fields)
 }
 
-/// Polls a sweep until it ends, and prints its progress whenever that changes. The exit code is 0 only if all its jobs
-/// succeeded.
+/// Polls a sweep until it ends, and prints its progress whenever that changes. The exit code is 0 only if each of its
+/// jobs succeeded or was stopped early.
 pub async fn wait_for_sweep(client: &ApiClient, global_flags: &GlobalFlags, id: &str) -> Result<ExitCode> {
     let mut printed_counts = String::new();
     let mut polls_since_change = 0;
@@ -108,7 +148,7 @@ pub async fn wait_for_sweep(client: &ApiClient, global_flags: &GlobalFlags, id: 
                             abbreviate_id(id)
                         ));
                     }
-                    let code = if sweep.succeeded == sweep.count { ExitCode::SUCCESS } else { ExitCode::FAILURE };
+                    let code = if sweep.unsuccessful_count() == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE };
                     if global_flags.is_json() {
                         print::json_line(&GetSweepResponse { sweep: Some(sweep) })?;
                     }

@@ -1,5 +1,5 @@
-//! This module finds the checkpoint from which a job resumes in its second or a later attempt. The lookup comes before
-//! any of the attempt's replicas is launched.
+//! This module finds the checkpoint from which a job resumes in its second or a later attempt, or in the first
+//! attempt of a job that continues another job. The lookup comes before the attempt's replicas are launched.
 //!
 //! If the job has a checkpoint folder and has run before, that folder is listed, and the listing is compared with the
 //! stored checkpoints. The listing comes from a file-access replica, which mounts the job's folders but does not run
@@ -34,17 +34,18 @@ const MAX_LISTING_BYTES: usize = 32 << 20;
 /// The shell script that lists a checkpoint folder. Its header describes its arguments and its output.
 const LIST_CHECKPOINTS_SCRIPT: &str = include_str!("list_checkpoints.sh");
 
-/// Whether the task is a job on its second or a later attempt, whose checkpoint has not been determined yet.
+/// Whether the task is a job whose attempt may resume from a checkpoint, which has not been determined yet.
 pub fn needs_checkpoint_lookup(task: &Task) -> bool {
     task.kind() == TaskKind::Job
-        && task.attempts.last().is_some_and(|attempt| attempt.number > 1 && attempt.latest_checkpoint.is_none())
+        && (task.attempt_number() > 1 || task.continues)
+        && task.attempts.last().is_some_and(|attempt| attempt.latest_checkpoint.is_none())
 }
 
 /// Stores the checkpoint from which the attempt resumes, or interrupts the attempt if the job's checkpoint folder
 /// cannot be read.
 pub async fn resolve_resume_checkpoint(control: &Controller, task: &Task, id: AttemptId) -> Result<()> {
     let stored = control.store.list_checkpoints(id.task).await?;
-    let has_run = task.start_time.is_some() || !stored.is_empty();
+    let has_run = task.start_time.is_some() || task.continues || !stored.is_empty();
     let folder = task.spec.as_ref().and_then(|spec| spec.checkpoint_folder()).filter(|_| has_run);
     let ReconciledCheckpoints { checkpoints, latest_path, warning } = match folder {
         None => {

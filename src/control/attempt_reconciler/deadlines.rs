@@ -122,10 +122,7 @@ impl AttemptReconciler {
             ),
             TaskState::Running => {
                 let limit = self.task.spec.as_ref().map_or("", |spec| spec.max_run_time());
-                Cause::new(
-                    Reason::RunTimeExceeded,
-                    format!("It ran past its max_run_time of {limit}. Raise max_run_time to let it run longer."),
-                )
+                Cause::new(Reason::RunTimeExceeded, format!("It ran past its max_run_time of {limit}."))
             }
             _ => return self.force_remove_replicas().await,
         };

@@ -16,6 +16,7 @@
 pub(crate) mod checkpoint_resume;
 pub(crate) mod code_delivery;
 mod deadlines;
+mod early_stopping;
 pub(crate) mod exposed_ports;
 mod launch;
 pub(crate) mod log_collector;
@@ -33,6 +34,7 @@ use crate::{
     clock,
     domain::{
         Error,
+        artifacts::early_stopping::EarlyStoppingRule,
         base::{
             id::{AttemptId, TaskId},
             time,
@@ -90,6 +92,7 @@ async fn reconcile_live_attempt(control: &Arc<Controller>, id: TaskId) -> Result
         delivery_loop: None,
         probe_loop: None,
         port_exposure_loop: None,
+        early_stopping_loop: None,
         phase: ReconcilerPhase::BeforeStop,
         phase_started_at: Instant::now(),
         unplaceable_since: None,
@@ -160,6 +163,8 @@ struct AttemptReconciler {
     probe_loop: Option<AbortOnDropHandle<()>>,
     /// The `exposed_ports` loop, which runs while a task that exposes ports is RUNNING.
     port_exposure_loop: Option<AbortOnDropHandle<()>>,
+    /// The `early_stopping` loop, which runs while a trial of a search with early stopping is RUNNING.
+    early_stopping_loop: Option<AbortOnDropHandle<()>>,
     phase: ReconcilerPhase,
     /// When this server began the phase. Deadlines count from this time, because a server's downtime is no replica's
     /// fault.
@@ -186,13 +191,22 @@ impl AttemptReconciler {
     /// Reads the task again. It retries instead of failing, so that the log collectors keep running meanwhile.
     async fn reload_task(&mut self) {
         let mut retry = RetryBackoff::default();
-        self.task = loop {
+        let task = loop {
             match self.control.store.get_task(self.id.task).await {
                 Ok(task) => break task,
                 Err(Error::NotFound(_)) => break Task::default(),
                 Err(error) => sleep(retry.delay_after_failure("read a task", &error)).await,
             }
+        };
+        self.set_task(task);
+    }
+
+    /// Keeps a newer version of the task, whose spec a user may have updated.
+    fn set_task(&mut self, task: Task) {
+        if task.spec != self.task.spec {
+            self.spec = ParsedSpec::parse_partial(task.spec.clone().unwrap_or_default()).ok();
         }
+        self.task = task;
     }
 
     /// The task's latest attempt.
@@ -278,6 +292,11 @@ impl AttemptReconciler {
             is_running && !ExposedPort::all_in_latest_attempt(&self.task).is_empty(),
             exposed_ports::run(self.control.clone(), self.id),
         );
+        spawn_or_abort(
+            &mut self.early_stopping_loop,
+            is_running && EarlyStoppingRule::for_trial(&self.task).is_some(),
+            early_stopping::run(self.control.clone(), self.id.task),
+        );
     }
 
     /// Stores a change. Most observations change nothing, so the change is first tried on a copy of the task, and is
@@ -290,7 +309,8 @@ impl AttemptReconciler {
         }
 
         let was_starting = self.task.state() == TaskState::Starting;
-        self.task = self.control.store.apply_change(self.id.task, change).await?;
+        let task = self.control.store.apply_change(self.id.task, change).await?;
+        self.set_task(task);
         if was_starting
             && let Some(attempt) = self.attempt()
             && attempt.start_time.is_some()
@@ -323,6 +343,10 @@ impl AttemptReconciler {
         }
         if !unexited.is_empty() || !self.log_collectors.is_done() {
             return Ok(());
+        }
+        if self.phase == ReconcilerPhase::StopSignalled {
+            // A trial may end before its last reports were compared, and later trials are compared with those too.
+            early_stopping::compare_trial(&self.control, &self.task).await?;
         }
 
         let launcher = &self.control.launcher;

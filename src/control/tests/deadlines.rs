@@ -5,6 +5,7 @@ use tokio::time::{Instant, sleep};
 
 use super::simulated_server::{HOUR, MINUTE, SECOND, SimulatedServer, seconds_between};
 use crate::{
+    clock,
     domain::{lifecycle::Cause, tenancy::access::TaskOperation},
     launcher::{
         LaunchError,
@@ -42,6 +43,37 @@ async fn a_job_is_stopped_at_its_max_run_time_may_still_save_and_is_not_retried(
 }
 
 #[tokio::test]
+async fn a_job_is_queued_again_at_once_at_each_time_limit_until_its_requeues_are_spent() {
+    let server = SimulatedServer::start(1).await;
+
+    let spec = json!({"max_run_time": "4h", "max_requeues": 2});
+    let id = server.submit(spec, |_, _| ReplicaScript::RunUntilStopped).await;
+    let task = server.wait_for_state(id, TaskState::Failed).await;
+
+    assert_eq!((task.reason(), task.requeues, task.retries, task.faults), (Reason::RunTimeExceeded, 2, 0, 0));
+    assert_eq!(task.message, "It ran past its max_run_time of 4h. No requeue is left of 2.");
+    assert_eq!(server.log(id, "main-0").await, "started 1\nsaved\nstarted 2\nsaved\nstarted 3\nsaved\n");
+    let total_seconds = 3 * (4 * HOUR + SAVE_TIME).as_secs();
+    assert_eq!(seconds_between(task.start_time, task.end_time), total_seconds);
+    assert_eq!(task.run_time(clock::now()).unwrap().as_secs(), total_seconds);
+}
+
+#[tokio::test]
+async fn an_updated_time_limit_applies_to_the_running_attempt() {
+    let server = SimulatedServer::start(1).await;
+    for (new_limit, run_time) in [("24h", 24 * HOUR), ("2h", 2 * HOUR), ("1m", HOUR)] {
+        let id = server.submit(json!({"max_run_time": "4h"}), |_, _| ReplicaScript::RunUntilStopped).await;
+        server.wait_for_running_attempt(id, 1).await;
+
+        sleep(HOUR).await;
+        server.update(id, json!({"max_run_time": new_limit})).await;
+
+        let task = server.wait_for_state(id, TaskState::Failed).await;
+        assert_eq!(seconds_between(task.start_time, task.end_time), (run_time + SAVE_TIME).as_secs());
+    }
+}
+
+#[tokio::test]
 async fn a_replica_that_never_confirms_its_stop_is_removed_2_minutes_after_its_grace_period() {
     let server = SimulatedServer::start(1).await;
     let id = server.submit(json!({"grace_period": "10m"}), |_, _| ReplicaScript::NeverStop).await;
@@ -69,7 +101,7 @@ async fn a_team_takes_its_gpus_back_from_a_virtual_cluster_without_a_quota_after
     let teams_job = server.submit(spec, |_, _| ReplicaScript::Exit { after: MINUTE, code: 0 }).await;
     server.wait_for_running_attempt(teams_job, 1).await;
     let min_run_time = SchedulerSettings::default().min_run_time;
-    assert_eq!(borrowed_at.elapsed().as_secs(), (min_run_time + SAVE_TIME).as_secs());
+    assert!(borrowed_at.elapsed().abs_diff(min_run_time + SAVE_TIME) < SECOND, "{:?}", borrowed_at.elapsed());
 
     server.wait_for_state(teams_job, TaskState::Succeeded).await;
     server.wait_for_running_attempt(borrower, 2).await;

@@ -13,6 +13,7 @@ use crate::{
     control::{Controller, ExplainQuerySender, TaskControlSettings},
     domain::{
         base::{id::TaskId, limits::Limits, time},
+        spec::update::SpecUpdate,
         submit::{ProposedTask, ReferencedTask},
         tenancy::{
             access::{Caller, Permit, TaskIdentity, TaskOperation, TaskOperationAccess},
@@ -158,6 +159,7 @@ impl SimulatedServer {
             ssh_public_key: "",
             now: clock::now(),
             sweep_member: None,
+            rerun: None,
             notices: &[],
         };
         let permit = self.admin().await.authorize_submit(&proposal).unwrap();
@@ -171,6 +173,13 @@ impl SimulatedServer {
     /// Applies an operation, such as pause or kill, to the task.
     pub async fn apply(&self, id: TaskId, operation: TaskOperation) {
         self.store.apply_user_operations(vec![self.authorize(id, operation).await]).await.unwrap();
+    }
+
+    /// Sets the fields that `values` has, as JSON, in the task's spec.
+    pub async fn update(&self, id: TaskId, values: Value) {
+        let update = SpecUpdate::new(&message_from_json(values), None).unwrap();
+        let permit = self.admin().await.authorize_update(&self.identity(id).await, update).unwrap();
+        self.store.update_spec(permit).await.unwrap();
     }
 
     /// Returns the task with its newest attempts.

@@ -20,7 +20,7 @@ use crate::{
         },
         quoted,
     },
-    proto::TaskSpec,
+    proto::{Task, TaskSpec},
 };
 
 pub const CODE_ID_PREFIX: &str = "sha256:";
@@ -54,6 +54,14 @@ pub fn code_folder(spec: &TaskSpec, task_id: &str) -> Option<String> {
         Some(job_path) if job_path.contains(task_id) => format!("{JOB_DIR}/code"),
         Some(_) => format!("{JOB_DIR}/code-{}", task_id.get(..8).unwrap_or(task_id)),
     })
+}
+
+impl Task {
+    /// Returns the folder of the task's copy of its uploaded code, or `None` if the task has no code.
+    pub fn code_folder(&self) -> Option<String> {
+        let own_folder = code_folder(self.spec.as_ref()?, &self.id)?;
+        Some(if self.inherited_code_folder.is_empty() { own_folder } else { self.inherited_code_folder.clone() })
+    }
 }
 
 /// A reader that fails once it has read more than `remaining_bytes`. The limit is in a `Cell`, so that it can be raised

@@ -6,6 +6,7 @@ use std::{fmt, ops::RangeInclusive, str::FromStr};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
+use super::text::check_single_line;
 use crate::domain::quoted;
 
 /// The id of a task, or of a sweep, which is a set of jobs that were submitted together.
@@ -83,6 +84,16 @@ impl fmt::Display for IdPrefix {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.text)
     }
+}
+
+/// Checks text that names a task or a sweep: an id, the beginning of an id, or a name.
+pub fn check_id_or_name(text: &str) -> Result<(), String> {
+    /// The longest name has 256 characters of four bytes each.
+    const MAX_NAME_BYTES: usize = 1024;
+    if text.trim().is_empty() {
+        return Err("is empty; give an id, its first four or more characters, or a name".into());
+    }
+    check_single_line(text.trim(), MAX_NAME_BYTES)
 }
 
 /// Parses a cursor or a page token, which is a position in some sequence. Empty text gives `None`.

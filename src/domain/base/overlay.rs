@@ -45,6 +45,11 @@ pub fn difference<M: prost::Name + Default>(message: &M, other: &M) -> Result<M>
     differing.transcode_to().map_err(Error::internal)
 }
 
+/// Returns the names of the top-level fields that are set in `message`.
+pub fn set_field_names(message: &impl prost::Name) -> Result<Vec<String>> {
+    Ok(to_dynamic(message)?.fields().map(|(field, _)| field.name().to_owned()).collect())
+}
+
 fn merge_into(base: &mut DynamicMessage, top: &DynamicMessage, map_mode: MapMergeMode) {
     for (field, value) in top.fields() {
         match (base.get_field_mut(&field), value) {

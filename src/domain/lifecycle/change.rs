@@ -2,7 +2,10 @@
 
 use super::{Cause, MonitorFinding, ReplicaObservation};
 use crate::{
-    domain::{base::id::TaskId, spec::dependency::DependencyOutcome},
+    domain::{
+        base::id::TaskId,
+        spec::{dependency::DependencyOutcome, update::SpecUpdate},
+    },
     proto::{Assignment, Attempt, Port, Task},
 };
 
@@ -39,6 +42,14 @@ pub enum TaskChange {
     SetPriority {
         priority: i32,
         by: String,
+    },
+    UpdateSpec {
+        update: Box<SpecUpdate>,
+        by: String,
+    },
+    /// Ends a trial that has lost a comparison with the other trials of its search.
+    StopEarly {
+        message: String,
     },
     /// Says why a queued task waits. `None` restores the usual reason, AWAITING_CAPACITY, for a task that was found
     /// unable to start or that waited for a preemption.

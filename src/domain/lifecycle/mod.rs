@@ -35,6 +35,9 @@ mod state;
 #[cfg(test)]
 mod tests;
 mod transition;
+mod update;
+
+use std::time::Duration;
 
 use jiff::Timestamp;
 
@@ -104,6 +107,7 @@ pub fn apply(task: &mut Task, change: TaskChange, policy: RetryPolicy, now: Time
             let message = format!("Priority set to {priority} by {by}.");
             transition.emit_event(EventType::Priority, Reason::Unspecified, message);
         }
+        TaskChange::UpdateSpec { update, by } => transition.update_spec(&update, &by)?,
         TaskChange::Resume(approval) if state == LifecycleState::Paused => transition.enqueue(approval),
         TaskChange::Resume(_) => {
             return Err(wrong_state_error(transition.task, "it can be resumed only once it is PAUSED"));
@@ -183,6 +187,10 @@ pub fn apply(task: &mut Task, change: TaskChange, policy: RetryPolicy, now: Time
         }
 
         // Reports about other tasks.
+        TaskChange::StopEarly { message } if state.after_kill() != state => {
+            transition.task.exit_code = None;
+            transition.enter_state(state.after_kill(), Reason::StoppedEarly, message);
+        }
         TaskChange::ResolveDependency { dependency, outcome, approval } => {
             transition.resolve_dependency(dependency, outcome, approval)
         }
@@ -198,6 +206,7 @@ pub fn apply(task: &mut Task, change: TaskChange, policy: RetryPolicy, now: Time
 
         // A change whose guard above did not hold is late or repeated, and does nothing.
         TaskChange::Kill { .. }
+        | TaskChange::StopEarly { .. }
         | TaskChange::RecordFinding { .. }
         | TaskChange::SetStartCheckpoint { .. }
         | TaskChange::AddReplicaWarnings { .. }
@@ -257,6 +266,16 @@ impl Task {
     /// The number of the latest attempt, or 0 before the first attempt.
     pub fn attempt_number(&self) -> i32 {
         self.attempts.last().map_or(0, |attempt| attempt.number)
+    }
+
+    /// Returns how long the task has run in all its attempts, or `None` if the task has never started.
+    pub fn run_time(&self, now: Timestamp) -> Option<Duration> {
+        let earlier = self.earlier_run_time.and_then(|duration| Duration::try_from(duration).ok());
+        let latest = self.attempts.last().and_then(|attempt| {
+            let end = time::from_proto(attempt.end_time).unwrap_or(now);
+            Some(time::duration_until(end, time::from_proto(attempt.start_time)?))
+        });
+        earlier.into_iter().chain(latest).reduce(Duration::saturating_add)
     }
 
     /// Sets the task's priority, and the copy of the priority in the task's spec.

@@ -111,7 +111,7 @@ impl TaskTransition<'_> {
         let replicas = self.task.latest_replicas();
         // Once another replica has failed, a chief that exits with code 0 may only have given up.
         let has_failed = state == LifecycleState::Stopping(NextState::Requeue)
-            && categorize_reason(self.task.reason()) != StopCategory::Scheduler;
+            && !categorize_reason(self.task.reason()).is_planned();
         let is_complete = (self.task.has_chief_succeeded() && !has_failed)
             || replicas.iter().all(|replica| replica.reason() == Reason::Completed);
         let is_evaluator_running =

@@ -9,6 +9,7 @@
 //! | The program failed: a non-zero exit, out of memory | a retry | requeued after a backoff; FAILED if none is left |
 //! | A fault: a lost node, an eviction | a fault | requeued after a backoff; FAILED if none is left |
 //! | A preemption, or an announced disruption such as a drain | nothing | requeued at once |
+//! | The attempt reached `max_run_time` | one of `max_requeues` | requeued at once; FAILED if none is left |
 //! | The namespace's ResourceQuota is full | nothing | requeued after a backoff |
 //! | Another attempt would end the same way: a missing image | nothing | FAILED |
 //!
@@ -55,10 +56,19 @@ pub(super) enum StopCategory {
     Infrastructure,
     /// The scheduler or the cluster wants the task off its nodes. This spends nothing.
     Scheduler,
+    /// The attempt has reached its `max_run_time`. This spends one of the spec's `max_requeues`.
+    TimeLimit,
     /// The namespace's ResourceQuota is full. This spends nothing, because other work may hold the quota for days.
     NamespaceQuota,
     /// Another attempt would end the same way, so the task fails.
     NotRetryable,
+}
+
+impl StopCategory {
+    /// Whether the attempt was stopped although nothing had failed, so that the next attempt needs no backoff.
+    pub(super) fn is_planned(self) -> bool {
+        matches!(self, Self::Scheduler | Self::TimeLimit)
+    }
 }
 
 /// Returns the category that a reason has by itself. `categorize_for_attempt` adds two exceptions.
@@ -76,12 +86,13 @@ pub(super) fn categorize_reason(reason: Reason) -> StopCategory {
         }
         Preempted | Misplaced => StopCategory::Scheduler,
         NamespaceQuota => StopCategory::NamespaceQuota,
-        CommandNotStarted | RunTimeExceeded | ImageUnavailable | Unschedulable | VolumeProblem | StartDeadline
-        | ApiRefused | LauncherUnavailable | Internal | Unreadable => StopCategory::NotRetryable,
+        RunTimeExceeded => StopCategory::TimeLimit,
+        CommandNotStarted | ImageUnavailable | Unschedulable | VolumeProblem | StartDeadline | ApiRefused
+        | LauncherUnavailable | Internal | Unreadable => StopCategory::NotRetryable,
         // These reasons describe a wait or a deliberate stop, and not the failure of an attempt.
         Unspecified | AwaitingApproval | AwaitingCapacity | ExceedsCapacity | Drained | NotAllowed | Paused
         | Killed | Idle | AwaitingJob | AwaitingDependency | AwaitingSweep | DependencyFailed | MakingRoom
-        | Reserved | Restored => StopCategory::NotRetryable,
+        | Reserved | Restored | StoppedEarly => StopCategory::NotRetryable,
     }
 }
 
@@ -155,6 +166,7 @@ impl TaskTransition<'_> {
     /// Makes the task STOPPING, decides whether it will run again, and spends a retry or a fault if `cause` costs one.
     pub(super) fn stop_attempt(&mut self, cause: &Cause, exit_code: Option<i32>, policy: RetryPolicy) {
         let max_retries = self.task.spec.as_ref().map_or(0, |spec| spec.max_retries());
+        let max_requeues = self.task.spec.as_ref().map_or(0, |spec| spec.max_requeues());
         let max_faults = i32::from(policy.max_faults);
         let failed = NextState::End(FinalState::Failed);
 
@@ -164,6 +176,12 @@ impl TaskTransition<'_> {
             StopCategory::Scheduler | StopCategory::NamespaceQuota => {
                 (NextState::Requeue, "The task goes back to the queue, and keeps its retries.".into())
             }
+            StopCategory::TimeLimit if self.task.requeues < max_requeues => {
+                self.task.requeues += 1;
+                (NextState::Requeue, format!("Requeue {} of {max_requeues} follows.", self.task.requeues))
+            }
+            StopCategory::TimeLimit if max_requeues == 0 => (failed, "Raise max_run_time to let it run longer.".into()),
+            StopCategory::TimeLimit => (failed, format!("No requeue is left of {max_requeues}.")),
             StopCategory::Program if self.task.retries < max_retries => {
                 self.task.retries += 1;
                 (NextState::Requeue, format!("Retry {} of {max_retries} follows.", self.task.retries))
@@ -196,7 +214,7 @@ impl TaskTransition<'_> {
         }
 
         let reason = self.task.reason();
-        if next == LifecycleState::Queued && self.categorize_for_attempt(reason) != StopCategory::Scheduler {
+        if next == LifecycleState::Queued && !self.categorize_for_attempt(reason).is_planned() {
             let (max_backoff, failures) = match categorize_reason(reason) {
                 // A full ResourceQuota spends neither budget, so its backoff grows with the number of attempts.
                 StopCategory::NamespaceQuota => (MAX_NAMESPACE_QUOTA_BACKOFF, self.task.attempt_number()),

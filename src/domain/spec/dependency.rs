@@ -8,7 +8,7 @@ use crate::{
         Result,
         base::{
             error::{AtField, require},
-            id::{IdPrefix, TaskId},
+            id::{TaskId, check_id_or_name},
         },
         quoted,
     },
@@ -20,7 +20,7 @@ const MAX_DEPENDENCIES: usize = 64;
 /// One entry of `after`: `ID`, `ID:succeeded` or `ID:ended`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Dependency<'a> {
-    /// The id of a job or a sweep. A user may give a prefix, and a stored spec has the whole id.
+    /// The id of a job or a sweep. A user may give a prefix or a name, and a stored spec has the whole id.
     pub id: &'a str,
     /// Whether the dependency is met however the job or sweep ends. Otherwise only success meets it.
     pub accepts_any_end: bool,
@@ -28,8 +28,8 @@ pub struct Dependency<'a> {
 
 impl<'a> Dependency<'a> {
     pub fn parse(text: &'a str) -> Result<Self, String> {
-        let (id, condition) = text.split_once(':').unwrap_or((text, "succeeded"));
-        id.parse::<IdPrefix>()?;
+        let (id, condition) = text.rsplit_once(':').unwrap_or((text, "succeeded"));
+        check_id_or_name(id)?;
         match condition.trim() {
             "succeeded" => Ok(Self { id, accepts_any_end: false }),
             "ended" => Ok(Self { id, accepts_any_end: true }),
@@ -95,7 +95,7 @@ impl DependencyOutcome {
     /// Returns the outcome of a sweep, or `None` while the dependent job must still wait. If the dependent job needs
     /// the sweep to succeed, the outcome is known as soon as one of the sweep's jobs has failed or was killed.
     pub fn from_sweep(sweep: &Sweep, accepts_any_end: bool) -> Option<Self> {
-        match sweep.failed + sweep.killed {
+        match sweep.unsuccessful_count() {
             0 => sweep.has_ended().then_some(Self::Succeeded),
             _ => (sweep.has_ended() || !accepts_any_end).then_some(Self::SweepJobFailed),
         }

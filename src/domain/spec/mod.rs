@@ -12,7 +12,9 @@ mod references;
 pub mod replicas;
 mod roles;
 pub mod script;
+pub mod search;
 pub mod sweep;
+pub mod update;
 
 use std::{collections::BTreeMap, time::Duration};
 
@@ -92,6 +94,7 @@ impl ParsedSpec {
         message.rename_master_to_chief()?;
         let replicas = ReplicaLayout::from_spec(&message)?;
         check_count(*message.max_retries.get_or_insert(0), MAX_RETRIES).at_field("max_retries")?;
+        check_count(message.max_requeues(), MAX_RETRIES).at_field("max_requeues")?;
         let requested = replicas.total_requested()?;
 
         let grace_period =

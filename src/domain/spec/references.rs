@@ -37,7 +37,7 @@ impl TaskSpec {
 
         for (field, is_set) in [
             ("code", self.code.is_some()),
-            ("matrix", !self.matrix.is_empty()),
+            (self.sweep_field().unwrap_or_default(), self.sweep_field().is_some()),
             ("max_parallel", self.max_parallel.is_some()),
         ] {
             require(!is_set, || "belongs in a task's own spec".into()).at_field(field)?;

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use super::{ID_PLACEHOLDER, ProposedTask};
 use crate::{
     domain::{
-        Result,
+        Error, Result,
         artifacts::code,
         base::{
             error::{AtField, require},
@@ -24,7 +24,11 @@ pub fn apply_code_defaults(spec: &mut TaskSpec, proposal: &ProposedTask) -> Resu
     if let Some(code_id) = &spec.code {
         code::check_code_id(code_id).at_field("code")?;
     }
-    let folder = code::code_folder(spec, &proposal.id_or_placeholder());
+    let own_folder = code::code_folder(spec, &proposal.id_or_placeholder());
+    let folder = match proposal.rerun {
+        Some(rerun) => rerun.choose_code_folder(spec, own_folder),
+        None => own_folder,
+    };
 
     // A spec that a dry run printed has no task id yet, so its `working_dir` may still have the placeholder `{id}`.
     let is_from_dry_run = folder.is_some() && spec.working_dir == Some(format!("{JOB_DIR}/code-{ID_PLACEHOLDER}"));
@@ -46,14 +50,13 @@ impl Caller {
         match proposal.sweep_member {
             Some(member) => {
                 let name = spec.name.take().filter(|name| !name.is_empty()).unwrap_or_else(|| default_task_name(spec));
-                spec.name = Some(if member.matrix_values.is_empty() {
-                    name
-                } else {
-                    sweep_job_name(&name, member.matrix_values)
-                });
+                spec.name =
+                    Some(if member.parameters.is_empty() { name } else { sweep_job_name(&name, member.parameters) });
             }
             None => {
-                require(spec.matrix.is_empty(), || "makes several jobs; call SubmitJobs".into()).at_field("matrix")?;
+                if let Some(field) = spec.sweep_field() {
+                    return Err(Error::invalid(field, "makes several jobs; call SubmitJobs"));
+                }
                 require(spec.max_parallel.is_none(), || "is for a sweep; give a `matrix`".into())
                     .at_field("max_parallel")?;
             }

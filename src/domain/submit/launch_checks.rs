@@ -40,7 +40,7 @@ pub fn check_spec_size(spec: &TaskSpec, limits: &Limits) -> Result<(), String> {
 /// Checks that `owner` has uploaded each of the `code_ids`, which name the code archives that new tasks use.
 pub fn check_code_uploaded(owner: &str, code_ids: &BTreeSet<String>, is_uploaded: impl Fn(&str) -> bool) -> Result<()> {
     let Some(code) = code_ids.iter().find(|code| !is_uploaded(code)) else { return Ok(()) };
-    Err(Error::refused(format!("{owner} has uploaded no code {code}, or it has expired; upload it again")))
+    Err(Error::refused(format!("{owner} has uploaded no code {code}, or it has expired; upload it again with --code")))
 }
 
 impl NewTask {

@@ -62,7 +62,7 @@ impl Caller {
 }
 
 /// Merges `top` over `base`. A field of `top` also removes the fields of `base` that it would conflict with.
-fn merge_specs(mut base: TaskSpec, mut top: TaskSpec) -> Result<TaskSpec> {
+pub(super) fn merge_specs(mut base: TaskSpec, mut top: TaskSpec) -> Result<TaskSpec> {
     if !top.command.is_empty() || top.script.is_some() {
         base.command = Vec::new();
         base.script = None;

@@ -12,6 +12,7 @@ mod interactive_tests;
 mod job_fields;
 pub mod launch_checks;
 mod merge;
+mod rerun;
 pub mod storage_probe;
 mod tensorboard;
 #[cfg(test)]
@@ -21,13 +22,13 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
+pub use self::rerun::{FolderContinuation, Rerun};
 use self::storage_probe::DefaultImages;
 use super::{
     Error, Result,
-    artifacts::code,
     base::{error::AtField, id::TaskId, path::RelativePath},
     lifecycle::{FinalState, LifecycleState, NextState},
-    spec::{ParsedSpec, script},
+    spec::{ParsedSpec, script, sweep::JobParameters},
     tenancy::{
         access::{Caller, Permit, TaskIdentity},
         directory::Directory,
@@ -55,6 +56,7 @@ pub struct ProposedTask<'a> {
     pub ssh_public_key: &'a str,
     pub now: Timestamp,
     pub sweep_member: Option<SweepMember<'a>>,
+    pub rerun: Option<&'a Rerun>,
     /// Warnings for the owner about how `sent_spec` was put together.
     pub notices: &'a [String],
 }
@@ -63,8 +65,8 @@ pub struct ProposedTask<'a> {
 #[derive(Debug, Clone, Copy)]
 pub struct SweepMember<'a> {
     pub sweep: TaskId,
-    /// The job's value for each variable of the sweep's matrix. `sent_spec` has these values in its `env` already.
-    pub matrix_values: &'a [(String, String)],
+    /// The job's parameters. `sent_spec` has these values in its `env` already.
+    pub parameters: &'a JobParameters,
 }
 
 /// A task that a spec names as its parent, as a dependency, or as a TensorBoard's source.
@@ -92,14 +94,14 @@ impl Task {
     /// in for `submitted_spec` where the task has none stored.
     pub fn spec_without_own_folders(&self) -> Option<TaskSpec> {
         let mut spec = self.spec.clone()?;
-        if spec.working_dir == code::code_folder(&spec, &self.id) {
+        if spec.working_dir == self.code_folder() {
             spec.working_dir = None;
         }
         let paths = [&mut spec.job_path, &mut spec.work_path, &mut spec.log_dir, &mut spec.checkpoint_dir];
         for path in paths.into_iter().flatten() {
             *path = path.replace(&self.id, ID_PLACEHOLDER);
         }
-        Some(TaskSpec { max_parallel: None, ..spec })
+        Some(spec.without_sweep_settings())
     }
 }
 
@@ -110,7 +112,7 @@ pub struct NewTask {
     pub kind: TaskKind,
     /// The spec in effect, with the template and all defaults merged in.
     pub spec: ParsedSpec,
-    /// The spec as the caller sent it, without `max_parallel`, which belongs to a sweep as a whole.
+    /// The spec as the caller sent it, without the settings that belong to a sweep as a whole.
     pub submitted_spec: TaskSpec,
     /// The resources that the task counts against its virtual cluster's quota.
     pub demand: TaskDemand,
@@ -118,6 +120,11 @@ pub struct NewTask {
     pub inputs: TaskInputs,
     pub parent: Option<TaskId>,
     pub sweep: Option<TaskId>,
+    /// The job's parameters in its sweep.
+    pub parameters: JobParameters,
+    /// The job that this job reruns or continues.
+    pub rerun_of: Option<TaskId>,
+    pub continuation: Option<FolderContinuation>,
     pub log_folders: Vec<LogFolder>,
     /// Warnings for the owner, which become the task's first warning events.
     pub notices: Vec<String>,
@@ -153,6 +160,14 @@ pub fn initial_task(owner: &str, new_task: &NewTask) -> Task {
         ssh_public_key: new_task.ssh_public_key.clone(),
         sweep_id: new_task.sweep.map(|sweep| sweep.to_string()).unwrap_or_default(),
         awaited: spec.after.clone(),
+        parameters: new_task.parameters.clone(),
+        rerun_of: new_task.rerun_of.map(|job| job.to_string()).unwrap_or_default(),
+        continues: new_task.continuation.is_some(),
+        inherited_code_folder: new_task
+            .continuation
+            .as_ref()
+            .and_then(|continuation| continuation.inherited_code_folder.clone())
+            .unwrap_or_default(),
         ..Task::default()
     }
 }
@@ -208,6 +223,9 @@ impl Caller {
 
         // Complete the spec.
         let mut spec = self.merge_template_and_defaults(vc, proposal)?;
+        if let Some(rerun) = proposal.rerun {
+            rerun.choose_folders(&mut spec);
+        }
         fill_folder_paths(&mut spec, vc, &owner.home, proposal)?;
         let code_folder = job_fields::apply_code_defaults(&mut spec, proposal)?;
         if kind == TaskKind::Job {
@@ -260,17 +278,22 @@ impl Caller {
         }
         notices.extend(borrowing_notice(directory, vc, &demand));
         notices.extend(priority_notice(proposal.sent_spec, spec.message()));
+        notices.extend(proposal.rerun.and_then(|rerun| rerun.folder_notice(spec.message())));
         notices.extend_from_slice(proposal.notices);
+        let continuation = proposal.rerun.and_then(|rerun| rerun.folder_continuation(spec.message()));
 
         let mut task = NewTask {
             id,
             kind,
             spec,
-            submitted_spec: TaskSpec { max_parallel: None, ..proposal.sent_spec.clone() },
+            submitted_spec: proposal.sent_spec.clone().without_sweep_settings(),
             demand,
             inputs,
             parent,
             sweep: proposal.sweep_member.map(|member| member.sweep),
+            parameters: proposal.sweep_member.map(|member| member.parameters.clone()).unwrap_or_default(),
+            rerun_of: proposal.rerun.map(Rerun::earlier_job_id),
+            continuation,
             log_folders,
             notices,
             ssh_public_key: proposal.ssh_public_key.to_owned(),

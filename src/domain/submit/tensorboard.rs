@@ -155,6 +155,7 @@ impl Caller {
             kind: TaskKind::Tensorboard,
             sent_spec: &spec,
             referenced_tasks: &referenced_tasks,
+            rerun: None,
             ..*proposal
         };
         self.build_new_task(&proposal, true).map_err(|error| match error {

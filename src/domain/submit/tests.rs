@@ -49,6 +49,7 @@ pub(super) fn submit_as(
         ssh_public_key: "",
         now: NOW,
         sweep_member: None,
+        rerun: None,
         notices: &[],
     };
     fixture.caller(user).authorize_submit(&proposal).map(|permit| permit.subject().clone())

@@ -178,7 +178,12 @@ impl Vc {
         self.check_at_most(total.memory_bytes, maximums.memory_bytes, format_bytes)
             .map_err(mention_replicas)
             .at_field("resources.memory")?;
-        self.check_at_most(spec.max_run_time().unwrap_or_default(), maximums.run_time, format_duration)
+        self.check_max_run_time(spec)
+    }
+
+    /// Checks the spec's `max_run_time` against the maximum.
+    pub(crate) fn check_max_run_time(&self, spec: &ParsedSpec) -> Result<()> {
+        self.check_at_most(spec.max_run_time().unwrap_or_default(), self.maximums.run_time, format_duration)
             .at_field("max_run_time")
     }
 

@@ -29,7 +29,7 @@ use crate::{
 };
 
 /// Loads a job's checkpoints in the order of `sort_newest_first`.
-async fn load_checkpoints(connection: &impl ConnectionTrait, task: TaskId) -> Result<Vec<Checkpoint>> {
+pub(super) async fn load_checkpoints(connection: &impl ConnectionTrait, task: TaskId) -> Result<Vec<Checkpoint>> {
     let message = |checkpoint::Model { path, step, reported, from_state_file, attempt, time, .. }| Checkpoint {
         path,
         step,
@@ -44,7 +44,11 @@ async fn load_checkpoints(connection: &impl ConnectionTrait, task: TaskId) -> Re
     Ok(checkpoints)
 }
 
-async fn replace_checkpoints(transaction: &Transaction, task: TaskId, checkpoints: Vec<Checkpoint>) -> Result<()> {
+pub(super) async fn replace_checkpoints(
+    transaction: &Transaction,
+    task: TaskId,
+    checkpoints: Vec<Checkpoint>,
+) -> Result<()> {
     let row = |Checkpoint { path, step, reported, from_state_file, attempt, time }| checkpoint::Model {
         task_id: task.0,
         path,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream, stream::BoxStream};
 use sea_orm::{
-    ColumnTrait, ConnectionTrait, EntityTrait, IntoActiveModel, QueryFilter, QuerySelect, Set,
+    ColumnTrait, ConnectionTrait, EntityTrait, IntoActiveModel, QueryFilter, QueryOrder, QuerySelect, QueryTrait, Set,
     sea_query::{Expr, Func},
 };
 use uuid::Uuid;
@@ -37,6 +37,30 @@ pub struct CodeArchiveStream {
 /// How long an upload may take to write its chunks before it counts as abandoned.
 const UPLOAD_WRITE_TIMEOUT: Duration = Duration::from_secs(3600);
 
+/// How long after its last use an upload is safe from making room for others, so that its tasks can still be submitted.
+const MIN_UNUSED_TIME: Duration = Duration::from_secs(3600);
+
+/// Finds the owner's least recently used upload that no unfinished task uses, and that was not used just now.
+async fn find_oldest_unused_upload(
+    connection: &impl ConnectionTrait,
+    owner: &str,
+) -> Result<Option<code_upload::Model>> {
+    let tasks_with_code = task::Entity::find()
+        .select_only()
+        .column(task::Column::Seq)
+        .filter(sea_orm::ExprTrait::equals(
+            Expr::col((task::Entity, task::Column::Code)),
+            (code_upload::Entity, Column::Code),
+        ))
+        .filter(task::Column::Owner.eq(owner));
+    let unused = code_upload::Entity::find()
+        .filter(Column::Owner.eq(owner))
+        .filter(Column::IsComplete.eq(true))
+        .filter(Column::UseTime.lt(now_millis() - MIN_UNUSED_TIME.as_millis() as i64))
+        .filter(Expr::not_exists(tasks_with_code.into_query()));
+    Ok(unused.order_by_asc(Column::UseTime).one(connection).await?)
+}
+
 /// Sets whether all of an upload's chunks are stored, and the time (Unix milliseconds) from which its expiry counts.
 async fn set_upload_state(connection: &impl ConnectionTrait, id: Uuid, is_complete: bool, use_time: i64) -> Result<()> {
     let row = code_upload::ActiveModel { is_complete: Set(is_complete), use_time: Set(use_time), ..Default::default() };
@@ -59,8 +83,8 @@ impl Store {
         Ok(Some(upload.size.unsigned_abs()))
     }
 
-    /// Stores an upload whose `chunks` have been checked and have `size` bytes. Fails if the caller's uploads would
-    /// then have more than `max_total_bytes`.
+    /// Stores an upload whose `chunks` have been checked and have `size` bytes. If the caller's uploads would then
+    /// have more than `max_total_bytes`, their oldest unused uploads expire early. Fails if that does not make room.
     pub async fn add_code_upload(
         &self,
         permit: &Permit<CodeUploadAccess>,
@@ -81,8 +105,15 @@ impl Store {
             .select_only()
             .expr(sum)
             .filter(Column::Owner.eq(&owner))
+            .filter(Column::UseTime.gt(0))
             .into_tuple::<Option<i64>>();
-        let used = used.one(&transaction).await?.flatten().unwrap_or(0).unsigned_abs();
+        let mut used = used.one(&transaction).await?.flatten().unwrap_or(0).unsigned_abs();
+        while used + size > max_total_bytes
+            && let Some(unused) = find_oldest_unused_upload(&transaction, &owner).await?
+        {
+            set_upload_state(&transaction, unused.id, false, 0).await?;
+            used -= unused.size.unsigned_abs();
+        }
         if used + size > max_total_bytes {
             return Err(Error::ResourceExhausted(format!(
                 "your uploads have {used} bytes, and {size} more would pass the limit of {}; unused uploads expire",

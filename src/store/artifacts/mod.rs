@@ -2,7 +2,9 @@
 
 pub(in crate::store) mod checkpoints;
 pub(in crate::store) mod code;
+mod continuation;
 pub(in crate::store) mod logs;
 pub(in crate::store) mod metrics;
 pub(in crate::store) mod replica_log_id;
 pub(in crate::store) mod reports;
+mod rungs;

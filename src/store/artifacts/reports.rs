@@ -27,7 +27,7 @@ use crate::{
         Store, SystemStore,
         db::{
             bulk_insert::upsert_rows,
-            entities::{checkpoint, metric_point, metric_series, replica_progress, report_status},
+            entities::{checkpoint, metric_point, metric_series, replica_progress, report_status, rung_result},
             pool::{DatabasePool, Transaction},
         },
         rows::reports::{lock_task_reports, series_points_condition},
@@ -244,7 +244,7 @@ async fn store_metric_values(
     for series in accumulator.series.values_mut() {
         let values = accumulator.new_values.get(&series.name).map_or(&[][..], Vec::as_slice);
         let first_new_step = values.first().map(|(step, ..)| *step);
-        if attempt > 1
+        if (attempt > 1 || accumulator.status.has_copied_reports)
             && let Some(last_kept_step) = first_new_step.into_iter().chain(resume_step).min()
         {
             let delete_superseded = metric_point::Entity::delete_many()
@@ -269,6 +269,7 @@ pub(super) async fn remove_reports(writer: &DatabasePool, task: TaskId) -> Resul
     metric_series::Entity::delete_many().filter(metric_series::Column::TaskId.eq(task.0)).exec(writer).await?;
     checkpoint::Entity::delete_many().filter(checkpoint::Column::TaskId.eq(task.0)).exec(writer).await?;
     replica_progress::Entity::delete_many().filter(replica_progress::Column::TaskId.eq(task.0)).exec(writer).await?;
+    rung_result::Entity::delete_many().filter(rung_result::Column::TaskId.eq(task.0)).exec(writer).await?;
     report_status::Entity::delete_by_id(task.0).exec(writer).await?;
     Ok(())
 }

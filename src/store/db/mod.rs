@@ -12,3 +12,4 @@ pub(in crate::store) mod planner_statistics;
 pub(in crate::store) mod pool;
 pub(in crate::store) mod restore_detector;
 pub(in crate::store) mod sqlite_files;
+pub(in crate::store) mod text_search;

@@ -1,6 +1,7 @@
 //! Finds the row of a code upload.
 
-use sea_orm::{ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter, QueryOrder};
+use jiff::Timestamp;
+use sea_orm::{ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter, QueryOrder, Set};
 
 use crate::{
     domain::Result,
@@ -19,4 +20,17 @@ pub async fn find_complete_upload(
         .filter(Column::Code.eq(code))
         .order_by_asc(Column::Id);
     Ok(query.one(connection).await?)
+}
+
+/// Records that the upload which belongs to `owner` and has the id `code` was in use until `now`.
+pub async fn record_upload_use(
+    connection: &impl ConnectionTrait,
+    owner: &str,
+    code: &str,
+    now: Timestamp,
+) -> Result<()> {
+    let Some(upload) = find_complete_upload(connection, owner, code).await? else { return Ok(()) };
+    let row = code_upload::ActiveModel { use_time: Set(now.as_millisecond()), ..Default::default() };
+    code_upload::Entity::update_many().set(row).filter(code_upload::Column::Id.eq(upload.id)).exec(connection).await?;
+    Ok(())
 }

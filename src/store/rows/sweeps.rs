@@ -17,7 +17,7 @@ use crate::{
         },
         tenancy::access::TaskIdentity,
     },
-    proto::{Sweep, TaskKind, TaskState},
+    proto::{Reason, Sweep, TaskKind, TaskState},
     store::db::{
         entities::{sweep, sweep::Column},
         pool::Transaction,
@@ -32,11 +32,20 @@ impl sweep::Model {
 
     /// Converts the row to a message. The virtual cluster's name is left empty, because the row has only its id.
     pub fn to_proto(&self) -> Sweep {
-        let Self { max_parallel, count, succeeded, failed, killed, .. } = *self;
-        let create_time = Timestamp::from_millisecond(self.create_time).ok().map(time::to_proto);
-        let id = self.id.to_string();
-        let owner = self.owner.clone();
-        Sweep { id, owner, virtual_cluster: String::new(), create_time, max_parallel, count, succeeded, failed, killed }
+        Sweep {
+            id: self.id.to_string(),
+            name: self.name.clone(),
+            owner: self.owner.clone(),
+            virtual_cluster: String::new(),
+            create_time: Timestamp::from_millisecond(self.create_time).ok().map(time::to_proto),
+            max_parallel: self.max_parallel,
+            count: self.count,
+            succeeded: self.succeeded,
+            failed: self.failed,
+            killed: self.killed,
+            stopped_early: self.stopped_early,
+            rerun_of: self.rerun_of.map(|id| id.to_string()).unwrap_or_default(),
+        }
     }
 }
 
@@ -55,12 +64,14 @@ pub struct SweepCountDelta {
     succeeded: i32,
     failed: i32,
     killed: i32,
+    stopped_early: i32,
     pub deleted: i32,
 }
 
 impl SweepCountDelta {
-    /// Counts a job that this commit has ended (in `end_state`), deleted, or both.
-    pub fn count_job(&mut self, end_state: Option<TaskState>, is_deleted: bool) {
+    /// Counts a job that this commit has ended (in `end_state`, for `reason`), deleted, or both.
+    pub fn count_job(&mut self, end_state: Option<TaskState>, reason: Reason, is_deleted: bool) {
+        self.stopped_early += i32::from(end_state == Some(TaskState::Killed) && reason == Reason::StoppedEarly);
         self.succeeded += i32::from(end_state == Some(TaskState::Succeeded));
         self.failed += i32::from(end_state == Some(TaskState::Failed));
         self.killed += i32::from(end_state == Some(TaskState::Killed));
@@ -73,6 +84,7 @@ pub async fn add_to_sweep_counts(transaction: &Transaction, id: Uuid, delta: &Sw
         (Column::Succeeded, delta.succeeded),
         (Column::Failed, delta.failed),
         (Column::Killed, delta.killed),
+        (Column::StoppedEarly, delta.stopped_early),
         (Column::Deleted, delta.deleted),
     ];
     let mut update = sweep::Entity::update_many().filter(ColumnTrait::eq(&Column::Id, id));

@@ -9,7 +9,12 @@ use uuid::Uuid;
 use super::task_record::{TaskRecord, encode_status};
 use crate::{
     clock,
-    domain::{Error, Result, base::time, cluster::shape::TaskShape, spec::dependency},
+    domain::{
+        Error, Result,
+        base::time,
+        cluster::shape::TaskShape,
+        spec::{dependency, update::SpecUpdate},
+    },
     proto::TaskSpec,
     store::db::{
         bulk_insert::insert_rows,
@@ -33,6 +38,17 @@ pub fn request_key(owner: &str, request_id: &str) -> Option<Uuid> {
     Uuid::from_slice(&hash[..16]).ok().filter(|_| !request_id.is_empty())
 }
 
+/// Writes one of a job's parameters for the `parameters` column. No entry can be a part of another entry, because JSON
+/// has no line feed of its own.
+pub fn parameter_entry((name, value): (&String, &String)) -> String {
+    format!("\n{}\n", serde_json::json!([name, value]))
+}
+
+/// Returns the value of the `max_run_time` column.
+fn max_run_millis(spec: &TaskSpec) -> Option<i64> {
+    spec.max_run_time.as_deref().and_then(|text| time::parse_duration(text).ok()).map(|limit| limit.as_millis() as i64)
+}
+
 /// Builds the row of a new task, without a request key. It moves `submitted_spec` out of the record's task.
 pub fn new_task_row(record: &mut TaskRecord, gpus: u64, now: Timestamp) -> task::Model {
     // Only Get calls show the submitted spec, so it is kept out of the status, which is rewritten on every change.
@@ -42,7 +58,6 @@ pub fn new_task_row(record: &mut TaskRecord, gpus: u64, now: Timestamp) -> task:
     let empty_spec = TaskSpec::default();
     let task_spec = task.spec.as_ref().unwrap_or(&empty_spec);
     let spec = task_spec.encode_to_vec();
-    let run_time = task_spec.max_run_time.as_deref().and_then(|text| time::parse_duration(text).ok());
 
     task::Model {
         seq: record.seq,
@@ -61,7 +76,7 @@ pub fn new_task_row(record: &mut TaskRecord, gpus: u64, now: Timestamp) -> task:
         gpus: gpus as i64,
         end_time: None,
         log_end_time: None,
-        max_run_time: run_time.map(|limit| limit.as_millis() as i64),
+        max_run_time: max_run_millis(task_spec),
         shape: TaskShape::encode(task),
         sweep: record.sweep,
         max_parallel: task_spec.max_parallel,
@@ -73,6 +88,9 @@ pub fn new_task_row(record: &mut TaskRecord, gpus: u64, now: Timestamp) -> task:
         status,
         spec,
         submitted_spec,
+        name: task.name.clone(),
+        parameters: task.parameters.iter().map(parameter_entry).collect(),
+        continued_folder: None,
     }
 }
 
@@ -134,6 +152,29 @@ pub async fn update_task_row(
             task.id
         ))),
     }
+}
+
+/// Writes the spec of a task that has had `updates`, and all that repeats parts of the spec. The submitted spec gets the
+/// same updates, so that a rerun of the task has them too.
+pub async fn update_spec_rows(transaction: &Transaction, record: &TaskRecord, updates: &[SpecUpdate]) -> Result<()> {
+    let submitted_query = task::Entity::find_by_id(record.seq).select_only().column(task::Column::SubmittedSpec);
+    let stored: Option<Vec<u8>> = submitted_query.into_tuple().one(transaction).await?.flatten();
+    let submitted_spec = stored
+        .and_then(|bytes| TaskSpec::decode(bytes.as_slice()).ok())
+        .map(|spec| updates.iter().try_fold(spec, |spec, update| update.applied_to(&spec)))
+        .transpose()?;
+
+    let spec = record.task.spec.clone().unwrap_or_default();
+    let row = task::ActiveModel {
+        name: Set(record.task.name.clone()),
+        max_run_time: Set(max_run_millis(&spec)),
+        spec: Set(spec.encode_to_vec()),
+        submitted_spec: Set(submitted_spec.map(|spec| spec.encode_to_vec())),
+        ..Default::default()
+    };
+    task::Entity::update_many().set(row).filter(task::Column::Seq.eq(record.seq)).exec(transaction).await?;
+    label::Entity::delete_many().filter(label::Column::TaskSeq.eq(record.seq)).exec(transaction).await?;
+    insert_rows(transaction, label_rows(record).collect()).await
 }
 
 /// Stores how an attempt ended, in the row that was inserted when the attempt was admitted.

@@ -33,8 +33,9 @@ use crate::{
         db::{
             entities::{installation, label, sweep, task},
             padded_list::in_padded_list,
+            text_search::{contains, contains_ignoring_case},
         },
-        rows::tasks::unix_nanos,
+        rows::tasks::{parameter_entry, unix_nanos},
     },
 };
 
@@ -53,6 +54,9 @@ pub struct TaskListQuery {
     /// The task must be in one of these states. An empty set allows every state.
     pub states: BTreeSet<TaskState>,
     pub labels: BTreeMap<String, String>,
+    /// The values that a job must have among its parameters in its sweep.
+    pub parameters: BTreeMap<String, String>,
+    pub name_contains: Option<String>,
     pub created_since: Option<Timestamp>,
     pub created_before: Option<Timestamp>,
     /// The `next_cursor` of the previous page.
@@ -67,6 +71,8 @@ pub struct TaskPage {
     pub tasks: Vec<Task>,
     /// The `before_seq` of the next page, or `None` at the end of the list.
     pub next_cursor: Option<i64>,
+    /// The `seq` of the page's last task, from which a list of older tasks can go on.
+    pub last_seq: Option<i64>,
 }
 
 impl Store {
@@ -173,7 +179,7 @@ impl Store {
                 Err(error) => return Err(error),
             }
         }
-        Ok(TaskPage { tasks, next_cursor })
+        Ok(TaskPage { tasks, next_cursor, last_seq: page.last().copied() })
     }
 
     /// Returns the lowest `seq` of a task that was created at `since` or later.
@@ -246,6 +252,8 @@ impl IndexScan<'_> {
     fn has_unindexed_filter(&self) -> bool {
         let has_other_filters = !self.query.labels.is_empty()
             || self.query.kind.is_some()
+            || self.query.name_contains.is_some()
+            || !self.query.parameters.is_empty()
             || !self.partition.unindexed_conditions("tasks").is_empty();
         has_other_filters && self.partition.task_ids.is_none()
     }
@@ -299,6 +307,10 @@ impl IndexScan<'_> {
         let conditions = [
             self.state.map(|wanted| state.eq(wanted)),
             self.query.kind.map(|kind| task::Column::Kind.eq(kind)),
+            self.query
+                .name_contains
+                .as_deref()
+                .map(|text| contains_ignoring_case(task_column(task::Column::Name), text)),
             // The times are checked too, because the range of `seq`s may include tasks from outside them if servers'
             // clocks have ever differed.
             self.query.created_since.map(|since| time().gte(unix_nanos(since))),
@@ -306,6 +318,9 @@ impl IndexScan<'_> {
         ];
         for condition in conditions.into_iter().flatten().chain(self.partition.unindexed_conditions("tasks")) {
             select.and_where(condition);
+        }
+        for parameter in &self.query.parameters {
+            select.and_where(contains(task_column(task::Column::Parameters), Expr::val(parameter_entry(parameter))));
         }
         select.expr(task_column(task::Column::Size)).limit(self.query.max_rows + 1).take()
     }

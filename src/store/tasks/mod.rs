@@ -4,7 +4,9 @@ pub(in crate::store) mod commands;
 pub(in crate::store) mod dependencies;
 pub(in crate::store) mod events;
 pub(in crate::store) mod list;
+pub(in crate::store) mod names;
 pub(in crate::store) mod retention;
+mod sorted_list;
 pub(in crate::store) mod summary;
 pub(in crate::store) mod sweeps;
 pub(in crate::store) mod visibility;
@@ -32,7 +34,7 @@ use crate::{
         Error, Result,
         base::id::{IdPrefix, TaskId, VcId},
         lifecycle::TaskChange,
-        tenancy::access::{AddPortAccess, Caller, Permit, TaskIdentity, TaskOperationAccess},
+        tenancy::access::{AddPortAccess, Caller, Permit, TaskIdentity, TaskOperationAccess, UpdateAccess},
     },
     proto::{Attempt, Task, TaskKind, TaskSpec},
 };
@@ -88,11 +90,17 @@ impl Store {
         self.load_task(*permit.subject()).await
     }
 
+    /// Returns the task with its submitted spec, and with only its latest attempt.
+    pub async fn get_task_with_submitted_spec(&self, permit: &Permit<TaskId>) -> Result<Task> {
+        let mut task = self.get_task(permit).await?;
+        task.submitted_spec = self.submitted_spec(*permit.subject()).await?.or_else(|| task.spec_without_own_folders());
+        Ok(task)
+    }
+
     /// Returns the task with its submitted spec and its newest attempts up to the number `last_attempt`. The replicas'
     /// launch details are included, newest attempt first, until they reach `MAX_SHOWN_BYTES`.
     pub async fn get_task_with_attempts(&self, permit: &Permit<TaskId>, last_attempt: Option<i32>) -> Result<Task> {
-        let mut task = self.get_task(permit).await?;
-        task.submitted_spec = self.submitted_spec(*permit.subject()).await?.or_else(|| task.spec_without_own_folders());
+        let mut task = self.get_task_with_submitted_spec(permit).await?;
         if task.attempts.is_empty() {
             return Ok(task);
         }
@@ -152,6 +160,10 @@ impl Store {
     /// Kills all of the tasks or none. Returns how many of them had not ended.
     pub async fn kill_tasks(&self, permits: Vec<Permit<TaskOperationAccess>>) -> Result<usize> {
         Ok(self.inner.writer.write_tasks(WriteOperation::Kill(permits)).await?.len())
+    }
+
+    pub async fn update_spec(&self, permit: Permit<UpdateAccess>) -> Result<Task> {
+        self.inner.writer.write_one_task(WriteOperation::UpdateSpec(permit.into())).await
     }
 
     pub async fn add_port(&self, permit: Permit<AddPortAccess>) -> Result<Task> {

@@ -73,7 +73,9 @@ impl SystemStore {
         let Some((last, _)) = old.last() else { return Ok(false) };
 
         let transaction = self.begin_task_transaction().await?;
-        for (row, event) in old.iter().filter(|(_, event)| event.state().has_ended()) {
+        // An update after a task's end must not displace the event that ended the task.
+        let is_last_event = |event: &Event| event.state().has_ended() && event.r#type() != EventType::Updated;
+        for (row, event) in old.iter().filter(|(_, event)| is_last_event(event)) {
             let first_kept = row.seq + i64::from(event.r#type() == EventType::Deleted);
             let earlier = event::Entity::delete_many().filter(event::Column::TaskSeq.eq(row.task_seq));
             earlier.filter(event::Column::Seq.lt(first_kept)).exec(&transaction).await?;

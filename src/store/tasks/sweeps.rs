@@ -1,24 +1,29 @@
-//! Submits and finds sweeps. A sweep is a set of jobs that were submitted together.
+//! Submits, finds and lists sweeps. A sweep is a set of jobs that were submitted together.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
-use sea_orm::{ColumnTrait, EntityTrait, QueryFilter};
+use sea_orm::{ColumnTrait, Condition, EntityTrait, QueryFilter, QueryOrder, QuerySelect, sea_query::Expr};
+
+use super::{list::TaskListQuery, visibility::visible_partitions};
 
 use crate::{
     domain::{
         Error, Result,
         base::id::{IdPrefix, TaskId, VcId},
         quoted,
-        tenancy::access::{Caller, Permit, TaskIdentity},
+        tenancy::access::{Caller, Permit, TaskIdentity, VisibleTasks},
     },
-    proto::{Sweep, TaskSpec},
+    proto::Sweep,
     store::{
         Store,
-        db::entities::{sweep, sweep::Column},
+        db::{
+            entities::{sweep, sweep::Column},
+            text_search::contains_ignoring_case,
+        },
         rows::{sweeps::find_sweep_by_request_key, tasks::request_key},
         writer::{
             batch::WriteOperation,
-            submission::{SweepSubmission, digest_specs},
+            submission::{SweepRequest, SweepSubmission},
         },
     },
 };
@@ -29,16 +34,12 @@ impl Store {
         self.inner.writer.write_tasks(WriteOperation::SubmitSweep(Arc::new(submission))).await.map(drop)
     }
 
-    /// Finds the sweep that the caller has created under this request id. Fails if that sweep was created from specs
-    /// other than `sent_specs`.
-    pub async fn find_repeated_sweep(
-        &self,
-        caller: &Caller,
-        request_id: &str,
-        sent_specs: &[TaskSpec],
-    ) -> Result<Option<TaskIdentity>> {
+    /// Finds the sweep that the caller has created under this request id. Fails if that sweep was created by a request
+    /// that asked for something else.
+    pub async fn find_repeated_sweep(&self, caller: &Caller, request: &SweepRequest) -> Result<Option<TaskIdentity>> {
+        let request_id = &request.request_id;
         match find_sweep_by_request_key(&self.inner.readers, request_key(caller.user(), request_id)).await? {
-            Some(earlier) if earlier.request_digest != digest_specs(sent_specs) => Err(Error::AlreadyExists(format!(
+            Some(earlier) if earlier.request_digest != request.digest => Err(Error::AlreadyExists(format!(
                 "request_id {} has made a sweep from other specs; use a new request_id",
                 quoted(request_id)
             ))),
@@ -59,7 +60,56 @@ impl Store {
     pub async fn get_sweep(&self, permit: &Permit<TaskId>) -> Result<Sweep> {
         let row = sweep::Entity::find_by_id(permit.subject().0).one(&self.inner.readers).await?;
         let row = row.ok_or_else(|| Error::NotFound(format!("there is no sweep {}", permit.subject())))?;
+        self.sweep_with_vc_name(&row).await
+    }
+
+    async fn sweep_with_vc_name(&self, row: &sweep::Model) -> Result<Sweep> {
         let vc = self.directory().await?.vc_by_id(VcId(row.vc)).map(|vc| vc.name().to_owned());
         Ok(Sweep { virtual_cluster: vc.unwrap_or_default(), ..row.to_proto() })
+    }
+
+    /// Returns the sweeps whose jobs count as trials of one search, newest first: the sweep that first ran the jobs, and
+    /// the sweeps that rerun its failed jobs. `permit` may be for any of them, since they all have one owner and one
+    /// virtual cluster.
+    pub async fn sweep_with_reruns(&self, permit: &Permit<TaskId>) -> Result<Vec<TaskId>> {
+        let sweep = self.get_sweep(permit).await?;
+        let first = sweep.rerun_of.parse().unwrap_or(permit.subject().0);
+        let is_related = Condition::any().add(Column::Id.eq(first)).add(Column::RerunOf.eq(first));
+        let related = sweep::Entity::find().filter(is_related).order_by_desc(Column::FirstSeq);
+        Ok(related.all(&self.inner.readers).await?.iter().map(|row| TaskId(row.id)).collect())
+    }
+
+    /// Returns one page of the sweeps that the caller may see, newest first, and the `before_seq` of the next page. Of
+    /// the query's filters, only those on the owner, the virtual cluster, the name and the time apply.
+    pub async fn list_sweeps(
+        &self,
+        permit: &Permit<VisibleTasks>,
+        query: &TaskListQuery,
+    ) -> Result<(Vec<Sweep>, Option<i64>)> {
+        let mut rows = BTreeMap::new();
+        // Only tasks can be shared, so a partition of shared tasks holds no sweep.
+        let partitions = visible_partitions(permit, query.owner.as_deref(), query.vc);
+        for partition in partitions.iter().filter(|partition| partition.task_ids.is_none()) {
+            let conditions = [
+                partition.indexed_condition("sweeps"),
+                query.before_seq.map(|seq| Column::FirstSeq.lt(seq)),
+                query.created_since.map(|since| Column::CreateTime.gte(since.as_millisecond())),
+                query.created_before.map(|until| Column::CreateTime.lt(until.as_millisecond())),
+                query.name_contains.as_deref().map(|text| contains_ignoring_case(Expr::col(Column::Name), text)),
+            ];
+            let conditions = conditions.into_iter().flatten().chain(partition.unindexed_conditions("sweeps"));
+            let matching = sweep::Entity::find().filter(conditions.fold(Condition::all(), Condition::add));
+            let newest = matching.order_by_desc(Column::FirstSeq).limit(query.max_rows + 1);
+            rows.extend(newest.all(&self.inner.readers).await?.into_iter().map(|row| (row.first_seq, row)));
+        }
+
+        let mut sweeps = Vec::new();
+        let mut last_seq = None;
+        for (seq, row) in rows.iter().rev().take(query.max_rows as usize) {
+            sweeps.push(self.sweep_with_vc_name(row).await?);
+            last_seq = Some(*seq);
+        }
+        let has_more = rows.len() > sweeps.len();
+        Ok((sweeps, last_seq.filter(|_| has_more)))
     }
 }

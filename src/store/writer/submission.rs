@@ -22,10 +22,10 @@ use crate::{
             id::TaskId,
         },
         quoted,
-        submit::NewTask,
+        submit::{NewTask, initial_task},
         tenancy::{access::Permit, audit::AuditEntry},
     },
-    proto::{TaskKind, TaskSpec},
+    proto::{RerunSweepRequest, SubmitJobsRequest, TaskKind, TaskSpec},
     store::{
         db::{entities::sweep, pool::Transaction},
         rows::{sweeps::find_sweep_by_request_key, tasks::request_key},
@@ -34,7 +34,7 @@ use crate::{
 
 /// An authorized new task, with what the writer needs to check it and to recognize a repeated request.
 pub struct TaskSubmission {
-    pub(super) permit: Permit<NewTask>,
+    pub(in crate::store) permit: Permit<NewTask>,
     pub(super) prerequisites: SubmissionPrerequisites,
     request_id: String,
     pub(super) request_key: Option<Uuid>,
@@ -76,25 +76,50 @@ pub struct SweepSubmission {
     pub(super) jobs: Vec<EncodedPreparedTask>,
     pub(super) prerequisites: SubmissionPrerequisites,
     request_key: Option<Uuid>,
-    request_digest: Vec<u8>,
+    request: SweepRequest,
 }
 
-/// Hashes the specs as the client sent them, to recognize a repeated request.
-pub(in crate::store) fn digest_specs(sent_specs: &[TaskSpec]) -> Vec<u8> {
-    sent_specs
-        .iter()
-        .fold(Sha256::new(), |hash, spec| hash.chain_update(spec.encode_length_delimited_to_vec()))
-        .finalize()
-        .to_vec()
+/// The parts of a request for a sweep that do not belong to any of its jobs.
+#[derive(Clone)]
+pub struct SweepRequest {
+    /// The client's id for the request, or empty if the request has none.
+    pub request_id: String,
+    pub validate_only: bool,
+    /// A hash of what the request asks for, as the client sent it.
+    pub(in crate::store) digest: Vec<u8>,
+    /// If the request reruns failed jobs, the sweep that first ran them.
+    rerun_of: Option<TaskId>,
+}
+
+impl SweepRequest {
+    pub fn for_specs(request: &SubmitJobsRequest) -> Self {
+        let add_spec = |hash: Sha256, spec: &TaskSpec| hash.chain_update(spec.encode_length_delimited_to_vec());
+        Self {
+            request_id: request.request_id.clone(),
+            validate_only: request.validate_only,
+            digest: request.specs.iter().fold(Sha256::new(), add_spec).finalize().to_vec(),
+            rerun_of: None,
+        }
+    }
+
+    /// Describes a request to rerun jobs that the sweep `first_sweep` first ran.
+    pub fn for_rerun(request: &RerunSweepRequest, first_sweep: TaskId) -> Self {
+        Self {
+            request_id: request.request_id.clone(),
+            validate_only: request.validate_only,
+            digest: Sha256::digest(request.encode_to_vec()).to_vec(),
+            rerun_of: request.only_failed.then_some(first_sweep),
+        }
+    }
 }
 
 impl SweepSubmission {
-    /// Starts a submission with its first job. An empty `request_id` means that the request has no id.
-    pub fn new(id: TaskId, first_job: Permit<NewTask>, request_id: &str, sent_specs: &[TaskSpec]) -> Self {
+    /// Starts a submission with its first job.
+    pub fn new(id: TaskId, first_job: Permit<NewTask>, request: SweepRequest) -> Self {
         let jobs = vec![PreparedTask::from_new_task(first_job.user(), first_job.subject()).encode()];
         let prerequisites = SubmissionPrerequisites::for_task(&first_job);
-        let request_key = request_key(first_job.user(), request_id);
-        Self { id, first_job, jobs, prerequisites, request_key, request_digest: digest_specs(sent_specs) }
+        let request_key = request_key(first_job.user(), &request.request_id);
+        Self { id, first_job, jobs, prerequisites, request_key, request }
     }
 
     /// Adds a job. Fails if the job is not in the first job's virtual cluster.
@@ -144,7 +169,10 @@ impl SweepSubmission {
             failed: 0,
             killed: 0,
             deleted: 0,
-            request_digest: self.request_digest.clone(),
+            request_digest: self.request.digest.clone(),
+            name: initial_task(self.first_job.user(), self.first_job.subject()).name_without_parameters().to_owned(),
+            stopped_early: 0,
+            rerun_of: self.request.rerun_of.map(|sweep| sweep.0),
         }
     }
 }

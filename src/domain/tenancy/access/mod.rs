@@ -20,7 +20,7 @@ pub use directory_reads::{AuditLogAccess, DiagnosisAccess};
 use jiff::Timestamp;
 pub use tasks::{
     AddCommandAccess, AddPortAccess, CodeUploadAccess, EndpointAccess, ExecAccess, TaskIdentity, TaskOperation,
-    TaskOperationAccess, VisibleTasks,
+    TaskOperationAccess, UpdateAccess, VisibleTasks,
 };
 
 use super::{

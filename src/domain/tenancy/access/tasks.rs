@@ -9,7 +9,7 @@
 //! | Read the task, open a TensorBoard | the owner, an admin or a collaborator |
 //! | Resume the task, add a command | the owner, an admin, or a collaborator of the virtual cluster |
 //! | Open a notebook or any other endpoint, add an endpoint, exec | the owner or an admin |
-//! | Pause, kill or delete the task, set its priority | the owner or an admin |
+//! | Pause, kill, update or delete the task, set its priority | the owner or an admin |
 //! | Approve the task | an admin of the virtual cluster |
 //!
 //! For example, ana shares her notebook with ben as a collaborator. Ben can read its spec and its log, but cannot open
@@ -30,6 +30,7 @@ use crate::{
             id::{TaskId, VcId},
         },
         lifecycle::{Approval, TaskChange},
+        spec::update::SpecUpdate,
     },
     proto::{Ace, Level, Port, TaskKind},
 };
@@ -56,6 +57,11 @@ pub enum TaskOperation {
 }
 
 impl TaskOperation {
+    /// Whether the operation cannot be undone.
+    pub fn is_destructive(self) -> bool {
+        matches!(self, Self::Kill | Self::Delete)
+    }
+
     /// Returns the change that the user `by` asks for with this operation, or `None` for a deletion, which removes the
     /// task. `approval` applies if the operation resumes the task.
     pub fn to_change(self, by: &str, approval: Approval) -> Option<TaskChange> {
@@ -105,6 +111,10 @@ pub struct CodeUploadAccess;
 /// The subject of a permit to add this endpoint to this task.
 #[derive(Debug, Clone)]
 pub struct AddPortAccess(pub TaskId, pub Port);
+
+/// The subject of a permit to make this update to this task's spec.
+#[derive(Debug, Clone)]
+pub struct UpdateAccess(pub TaskId, pub SpecUpdate);
 
 impl Permit<ExecAccess> {
     /// The permit to read the same task, which the right to exec includes.
@@ -214,6 +224,20 @@ impl Caller {
             vc.check_exposure(service_type)?;
         }
         Ok(self.issue_permit(AddPortAccess(task.id, port)))
+    }
+
+    /// Lets the task's owner or an admin update the task's spec, if the new values are valid and within the maximums of
+    /// the virtual cluster.
+    pub fn authorize_update(&self, task: &TaskIdentity, mut update: SpecUpdate) -> Result<Permit<UpdateAccess>> {
+        self.require_owner_or_admin(task, "update it")?;
+        let vc = self.directory.vc_by_id(task.vc);
+        let max_run_time = vc.and_then(|vc| vc.message().maximums.as_ref()?.run_time.clone());
+        let check = |update: &mut SpecUpdate| {
+            let values = update.complete_and_parse(task.kind, max_run_time)?;
+            vc.map_or(Ok(()), |vc| vc.check_max_run_time(&values))
+        };
+        check(&mut update).map_err(|error| error.under_field("spec"))?;
+        Ok(self.issue_permit(UpdateAccess(task.id, update)))
     }
 
     /// Lets the task's owner, an admin, or a collaborator of its virtual cluster have a command run in the task.

@@ -115,6 +115,33 @@ pub mod report_status {
         pub refused_count: i64,
         /// The reason for the most recent refusal.
         pub last_refusal: String,
+        /// Whether the job started with a copy of the reports of a job that it continues.
+        pub has_copied_reports: bool,
+    }
+
+    standalone!();
+}
+
+/// The result of each trial of a search at each rung, which is a step at which the trials are compared.
+pub mod rung_result {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "rung_results")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub task_id: Uuid,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub step: i64,
+        /// The sweep whose trials are compared. For a rerun of a failed trial, it is the sweep that first ran the
+        /// trial.
+        pub sweep_id: Uuid,
+        /// The value of the search's metric. Null for NaN, which SQLite cannot hold.
+        pub value: Option<f64>,
+        /// How many trials had a better value when this trial reached the rung.
+        pub better_trials: i64,
+        /// How many trials had reached the rung then, including this trial.
+        pub compared_trials: i64,
     }
 
     standalone!();

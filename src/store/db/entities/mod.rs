@@ -178,10 +178,15 @@ pub mod task {
         /// A `Task` with its latest attempt, but without its spec and its replicas' launch details (their definitions
         /// and placement rules).
         pub status: Vec<u8>,
-        /// A `TaskSpec`. It never changes, so it holds the priority that the task was submitted with.
+        /// A `TaskSpec`. Its priority may be out of date, because the priority in effect is in `status`.
         pub spec: Vec<u8>,
-        /// The `TaskSpec` as it was sent. Null for a task that release 0.1.0 stored.
+        /// The `TaskSpec` as it was sent, with later updates. Null for a task that release 0.1.0 stored.
         pub submitted_spec: Option<Vec<u8>>,
+        pub name: String,
+        /// The job's parameters in its sweep, as `rows::tasks::parameter_entry` writes each of them.
+        pub parameters: String,
+        /// For a job that continues another job, the key of the folder that both use.
+        pub continued_folder: Option<Uuid>,
     }
 
     standalone!();
@@ -359,8 +364,14 @@ pub mod sweep {
         pub failed: i32,
         pub killed: i32,
         pub deleted: i32,
-        /// A hash of the specs as they were sent.
+        /// A hash of the request as it was sent.
         pub request_digest: Vec<u8>,
+        /// Empty for a sweep that release 0.1.0 stored.
+        pub name: String,
+        /// How many of the `killed` jobs were stopped early by the sweep's search.
+        pub stopped_early: i32,
+        /// If the sweep reruns failed jobs, the sweep that first ran them.
+        pub rerun_of: Option<Uuid>,
     }
     standalone!();
 }

@@ -66,6 +66,14 @@ impl WriteBatch {
         }
 
         self.check_prerequisites(&submission.prerequisites)?;
+        if let Some(continuation) = &new_task.continuation {
+            if let Some(latest) =
+                self.latest_continuations.get(&continuation.folder_key).and_then(|id| self.tasks.get(id))
+            {
+                continuation.check_follows(&latest.record.task)?;
+            }
+            self.latest_continuations.insert(continuation.folder_key, new_task.id);
+        }
         self.awaited_ids.extend(&submission.prerequisites.awaited_ids);
         let task = self.create_task(new_task, account, Some(submission)).clone();
         if let Some(tensorboard) = &new_task.tensorboard {
@@ -112,7 +120,8 @@ impl WriteBatch {
         let (request_key, request_digest) = submission
             .map(|submission| (submission.request_key, submission.request_digest.clone()))
             .unwrap_or_default();
-        self.new_task_rows.push(task::Model { request_key, request_digest, ..row });
+        let continued_folder = new_task.continuation.as_ref().map(|continuation| continuation.folder_key);
+        self.new_task_rows.push(task::Model { request_key, request_digest, continued_folder, ..row });
         self.new_label_rows.extend(tasks::label_rows(&record));
         self.new_dependency_rows.extend(tasks::dependency_rows(&record));
 

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use sea_orm::{EntityTrait, QueryFilter, QuerySelect};
+use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect};
 use uuid::Uuid;
 
 use super::{BatchTask, EventBuffer, SaveAction, WriteBatch, WriteOperation};
@@ -13,7 +13,7 @@ use crate::{
         base::id::TaskId,
         lifecycle,
         lifecycle::RetryPolicy,
-        tenancy::access::{AddPortAccess, Permit, TaskOperation, TaskOperationAccess},
+        tenancy::access::{AddPortAccess, Permit, TaskOperation, TaskOperationAccess, UpdateAccess},
     },
     store::{
         db::{entities::task, padded_list::in_padded_list, pool::Transaction},
@@ -42,6 +42,8 @@ impl WriteBatch {
             tasks_by_request_key: HashMap::new(),
             user_quota_usage: HashMap::new(),
             existing_uploads: HashSet::new(),
+            latest_continuations: HashMap::new(),
+            spec_updates: HashMap::new(),
             is_repeated_sweep: false,
             new_sweep: None,
             new_task_rows: Vec::new(),
@@ -68,6 +70,9 @@ impl WriteBatch {
                 WriteOperation::Submit(submission) => {
                     request_keys.extend(submission.request_key);
                     submissions.push(&submission.prerequisites);
+                    if let Some(continuation) = &submission.permit.subject().continuation {
+                        task_ids.extend(batch.load_latest_continuation(transaction, continuation.folder_key).await?);
+                    }
                 }
                 WriteOperation::SubmitSweep(sweep) => {
                     submissions.push(&sweep.prerequisites);
@@ -93,6 +98,10 @@ impl WriteBatch {
                 }
                 WriteOperation::AddPort(permit) => {
                     let AddPortAccess(id, _) = permit.subject();
+                    task_ids.push(id.0);
+                }
+                WriteOperation::UpdateSpec(permit) => {
+                    let UpdateAccess(id, _) = permit.subject();
                     task_ids.push(id.0);
                 }
                 WriteOperation::ApproveIfWithinQuota(id) | WriteOperation::TakeSweepTurn(id) => {
@@ -124,6 +133,15 @@ impl WriteBatch {
 
         batch.load_quota_usage(transaction, &submissions, &ids_to_approve).await?;
         Ok(batch)
+    }
+
+    /// Finds the newest job that has continued the folder with this key, and returns the job's id.
+    async fn load_latest_continuation(&mut self, transaction: &Transaction, folder_key: Uuid) -> Result<Option<Uuid>> {
+        use task::Column::{ContinuedFolder, Id, Seq};
+        let continuations = task::Entity::find().select_only().column(Id).filter(ContinuedFolder.eq(folder_key));
+        let latest = continuations.order_by_desc(Seq).into_tuple().one(transaction).await?;
+        self.latest_continuations.extend(latest.map(|id| (folder_key, TaskId(id))));
+        Ok(latest)
     }
 
     /// Looks up each code upload that the new tasks name, and adds it to `existing_uploads` if it exists.

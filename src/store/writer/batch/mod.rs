@@ -33,8 +33,9 @@ use crate::{
         base::id::{AttemptId, TaskId, VcId},
         lifecycle,
         lifecycle::{Approval, RetryPolicy, TaskChange},
+        spec::update::SpecUpdate,
         tenancy::{
-            access::{AddPortAccess, Permit, TaskOperation, TaskOperationAccess},
+            access::{AddPortAccess, Permit, TaskOperation, TaskOperationAccess, UpdateAccess},
             audit::AuditEntry,
             directory::Directory,
         },
@@ -76,6 +77,7 @@ pub enum WriteOperation {
     /// Stops the victims and keeps their resources for the preemptor. It returns no tasks.
     Preempt(Preemption),
     AddPort(Permit<AddPortAccess>),
+    UpdateSpec(Box<Permit<UpdateAccess>>),
     /// Approves an unapproved task if the task fits within its owner's quota.
     ApproveIfWithinQuota(TaskId),
     /// Deletes an ended task that has passed the retention period.
@@ -149,6 +151,10 @@ pub struct WriteBatch {
     user_quota_usage: HashMap<UserInVc, UserQuotaUsage>,
     /// The owner and code id of each upload that these writes name and that exists.
     existing_uploads: HashSet<(String, String)>,
+    /// For each folder that a new job asks to continue, the newest job that has continued it, by the folder's key.
+    latest_continuations: HashMap<uuid::Uuid, TaskId>,
+    /// The updates that have changed each task's spec, in their order.
+    spec_updates: HashMap<TaskId, Vec<SpecUpdate>>,
     /// Whether the request id of this batch's sweep has created a sweep before.
     is_repeated_sweep: bool,
     /// The sweep that this batch has accepted. `save_sweep` creates its jobs.
@@ -198,6 +204,7 @@ impl WriteBatch {
                 self.record_audit_entry(permit.audit_entry(format!("task {id}")).with_detail(port), vc);
                 Ok(task)
             }
+            WriteOperation::UpdateSpec(permit) => self.apply_spec_update(permit),
             WriteOperation::DeleteExpired(id) => self.delete_task(*id, "the server, after the retention period"),
             WriteOperation::TakeSweepTurn(id) => {
                 let approval = self.approval_for_task(*id)?;
@@ -296,6 +303,22 @@ impl WriteBatch {
             None => self.delete_task(id, by)?,
         };
         self.record_audit_entry(permit.audit_entry(operation.audit_target(id)), vc);
+        Ok(task)
+    }
+
+    /// Applies a user's update to a task's spec, and adds the audit record.
+    fn apply_spec_update(&mut self, permit: &Permit<UpdateAccess>) -> Result<Task> {
+        let UpdateAccess(id, update) = permit.subject();
+        let record = &self.loaded_task(*id)?.record;
+        let vc = record.vc;
+        let version_before = record.task.version;
+
+        let change = TaskChange::UpdateSpec { update: update.clone().into(), by: permit.user().to_owned() };
+        let task = self.apply_change(*id, change)?;
+        if task.version != version_before {
+            self.spec_updates.entry(*id).or_default().push(update.clone());
+        }
+        self.record_audit_entry(permit.audit_entry(format!("task {id}, {}", update.describe())), vc);
         Ok(task)
     }
 

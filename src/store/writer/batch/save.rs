@@ -1,6 +1,9 @@
 //! Writes what a batch has changed into its transaction, and tells the writer whom to notify after the commit.
 
-use std::{collections::HashMap, mem::take};
+use std::{
+    collections::{HashMap, HashSet},
+    mem::take,
+};
 
 use sea_orm::{ConnectionTrait, DbBackend, EntityTrait, QueryTrait, Set, Statement};
 
@@ -17,7 +20,7 @@ use crate::{
             planner_statistics,
             pool::Transaction,
         },
-        rows::{dependencies, sweeps, tasks},
+        rows::{code_uploads, dependencies, sweeps, tasks},
     },
 };
 
@@ -51,9 +54,23 @@ impl WriteBatch {
             if matches!(entry.save_action, SaveAction::Status | SaveAction::StateOnly) {
                 let include_status = entry.save_action == SaveAction::Status;
                 tasks::update_task_row(transaction, &mut entry.record, entry.stored_version, include_status).await?;
+                if let Some(updates) = self.spec_updates.get(&entry.record.id) {
+                    tasks::update_spec_rows(transaction, &entry.record, updates).await?;
+                }
             }
         }
+        self.renew_uploads_of_ended_tasks(transaction).await?;
         self.save_task_outcomes(transaction).await
+    }
+
+    /// Makes the retention period of uploaded code count from the end of the tasks that have ended in this batch.
+    async fn renew_uploads_of_ended_tasks(&self, transaction: &Transaction) -> Result<()> {
+        let ended = self.ended_tasks.keys().filter_map(|id| Some(&self.tasks.get(id)?.record.task));
+        let uploads = ended.filter_map(|task| Some((&task.owner, task.spec.as_ref()?.code.as_ref()?)));
+        for (owner, code) in HashSet::<_>::from_iter(uploads) {
+            code_uploads::record_upload_use(transaction, owner, code, self.now).await?;
+        }
+        Ok(())
     }
 
     /// Builds the statements that insert the new tasks, labels, events and audit records, and that advance the counters
@@ -92,7 +109,7 @@ impl WriteBatch {
             if let Some(sweep) = entry.record.sweep
                 && (end_state.is_some() || is_deleted)
             {
-                counts.entry(sweep).or_default().count_job(end_state, is_deleted);
+                counts.entry(sweep).or_default().count_job(end_state, entry.record.task.reason(), is_deleted);
             }
         }
         for (sweep, counts) in &counts {

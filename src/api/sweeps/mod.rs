@@ -1,0 +1,142 @@
+//! Implements the calls on a whole sweep, which is the group of jobs that one SubmitJobs call creates. This file has the
+//! calls that act on each of a sweep's jobs: killing them, and showing them in a TensorBoard.
+
+mod queries;
+mod rerun;
+mod submit;
+
+use super::Api;
+use crate::{
+    auth::{LookupMatches, LookupTarget},
+    domain::{
+        Error, Result,
+        base::{
+            error::{AtField, require},
+            id::TaskId,
+        },
+        spec::output_folders::{MAX_TENSORBOARD_SOURCES, check_tensorboard_sources, source_field_path},
+        tenancy::access::{Caller, TaskIdentity, TaskOperation},
+    },
+    proto::{LogSource, Task, TaskSpec},
+    store::TaskListQuery,
+};
+
+impl Api {
+    /// Returns a page of the sweep's jobs, newest first, and the cursor of the next page.
+    async fn sweep_jobs_page(
+        &self,
+        caller: &Caller,
+        sweep: TaskId,
+        before: Option<i64>,
+    ) -> Result<(Vec<Task>, Option<i64>)> {
+        let query = TaskListQuery {
+            sweep: Some(sweep),
+            before_seq: before,
+            max_rows: 1000,
+            max_bytes: 16 << 20,
+            ..TaskListQuery::default()
+        };
+        self.store.list_tasks(&caller.authorize_search(), &query).await.map(|page| (page.tasks, page.next_cursor))
+    }
+
+    /// Returns all of the sweep's jobs, newest first.
+    async fn all_sweep_jobs(&self, caller: &Caller, sweep: TaskId) -> Result<Vec<Task>> {
+        let mut jobs = Vec::new();
+        let mut before = None;
+        loop {
+            let (page, next_cursor) = self.sweep_jobs_page(caller, sweep, before).await?;
+            jobs.extend(page);
+            before = next_cursor;
+            if before.is_none() {
+                return Ok(jobs);
+            }
+        }
+    }
+
+    /// Kills the sweep's unfinished jobs, and returns their number. The last jobs in the queue go first, so that no job
+    /// starts in the place of a job that was killed.
+    pub(in crate::api) async fn kill_sweep(&self, caller: &Caller, id: &str) -> Result<usize> {
+        let matches = self.access.find_matches(caller, LookupTarget::Sweep, "sweep_id", id).await;
+        let select = LookupMatches::only_match_to_destroy;
+        let (sweep, audit_entry) =
+            self.select_task_and_audit_entry(caller, matches, select, id, |id| format!("sweep {id}")).await?;
+        self.audit_if_refused(audit_entry.clone(), caller.authorize_operation(&sweep, TaskOperation::Kill)).await?;
+
+        let mut killed = 0;
+        let mut before = None;
+        loop {
+            let (jobs, next_cursor) = self.sweep_jobs_page(caller, sweep.id, before).await?;
+            let mut permits = Vec::new();
+            for job in jobs.iter().filter(|job| !job.state().has_ended()) {
+                let identity =
+                    TaskIdentity { id: job.id.parse().map_err(Error::internal)?, kind: job.kind(), ..sweep.clone() };
+                permits.push(caller.authorize_operation(&identity, TaskOperation::Kill)?);
+            }
+            match self.store.kill_tasks(permits).await {
+                // A job has ended and been deleted since the page was read, so read the page again.
+                Err(Error::NotFound(_)) => continue,
+                count => killed += count?,
+            }
+            before = next_cursor;
+            if next_cursor.is_none() {
+                break;
+            }
+        }
+
+        // The store audits each kill. A call that killed nothing would otherwise leave no entry.
+        if killed == 0 {
+            self.store.record_audit_entry(audit_entry, None).await?;
+        }
+        Ok(killed)
+    }
+
+    /// Returns the spec with each sweep among its TensorBoard sources replaced by the sweep's jobs, and notices for the
+    /// user about jobs that were left out.
+    pub(in crate::api) async fn expand_sweep_log_sources(
+        &self,
+        caller: &Caller,
+        submitted_spec: &TaskSpec,
+    ) -> Result<(TaskSpec, Vec<String>)> {
+        let mut spec = submitted_spec.clone();
+        let mut notices = Vec::new();
+        let Some(tensorboard) = &mut spec.tensorboard else { return Ok((spec, notices)) };
+        check_tensorboard_sources(&tensorboard.sources)?;
+
+        for (index, source) in std::mem::take(&mut tensorboard.sources).into_iter().enumerate() {
+            let Some(id) = &source.sweep else {
+                tensorboard.sources.push(source);
+                continue;
+            };
+
+            let field = source_field_path(index) + ".sweep";
+            let permit = self.access.authorize_sweep_read(caller, &field, id).await?;
+            let count = self.store.get_sweep(&permit).await?.count as usize;
+            let limit = MAX_TENSORBOARD_SOURCES;
+            let too_many = || {
+                format!(
+                    "the sweep's jobs ({count}) pass the limit of {limit} sources; name some of them, or their folder"
+                )
+            };
+            require(tensorboard.sources.len() + count <= limit, too_many).at_field(&field)?;
+
+            let mut jobs = self.all_sweep_jobs(caller, *permit.subject()).await?;
+            require(jobs.iter().any(|job| !job.log_folders.is_empty()), || {
+                "none of the sweep's jobs has a log_dir; add one to the spec, and run the sweep again".into()
+            })
+            .at_field(&field)?;
+            jobs.retain(Task::has_logs_to_show);
+            if jobs.is_empty() {
+                return Err(Error::refused(format!("no job of sweep {} has run, so it has no logs", permit.subject())));
+            }
+
+            let left_out = count - jobs.len();
+            if left_out > 0 {
+                notices
+                    .push(format!("It leaves out {left_out} of the sweep's {count} jobs, which have no logs so far."));
+            }
+            let job_sources = jobs.into_iter().rev().map(|job| LogSource { job: Some(job.id), ..LogSource::default() });
+            tensorboard.sources.extend(job_sources);
+        }
+        Ok((spec, notices))
+    }
+}
