@@ -10,7 +10,7 @@ use crate::{
     domain::{
         Error, Result,
         base::{error::AtField, id::TaskId},
-        spec::{dependency, dependency::Dependency, output_folders::check_tensorboard_sources},
+        spec::{dependency, dependency::Dependency, inputs, output_folders::check_tensorboard_sources},
         submit::{
             NewTask, ProposedTask, ReferencedTask, Rerun,
             launch_checks::{check_request_id, check_spec_size},
@@ -95,7 +95,7 @@ impl Api {
     }
 
     /// Loads the tasks and sweeps that a spec refers to, keyed by each id as it is written in the spec. A TensorBoard's
-    /// source jobs are loaded whole. For `parent` and `after`, only the `identity` is loaded, and `task` stays empty.
+    /// source jobs and the inputs are loaded whole. For `parent` and `after`, only the `identity` is loaded.
     pub(super) async fn load_referenced_tasks(
         &self,
         caller: &Caller,
@@ -114,7 +114,7 @@ impl Api {
             } else {
                 self.store.get_task(&caller.authorize_read(&identity)?).await?
             };
-            referenced_tasks.insert(id.to_owned(), ReferencedTask { task, identity });
+            referenced_tasks.insert(id.to_owned(), ReferencedTask::new(identity, task));
         }
 
         dependency::check_dependencies(&submitted_spec.after)?;
@@ -123,7 +123,14 @@ impl Api {
         {
             let identity =
                 self.access.resolve(caller, LookupTarget::JobOrSweep, &format!("after[{index}]"), id).await?;
-            referenced_tasks.entry(id.to_owned()).or_insert(ReferencedTask { identity, task: Task::default() });
+            referenced_tasks.entry(id.to_owned()).or_insert(ReferencedTask::new(identity, Task::default()));
+        }
+
+        inputs::check_inputs(&submitted_spec.inputs)?;
+        for (name, text) in &submitted_spec.inputs {
+            let field = inputs::input_field_path(name);
+            let id = Dependency::parse(text).at_field(&field)?.id;
+            referenced_tasks.insert(id.to_owned(), self.load_input(caller, &field, id).await?);
         }
         Ok(referenced_tasks)
     }

@@ -33,6 +33,8 @@ pub enum ClientCommand {
     Run(Box<RunArgs>),
     /// Run an earlier job or sweep again, with the same spec and code. The flags change the spec
     Rerun(Box<run::rerun::RerunArgs>),
+    /// Upload a folder, and print the id by which a spec's `code` can name it
+    Upload(run::upload::UploadArgs),
     /// Start a JupyterLab notebook and open it in your browser
     Notebook(Box<CommandGroup<run::interactive::NotebookCommand>>),
     /// Start a TensorBoard and open it in your browser
@@ -64,7 +66,9 @@ pub enum ClientCommand {
     Metrics(reports::metrics::MetricsArgs),
     /// List a job's checkpoints
     Checkpoints(reports::checkpoints::CheckpointsArgs),
-    /// Copy a file or a folder out of a task, even after the task has ended
+    /// List a folder of a task, even after the task has ended
+    Ls(connect::list_files::ListFilesArgs),
+    /// Copy a file, a folder or the matches of a pattern out of a task, even after the task has ended
     Cp(connect::copy::CopyArgs),
     /// Wait for tasks or sweeps to end, and exit with the code of the first that did not succeed
     Wait(TaskIdsArgs),
@@ -120,6 +124,9 @@ pub enum ClientCommand {
     Logout,
     /// Show which user you are logged in as, and what access you have
     Whoami(GlobalFlags),
+    /// Print as JSON the address, the token and the TLS files that `yard` uses. The Python client runs this
+    #[command(hide = true)]
+    Credentials(GlobalFlags),
 }
 
 /// The flags that every command which calls the server accepts.
@@ -193,6 +200,7 @@ pub async fn execute(command: ClientCommand, data_dir: Option<&Path>) -> Result<
         ClientCommand::Events(events) => events.execute(&connect(&events.global_flags)?).await,
         ClientCommand::Metrics(metrics) => metrics.execute(&connect(&metrics.global_flags)?).await,
         ClientCommand::Checkpoints(checkpoints) => checkpoints.execute(&connect(&checkpoints.global_flags)?).await,
+        ClientCommand::Ls(files) => files.execute(&connect(&files.global_flags)?).await,
         ClientCommand::Cp(copy) => copy.execute(&connect(&copy.global_flags)?).await,
         ClientCommand::Wait(ids) => ids.wait_for_all(&connect(&ids.global_flags)?).await,
         ClientCommand::Exec(exec) => exec.execute(&connect(&exec.target.global_flags)?).await,
@@ -215,6 +223,11 @@ pub async fn execute(command: ClientCommand, data_dir: Option<&Path>) -> Result<
         ClientCommand::Audit(audit) => audit.execute(&connect(&audit.global_flags)?).await,
         ClientCommand::Login(login) => login.execute(|| login.global_flags.connection_settings(data_dir)).await,
         ClientCommand::Doctor(global_flags) => admin::doctor::run_doctor(&connect(&global_flags)?, &global_flags).await,
+        ClientCommand::Upload(upload) => upload.execute(&connect(&upload.global_flags)?).await,
+        ClientCommand::Credentials(global_flags) => {
+            output::print::stdout_line(serde_json::json!(global_flags.connection_settings(data_dir)?))?;
+            Ok(ExitCode::SUCCESS)
+        }
         ClientCommand::Logout => access::login::logout(),
         ClientCommand::Whoami(global_flags) => access::login::whoami(&connect(&global_flags)?, &global_flags).await,
     }

@@ -63,8 +63,14 @@ pub fn plan_file_access(
         data_path: spec.data_path,
         ..TaskSpec::default()
     };
-    let stand_in_job =
-        Task { kind: TaskKind::Job.into(), spec: Some(spec), log_folders, attempts: Vec::new(), ..task.clone() };
+    let stand_in_job = Task {
+        kind: TaskKind::Job.into(),
+        spec: Some(spec),
+        log_folders,
+        input_folders: Vec::new(),
+        attempts: Vec::new(),
+        ..task.clone()
+    };
 
     let mut plan = plan_next_attempt(&stand_in_job, directory, &Default::default())?;
     plan.attempt.number = FIRST_FILE_ACCESS_ATTEMPT + (i32::from(server.0) << 16) + i32::from(random);

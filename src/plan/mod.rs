@@ -11,7 +11,7 @@ pub mod kinds;
 mod peers;
 mod sample_job;
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 pub use file_access::{file_access_server, plan_file_access};
 pub use kinds::interactive::{JUPYTER_TOKEN_VARIABLE, TENSORBOARD_RUNS_DIR};
@@ -67,6 +67,15 @@ pub struct AttemptPlan {
     pub node_hints: NodeHints,
     /// Whether each replica must run on its [`ReplicaPlan::node`].
     pub is_pinned: bool,
+    /// How long a replica stays alive after its program has failed. It is zero while the task has a retry left.
+    pub keep_on_failure: Duration,
+}
+
+impl AttemptPlan {
+    /// Returns the script that runs before the program, if the spec has one.
+    pub fn setup_script(&self) -> Option<Script> {
+        Some(self.spec.message().setup()).filter(|text| !text.trim().is_empty()).map(Script::parse)
+    }
 }
 
 /// A symlink that makes TensorBoard show a log folder under `name`.
@@ -127,6 +136,7 @@ pub fn plan_next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &A
     let mut inputs = TaskInputs::resolve(directory, vc, owner, &spec)?;
     let owner_as_caller = Caller::from_user_name(directory.clone(), &task.owner)?;
     inputs.add_log_volumes(&owner_as_caller, vc, log_dir.as_deref(), &task.log_folders)?;
+    inputs.add_input_folders(&owner_as_caller, vc, &task.input_folders)?;
     if kind == TaskKind::Notebook {
         inputs.secrets.remove(JUPYTER_TOKEN_VARIABLE);
     }
@@ -169,6 +179,11 @@ pub fn plan_next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &A
         tensorboard_links,
         node_hints: NodeHints::from_task(task),
         is_pinned,
+        keep_on_failure: if task.retries < spec.message().max_retries() {
+            Duration::ZERO
+        } else {
+            spec.keep_on_failure()
+        },
         owner: vc.effective_pod_user(owner),
         vc: vc.clone(),
         gpu_type: if accepts_any_gpu_type { String::new() } else { assignment.gpu_type.clone() },
@@ -217,6 +232,10 @@ fn apply_standard_variables(
         }
     }
 
+    // The launcher knows where the inputs are.
+    for input in &inputs.input_folders {
+        env.remove(&input.variable);
+    }
     // The launcher sets these variables when it starts the replica.
     env.remove(report::REPORT_TOKEN_VARIABLE);
     env.remove(checkpoints::LATEST_CHECKPOINT_VARIABLE);

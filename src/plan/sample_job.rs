@@ -37,6 +37,7 @@ pub fn plan_sample_job(directory: &Directory, vc: &Vc) -> Result<AttemptPlan> {
         inputs: TaskInputs::resolve(directory, vc, &owner, &spec)?,
         owner: vc.effective_pod_user(&owner),
         vc: vc.clone(),
+        keep_on_failure: spec.keep_on_failure(),
         spec,
         gpu_type: String::new(),
         replicas: vec![replica],

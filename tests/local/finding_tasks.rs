@@ -4,7 +4,11 @@ use marshalyard::proto::TaskState;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
-use crate::{mock_endpoint::{MockEndpoint, stand_in_command}, site::Site, support::*};
+use crate::{
+    mock_endpoint::{MockEndpoint, stand_in_command},
+    site::Site,
+    support::*,
+};
 
 async fn states_of_sweep(client: &Client, sweep: &str) -> Vec<TaskState> {
     client.sweep_jobs(sweep).await.iter().map(|job| job.state()).collect()

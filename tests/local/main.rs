@@ -24,6 +24,7 @@ mod matrix;
 mod mock_endpoint;
 mod overload;
 mod queue;
+mod reading_logs;
 mod reference;
 mod removed_users;
 mod reruns;

@@ -144,6 +144,7 @@ fn calls(fixture: &Fixture) -> Vec<(&'static str, Value, &str)> {
             "",
         ),
         ("DownloadFiles", json!({"taskId": running, "path": "."}), ""),
+        ("ListFiles", json!({"taskId": running}), ""),
         ("GetJob", json!({"id": task}), ""),
         ("ListJobs", json!({}), task),
         ("ListJobs: all owners", all_owners.clone(), task),
@@ -380,7 +381,7 @@ async fn column_for_role(role: (&str, &str, &str)) -> Vec<(&'static str, &'stati
     for (label, request, marker) in calls(&fixture) {
         let rpc = all_rpcs().into_iter().find(|rpc| rpc.name() == rpc_name_of(label)).unwrap();
         let level = rpc.method_descriptor_proto().options.as_ref().map(|options| options.idempotency_level());
-        let only_reads = (rpc.is_server_streaming() && !rpc.is_client_streaming() && rpc.name() != "DownloadFiles")
+        let only_reads = (rpc.is_server_streaming() && !rpc.is_client_streaming() && !rpc.name().ends_with("Files"))
             || level == Some(IdempotencyLevel::NoSideEffects)
             || request["validateOnly"] == true;
 

@@ -10,7 +10,11 @@ use crate::{
     domain::{
         Error, Result,
         base::error::{AtField, require},
-        tenancy::{access::TaskOperation, ssh},
+        submit::shell_spec_like_job,
+        tenancy::{
+            access::{Caller, TaskOperation},
+            ssh,
+        },
     },
     proto::{shell_service_server::ShellService, *},
 };
@@ -24,6 +28,19 @@ pub struct ShellApi(pub Arc<Api>);
 impl ShellApi {
     fn to_shell(&self, task: Task) -> Shell {
         Shell { task: Some(task), host_key: self.0.gateway.public_host_key() }
+    }
+
+    /// Returns the spec of a shell that is like the job `id`, with `changes` laid over it.
+    async fn spec_like_job(&self, caller: &Caller, id: &str, changes: Option<TaskSpec>) -> Result<TaskSpec> {
+        let api = &self.0;
+        let describe = |id| format!("a shell like task {id}");
+        let (job, audit_entry) =
+            api.resolve_task_with_audit_entry(caller, Some(TaskKind::Job), ("like", id), describe).await?;
+        let build_spec = async {
+            let job = api.store.get_task(&caller.authorize_read(&job)?).await?;
+            shell_spec_like_job(caller.user(), &job, changes.unwrap_or_default())
+        };
+        api.audit_if_refused(audit_entry, build_spec.await).await
     }
 }
 
@@ -57,8 +74,9 @@ async fn parse_or_generate_ssh_keys(
 #[tonic::async_trait]
 impl ShellService for ShellApi {
     async fn launch_shell(&self, request: Request<LaunchShellRequest>) -> RpcResult<LaunchShellResponse> {
-        let (caller, LaunchShellRequest { spec, request_id, validate_only, public_key, passphrase }) =
+        let (caller, LaunchShellRequest { spec, request_id, validate_only, public_key, passphrase, like }) =
             caller_and_message(request)?;
+        let spec = if like.is_empty() { spec } else { Some(self.spec_like_job(&caller, &like, spec).await?) };
         let submission = SubmissionRequest::new(KIND, spec, request_id, validate_only);
         let keys = parse_or_generate_ssh_keys(&public_key, passphrase, validate_only).await;
         let (public, private) = if validate_only {

@@ -7,7 +7,7 @@ use tonic::{Request, Streaming};
 use crate::{
     api::{
         Api, RpcResult, caller_and_message, ok_response, output_account,
-        streams::{ResponseStream, code_upload, events, exec_and_tunnel, file_download, logs, readiness},
+        streams::{ResponseStream, code_upload, events, exec_and_tunnel, files, logs, readiness},
     },
     domain::tenancy::access::TaskOperation,
     proto::{task_service_server::TaskService, *},
@@ -22,6 +22,7 @@ impl TaskService for TaskApi {
     type WatchReadinessStream = ResponseStream<WatchReadinessResponse>;
     type StreamLogsStream = ResponseStream<StreamLogsResponse>;
     type DownloadFilesStream = ResponseStream<DownloadFilesResponse>;
+    type ListFilesStream = ResponseStream<ListFilesResponse>;
     type ExecStream = ResponseStream<ExecResponse>;
     type TunnelStream = ResponseStream<TunnelResponse>;
 
@@ -85,7 +86,13 @@ impl TaskService for TaskApi {
     async fn download_files(&self, request: Request<DownloadFilesRequest>) -> RpcResult<Self::DownloadFilesStream> {
         let output = output_account(&request)?;
         let (caller, request) = caller_and_message(request)?;
-        ok_response(file_download::download_files(&self.0, &caller, output, request).await?)
+        ok_response(files::download_files(&self.0, &caller, output, request).await?)
+    }
+
+    async fn list_files(&self, request: Request<ListFilesRequest>) -> RpcResult<Self::ListFilesStream> {
+        let output = output_account(&request)?;
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(files::list_files(&self.0, &caller, output, request).await?)
     }
 
     async fn delete_task(&self, request: Request<DeleteTaskRequest>) -> RpcResult<DeleteTaskResponse> {

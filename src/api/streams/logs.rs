@@ -24,6 +24,7 @@ use crate::{
             error::{AtField, require},
             id::{TaskId, parse_cursor},
             text::check_single_line,
+            time,
         },
         quoted,
         spec::replicas::canonical_name,
@@ -108,11 +109,11 @@ pub async fn stream_logs(
             }
 
             let _page_charge = output.charge(chunks.iter().map(|chunk| chunk.data.len()).sum());
-            for DecodedLogChunk { data, attempt, replica, end_offset, is_gap } in chunks {
+            for DecodedLogChunk { data, attempt, replica, end_offset, is_gap, times } in chunks {
                 let mut unsent_bytes = data.len();
                 // A chunk is either real output or a notice that output is missing. A notice is too short to be split,
                 // and each byte of real output has an offset, so the cursor of every part is valid.
-                for part in data.chunks(MAX_MESSAGE_BYTES) {
+                for (part, time) in split_into_messages(&data, request.timestamps.then_some(times.as_slice())) {
                     unsent_bytes -= part.len();
                     yield StreamLogsResponse {
                         data: part.to_vec(),
@@ -121,6 +122,7 @@ pub async fn stream_logs(
                         cursor: (end_offset - unsent_bytes as i64).to_string(),
                         gap: is_gap,
                         heartbeat: false,
+                        time,
                     };
                     heartbeat_timer.reset();
                 }
@@ -128,6 +130,24 @@ pub async fn stream_logs(
             }
         }
     })
+}
+
+/// Splits a chunk's `data` into the parts that each fit a message. With the chunk's `times`, it also splits wherever
+/// the time of writing changes, and gives each part's time.
+fn split_into_messages<'a>(
+    data: &'a [u8],
+    times: Option<&[(usize, i64)]>,
+) -> Vec<(&'a [u8], Option<prost_types::Timestamp>)> {
+    let Some(times) = times else { return data.chunks(MAX_MESSAGE_BYTES).map(|part| (part, None)).collect() };
+    let mut parts = Vec::new();
+    let mut rest = data;
+    for &(length, millis) in times {
+        let (written_together, later) = rest.split_at(length.min(rest.len()));
+        let time = jiff::Timestamp::from_millisecond(millis).ok().map(time::to_proto);
+        parts.extend(written_together.chunks(MAX_MESSAGE_BYTES).map(|part| (part, time)));
+        rest = later;
+    }
+    parts
 }
 
 fn heartbeat_at(cursor: i64) -> StreamLogsResponse {

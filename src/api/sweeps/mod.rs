@@ -1,5 +1,5 @@
 //! Implements the calls on a whole sweep, which is the group of jobs that one SubmitJobs call creates. This file has the
-//! calls that act on each of a sweep's jobs: killing them, and showing them in a TensorBoard.
+//! calls that act on each of a sweep's jobs: killing them, giving them as an input, and showing them in a TensorBoard.
 
 mod queries;
 mod rerun;
@@ -14,7 +14,11 @@ use crate::{
             error::{AtField, require},
             id::TaskId,
         },
-        spec::output_folders::{MAX_TENSORBOARD_SOURCES, check_tensorboard_sources, source_field_path},
+        spec::{
+            inputs::check_input_folder_count,
+            output_folders::{MAX_TENSORBOARD_SOURCES, check_tensorboard_sources, source_field_path},
+        },
+        submit::ReferencedTask,
         tenancy::access::{Caller, TaskIdentity, TaskOperation},
     },
     proto::{LogSource, Task, TaskSpec},
@@ -88,6 +92,20 @@ impl Api {
             self.store.record_audit_entry(audit_entry, None).await?;
         }
         Ok(killed)
+    }
+
+    /// Loads the job, or the sweep with its jobs, that the input in `field` names by `id`.
+    pub(in crate::api) async fn load_input(&self, caller: &Caller, field: &str, id: &str) -> Result<ReferencedTask> {
+        let identity = self.access.resolve(caller, LookupTarget::JobOrSweep, field, id).await?;
+        let permit = caller.authorize_read(&identity)?;
+        match self.store.get_task(&permit).await {
+            Err(Error::NotFound(_)) => {}
+            job => return Ok(ReferencedTask::new(identity, job?)),
+        }
+
+        check_input_folder_count(self.store.get_sweep(&permit).await?.count as usize).at_field(field)?;
+        let sweep_jobs = self.all_sweep_jobs(caller, identity.id).await?;
+        Ok(ReferencedTask { identity, task: Task::default(), sweep_jobs })
     }
 
     /// Returns the spec with each sweep among its TensorBoard sources replaced by the sweep's jobs, and notices for the

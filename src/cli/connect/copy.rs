@@ -26,8 +26,9 @@ use crate::{
 /// The arguments of `yard cp`.
 #[derive(clap::Args)]
 pub struct CopyArgs {
-    /// The task's name or id, and the path to copy. The path is absolute, or relative to the folder that the task starts
-    /// in. For a sweep, each job's copy goes into a folder that is named after the job's id
+    /// The task's name or id, and the path to copy. The path is absolute, or relative to the folder that the task
+    /// starts in. It may be a pattern with * or ?, in quotes. For a sweep, each job's copy goes into a folder that is
+    /// named after the job's id
     #[arg(value_name = "ID:PATH")]
     source: String,
     /// Where to put the copy. If this is an existing folder, the copy goes into it under its own name
@@ -55,11 +56,22 @@ fn merge_folders(from: &Path, to: &Path, place: fn(&Path, &Path) -> io::Result<(
     }
 }
 
-/// Unpacks an archive that holds one file or one folder, and puts that file or folder at the path `to`.
+/// Splits a path before its first part that has a wildcard, into a folder and a pattern. The pattern is empty if the
+/// path has no wildcard.
+fn split_off_pattern(path: &str) -> (&str, &str) {
+    let Some(wildcard) = path.find(['*', '?']) else { return (path, "") };
+    match path[..wildcard].rfind('/') {
+        Some(slash) => (&path[..slash.max(1)], &path[slash + 1..]),
+        None => (".", path),
+    }
+}
+
+/// Unpacks an archive that holds one file or one folder, and puts that file or folder at the path `to`. If the archive
+/// `holds_matches` of a pattern, they go into the folder `to`.
 ///
 /// The task wrote the archive, so it cannot be trusted. It is first unpacked into a temporary folder, where it can
 /// overwrite nothing, and `to` changes only after the whole archive has arrived.
-fn unpack_archive(archive: impl Read, to: &Path) -> io::Result<()> {
+fn unpack_archive(archive: impl Read, to: &Path, holds_matches: bool) -> io::Result<()> {
     let staging_parent =
         if to.is_dir() { to } else { to.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new(".")) };
     let staging = tempfile::Builder::new().prefix(".yard-cp-").tempdir_in(staging_parent)?;
@@ -68,7 +80,7 @@ fn unpack_archive(archive: impl Read, to: &Path) -> io::Result<()> {
     let mut archive = BufReader::new(archive);
     let mut first_header = [0; 512];
     archive.read_exact(&mut first_header)?;
-    let is_folder = tar::Header::from_byte_slice(&first_header).entry_type().is_dir();
+    let is_folder = holds_matches || tar::Header::from_byte_slice(&first_header).entry_type().is_dir();
     let mut archive = tar::Archive::new(first_header.as_slice().chain(archive));
     archive.unpack(&unpacked)?;
     // The stream is read to its end, because only its end says whether the download succeeded.
@@ -125,7 +137,8 @@ impl CopyArgs {
         Ok(code)
     }
 
-    /// Copies a task's `path` to `destination`, or with `copies_into_folder` into that folder under the path's own name.
+    /// Copies a task's `path` to `destination`, or with `copies_into_folder` into that folder under the path's name.
+    /// The matches of a pattern always go into `destination`.
     async fn copy_from_task(
         &self,
         client: &ApiClient,
@@ -135,11 +148,14 @@ impl CopyArgs {
         copies_into_folder: bool,
     ) -> Result<ExitCode> {
         let name = Path::new(path).file_name().map_or(abbreviate_id(task_id).into(), PathBuf::from);
-        let to = if copies_into_folder { destination.join(name) } else { destination.to_owned() };
+        let (path, pattern) = split_off_pattern(path);
+        let is_pattern = !pattern.is_empty();
+        let to = if copies_into_folder && !is_pattern { destination.join(name) } else { destination.to_owned() };
 
         let request = DownloadFilesRequest {
             task_id: task_id.to_owned(),
             path: path.to_owned(),
+            pattern: pattern.to_owned(),
             replica: self.replica.clone().unwrap_or_default(),
         };
         let messages = client.check_reply(client.tasks().download_files(request).await)?;
@@ -159,7 +175,7 @@ impl CopyArgs {
             if copies_into_folder && let Some(parent) = target.parent() {
                 fs::create_dir_all(parent)?;
             }
-            unpack_archive(archive, &target)
+            unpack_archive(archive, &target, is_pattern)
         });
         match (unpacking.await.map_err(io::Error::from)?, stream_error.get()) {
             (_, Some(status)) => Err(client.rpc_error(status.clone())),

@@ -4,4 +4,5 @@ pub(crate) mod copy;
 pub(crate) mod detached_commands;
 pub(crate) mod endpoints;
 pub(crate) mod exec;
+pub(crate) mod list_files;
 pub(crate) mod port_forward;

@@ -2,5 +2,7 @@
 
 pub(crate) mod chart;
 pub(crate) mod csv;
+pub(crate) mod log_view;
 pub(crate) mod print;
 pub(crate) mod progress_bars;
+pub(crate) mod report_lines;

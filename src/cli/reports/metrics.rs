@@ -19,7 +19,10 @@ use crate::{
             print,
             print::{abbreviate_id, format_table, sanitize_for_terminal},
         },
-        tasks::{inspect::refused_reports_notice, sweep::{TaskOrSweep, find_task_or_sweep}},
+        tasks::{
+            inspect::refused_reports_notice,
+            sweep::{TaskOrSweep, find_task_or_sweep},
+        },
     },
     domain::{base::time, excerpt},
     proto::{ListMetricsResponse, MetricSeries, Task},

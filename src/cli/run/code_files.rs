@@ -107,7 +107,7 @@ fn is_repository_root(folder: &Path) -> bool {
     folder.join(".git").exists()
 }
 
-fn git_command_in(folder: &Path) -> Command {
+pub(super) fn git_command_in(folder: &Path) -> Command {
     let mut git = Command::new("git");
     // A git hook sets these variables, which would make git use the hook's repository whichever folder it runs in.
     git.current_dir(folder).env_remove("GIT_DIR").env_remove("GIT_WORK_TREE").env_remove("GIT_INDEX_FILE");
@@ -115,7 +115,7 @@ fn git_command_in(folder: &Path) -> Command {
 }
 
 /// Returns whether one of git's ignore patterns matches `folder`, even if git tracks files in it.
-fn is_ignored_by_git(folder: &Path) -> bool {
+pub(super) fn is_ignored_by_git(folder: &Path) -> bool {
     let checked = git_command_in(folder).args(["check-ignore", "--quiet", "--no-index", "--"]).arg(folder).output();
     checked.is_ok_and(|output| output.status.success())
 }

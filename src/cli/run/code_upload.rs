@@ -9,7 +9,7 @@ use std::{
 
 use flate2::{Compression, write::GzEncoder};
 use futures::{StreamExt, future::ready, stream};
-use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 use sha2::{Digest, Sha256};
 use tokio_util::io::ReaderStream;
 use tonic::{Code, Response, Status};
@@ -24,7 +24,7 @@ use crate::{
     },
     domain::{
         artifacts::{code, code::CODE_ID_PREFIX},
-        base::time::backoff,
+        base::{amount::format_count, time::backoff},
     },
     proto::{UploadCodeRequest, UploadCodeResponse},
 };
@@ -44,17 +44,32 @@ fn byte_progress_bar(label: &'static str, total_bytes: u64) -> ProgressBar {
     ProgressBar::new(total_bytes).with_style(style).with_message(label).with_finish(ProgressFinish::AndClear)
 }
 
+/// A file, folder or symlink to upload.
+struct UploadEntry {
+    /// The entry's path on this machine.
+    source: PathBuf,
+    /// The entry's path in the archive.
+    path: PathBuf,
+    size: u64,
+}
+
+/// Lists what is uploaded from the folder `given_path`.
+fn list_entries(given_path: &Path) -> io::Result<Vec<UploadEntry>> {
+    let folder = given_path.canonicalize()?;
+    let entries = entries_to_upload(&folder)?.into_iter();
+    Ok(entries.map(|(path, size)| UploadEntry { source: folder.join(&path), path, size }).collect())
+}
+
 /// Packs `entries` into a temporary `.tar.gz` file, and returns the file and its code id, which is its hash.
 ///
 /// The same files always give the same archive, whoever owns them and whenever they were last changed.
-fn pack_archive(folder: &Path, entries: &[(PathBuf, u64)]) -> io::Result<(File, String)> {
-    let progress = byte_progress_bar("Packing", entries.iter().map(|(_, size)| size).sum());
+fn pack_archive(entries: &[UploadEntry]) -> io::Result<(File, String)> {
+    let progress = byte_progress_bar("Packing", entries.iter().map(|entry| entry.size).sum());
     let mut archive = tar::Builder::new(GzEncoder::new(BufWriter::new(tempfile::tempfile()?), Compression::new(3)));
     archive.mode(tar::HeaderMode::Deterministic);
     archive.follow_symlinks(false);
-    for (path, _) in entries {
+    for UploadEntry { source, path, .. } in entries {
         let mut append_entry = || {
-            let source = folder.join(path);
             let metadata = source.symlink_metadata()?;
             if !metadata.is_file() {
                 return archive.append_path_with_name(source, path);
@@ -86,14 +101,17 @@ async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + 
     tokio::task::spawn_blocking(work).await?
 }
 
-/// Uploads a folder and returns its code id, the hash by which a spec names the archive. With `dry_run`, the server
-/// checks the size but receives no files.
-pub async fn upload_folder(client: &ApiClient, given_path: &Path, dry_run: bool) -> Result<String> {
-    let folder_error = |error: io::Error| CliError::Message(format!("code: {}: {error}", given_path.display()));
-    let folder = given_path.canonicalize().map_err(folder_error)?;
-    let (folder, entries) = run_blocking(move || entries_to_upload(&folder).map(|entries| (folder, entries)))
-        .await
-        .map_err(folder_error)?;
+/// Uploads the files of one or more folders as one archive, and returns its code id, the hash by which a spec names the
+/// archive. With `dry_run`, the server checks the size but receives no files. Messages name only the first folder.
+pub async fn upload_folders(client: &ApiClient, folders: &[PathBuf], dry_run: bool) -> Result<String> {
+    let error_in = |folder: &Path, error: io::Error| CliError::Message(format!("code: {}: {error}", folder.display()));
+    let mut entries = Vec::new();
+    for folder in folders {
+        let listed = folder.clone();
+        entries.extend(run_blocking(move || list_entries(&listed)).await.map_err(|error| error_in(folder, error))?);
+    }
+    let given_path = &folders[0];
+    let folder_error = |error| error_in(given_path, error);
     if entries.is_empty() {
         print::stderr_line(format_args!(
             "{} has nothing to upload: it is empty, or all its files are ignored.",
@@ -101,8 +119,12 @@ pub async fn upload_folder(client: &ApiClient, given_path: &Path, dry_run: bool)
         ));
     }
 
+    if dry_run && !entries.is_empty() {
+        print_upload_list(given_path, &entries);
+    }
+
     let largest_file =
-        entries.iter().max_by_key(|(_, size)| *size).map(|(path, _)| path.display().to_string()).unwrap_or_default();
+        entries.iter().max_by_key(|entry| entry.size).map(|entry| entry.path.display().to_string()).unwrap_or_default();
     let upload_error = |status: Status| {
         let details = status.get_details_bad_request();
         match details.and_then(|details| details.field_violations.into_iter().next()) {
@@ -117,12 +139,12 @@ pub async fn upload_folder(client: &ApiClient, given_path: &Path, dry_run: bool)
 
     // The server checks the size first, so that no time is spent on packing a folder that is too large.
     let send_without_data = async |request| client.tasks().upload_code(stream::iter([request])).await;
-    let unpacked_size = entries.iter().map(|(_, size)| *size as i64).sum();
+    let unpacked_size = entries.iter().map(|entry| entry.size as i64).sum();
     let check_size =
         async || send_without_data(UploadCodeRequest { unpacked_size, ..UploadCodeRequest::default() }).await;
     retry_if_rate_limited(check_size).await.map_err(upload_error)?;
 
-    let (mut file, id) = run_blocking(move || pack_archive(&folder, &entries)).await.map_err(folder_error)?;
+    let (mut file, id) = run_blocking(move || pack_archive(&entries)).await.map_err(folder_error)?;
     let header = UploadCodeRequest {
         id: id.clone(),
         size: file.metadata().map_err(folder_error)?.len() as i64,
@@ -150,6 +172,18 @@ pub async fn upload_folder(client: &ApiClient, given_path: &Path, dry_run: bool)
     Ok(id)
 }
 
+/// Lists on stderr the files among the `entries` of the folder `given_path`.
+fn print_upload_list(given_path: &Path, entries: &[UploadEntry]) {
+    let files = Vec::from_iter(entries.iter().filter(|entry| entry.source.is_symlink() || !entry.source.is_dir()));
+    let count = format_count(files.len() as u64, "file");
+    let total_size = HumanBytes(files.iter().map(|file| file.size).sum());
+    print::stderr_line(format_args!("The upload of {} would have {count} ({total_size}):", given_path.display()));
+    for UploadEntry { path, size, .. } in files {
+        let path = print::sanitize_for_terminal(&path.to_string_lossy());
+        print::stderr_line(format_args!("{:>12}  {path}", HumanBytes(*size).to_string()));
+    }
+}
+
 /// Sends `header` and then the archive in `file`, with a progress bar. `folder` is used only in the printed message.
 async fn send_archive(
     client: &ApiClient,
@@ -168,6 +202,6 @@ async fn send_archive(
         });
 
     let reply = client.tasks_without_timeout().upload_code(stream::iter([header.clone()]).chain(chunks)).await?;
-    print::stderr_line(format_args!("Uploaded the folder {} ({}).", folder.display(), indicatif::HumanBytes(size)));
+    print::stderr_line(format_args!("Uploaded the folder {} ({}).", folder.display(), HumanBytes(size)));
     Ok(reply)
 }

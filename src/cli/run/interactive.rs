@@ -77,6 +77,9 @@ pub enum ShellCommand {
     Start {
         #[command(flatten)]
         start: StartFlags,
+        /// Give the shell the image, environment, mounts, inputs, code and folder of this job of yours
+        #[arg(long, value_name = "ID")]
+        like: Option<String>,
         #[command(flatten)]
         passphrase: PassphraseFlag,
     },
@@ -200,7 +203,7 @@ impl ExecutableSubcommand for TensorboardCommand {
 
 impl ExecutableSubcommand for ShellCommand {
     async fn execute(self, client: &ApiClient, global_flags: &GlobalFlags) -> Result<ExitCode> {
-        let Self::Start { start, passphrase } = self;
+        let Self::Start { start, like, passphrase } = self;
         if start.flags.detach && !start.flags.argv.is_empty() {
             return Err(CliError::Message("--detach does not log in, so nothing would run what follows --".into()));
         }
@@ -214,6 +217,7 @@ impl ExecutableSubcommand for ShellCommand {
                 validate_only,
                 public_key: public_key.clone(),
                 passphrase: String::new(),
+                like: like.clone().unwrap_or_default(),
             };
             client.shells().launch_shell(request).await
         };

@@ -5,9 +5,11 @@
 
 pub(crate) mod code_files;
 pub(crate) mod code_upload;
+mod git_version;
 pub(crate) mod interactive;
 pub(crate) mod rerun;
 pub(crate) mod submit;
+pub(crate) mod upload;
 
 use std::{pin::pin, process::ExitCode};
 
@@ -17,7 +19,10 @@ use super::{
     error::INTERRUPTED_EXIT_CODE,
     input::draft::MessageDraft,
     output::{print, print::abbreviate_id},
-    tasks::{logs::copy_log_to_stdout, sweep},
+    tasks::{
+        logs::{copy_log_to_stdout, print_failure_tail},
+        sweep,
+    },
 };
 use crate::{
     domain::{
@@ -26,7 +31,7 @@ use crate::{
     },
     proto::{
         Event, EventType, GetJobResponse, Job, KillJobRequest, ReplicaState, StreamLogsRequest, SubmitJobRequest,
-        SubmitJobResponse, SubmitJobsRequest, SubmitJobsResponse, Task, TaskKind, TaskSpec,
+        SubmitJobResponse, SubmitJobsRequest, SubmitJobsResponse, Task, TaskKind, TaskSpec, TaskState,
     },
 };
 use submit::{InterruptSignals, RpcReply, SpecFlags};
@@ -55,6 +60,7 @@ impl RunArgs {
         // folder, which is deleted when the job ends, and the job's results would be deleted with it.
         if self.local {
             let code = draft.message.code.take();
+            draft.message.git = None;
             let given_path = code.as_deref().unwrap_or(".");
             let folder = std::fs::canonicalize(given_path)
                 .map_err(|error| CliError::Message(format!("cannot find the folder {given_path}: {error}")))?;
@@ -229,6 +235,12 @@ pub async fn print_job_until_end(client: &ApiClient, id: &str, global_flags: &Gl
     held_events.iter().chain([&final_event]).for_each(print::event_to_stderr);
     if global_flags.is_json() {
         print::pretty_json(&GetJobResponse { job: Some(Job { task: Some(client.get_task(id).await?) }) })?;
+    } else if final_event.state() == TaskState::Failed {
+        // The log of a single replica already ends with the lines in question.
+        let task = client.get_task(id).await?;
+        if task.attempts.last().is_some_and(|attempt| attempt.replicas.len() > 1) {
+            print_failure_tail(client, &task).await?;
+        }
     }
     Ok(print::task_exit_code(final_event.state(), final_event.exit_code))
 }

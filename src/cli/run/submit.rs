@@ -5,7 +5,7 @@ use std::{io::IsTerminal, path::PathBuf, time::Duration};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tonic::{Response, Status};
 
-use super::code_upload;
+use super::{code_upload, git_version::find_git_version};
 use crate::{
     cli::{
         ApiClient, CliError, GlobalFlags, Result,
@@ -37,7 +37,7 @@ pub struct SpecFlags {
     /// Print the task's id and return at once, without waiting for the task
     #[arg(short, long)]
     pub detach: bool,
-    /// Submit nothing. Print the spec as the server would run it, and what the task would wait for
+    /// Submit nothing. Print the files to upload, the spec as the server would run it, and what the task would wait for
     #[arg(long)]
     pub dry_run: bool,
     /// A name for the task
@@ -89,9 +89,12 @@ pub struct SpecFlags {
     /// A folder to upload; the task starts in a copy of it. Files that git ignores or .yardignore names are left out
     #[arg(long, value_name = "DIR")]
     code: Option<String>,
-    /// Start only after this job or sweep has succeeded. With ID:ended, start after it has ended in any way
+    /// Start only after this job or sweep has succeeded. Write ID:failed to wait for its failure, or ID:ended for any end
     #[arg(long, value_name = "ID")]
     after: Vec<String>,
+    /// Wait for this job or sweep to succeed, and read its folder at $YARD_INPUT_NAME
+    #[arg(long, value_name = "NAME=ID", value_parser = parse_key_and_value)]
+    input: Vec<(String, String)>,
     /// Make this task a child of another task of yours, so that killing the parent kills this task too
     #[arg(long, value_name = "ID")]
     parent: Option<String>,
@@ -153,7 +156,7 @@ impl SpecFlags {
         }
 
         draft.apply_assignments(&self.set)?;
-        for (map, entries) in [("env", &self.env), ("labels", &self.label)] {
+        for (map, entries) in [("env", &self.env), ("labels", &self.label), ("inputs", &self.input)] {
             entries.iter().try_for_each(|(key, value)| draft.set_field(&format!("{map}.{key}"), value))?;
         }
         self.check_variables_are_not_parameters(&draft.message)?;
@@ -229,7 +232,8 @@ impl SpecFlags {
         let request_id = self.request_id.clone().unwrap_or_else(|| uuid::Uuid::new_v4().to_string());
         let mut spec = draft.message.clone();
         if let Some(folder) = spec.code.as_mut().filter(|code| !code_upload::is_code_id(code)) {
-            *folder = code_upload::upload_folder(client, folder.as_ref(), self.dry_run).await?;
+            spec.git = find_git_version(folder.as_ref());
+            *folder = code_upload::upload_folders(client, &[PathBuf::from(&folder)], self.dry_run).await?;
         }
 
         let spec_path = if spec.sweep_field().is_none() { "spec" } else { "specs[0]" };

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use jiff::Timestamp;
 
-use super::{sweep, sweep::TaskOrSweep};
+use super::{logs, sweep, sweep::TaskOrSweep};
 use crate::{
     cli::{
         ApiClient, CliError, GlobalFlags, Result,
@@ -64,7 +64,8 @@ impl GetArgs {
             }
             Some(task) if self.spec => print_spec(task)?,
             Some(task) if !self.global_flags.is_json() => {
-                print_task_details(task, refused_reports_notice(client, task).await?)?
+                let failure_tail = logs::format_failure_tail(client, task).await?;
+                print_task_details(task, refused_reports_notice(client, task).await?, failure_tail)?
             }
             _ => print::pretty_json(&reply)?,
         }
@@ -86,8 +87,13 @@ pub async fn refused_reports_notice(client: &ApiClient, task: &Task) -> Result<O
 }
 
 /// Prints a task's fields, a table of its replicas, and its spec. `refused_reports` is the notice about lines of
-/// reported metrics that the server refused, if there were any.
-fn print_task_details(task: &Task, refused_reports: Option<String>) -> std::io::Result<()> {
+/// reported metrics that the server refused, if there were any. `failure_tail` is the end of a failed replica's log.
+fn print_task_details(
+    task: &Task,
+    refused_reports: Option<String>,
+    failure_tail: Option<String>,
+) -> std::io::Result<()> {
+    let git = task.spec.as_ref().and_then(|spec| spec.git.clone()).unwrap_or_default();
     let reason = Some(task.reason()).filter(|reason| *reason != Reason::Unspecified);
     let blank_if_zero = |count: i32| if count > 0 { count.to_string() } else { String::new() };
     let fields = [
@@ -97,6 +103,7 @@ fn print_task_details(task: &Task, refused_reports: Option<String>) -> std::io::
         ("Parent", task.parent_id.clone()),
         ("Sweep", task.sweep_id.clone()),
         (if task.continues { "Continues" } else { "Rerun of" }, task.rerun_of.clone()),
+        ("Commit", format!("{}{}", git.commit(), if git.dirty() { ", with uncommitted changes" } else { "" })),
         ("Board", task.tensorboard_id.clone()),
         ("Owner", task.owner.clone()),
         ("VC", task.virtual_cluster.clone()),
@@ -126,6 +133,9 @@ fn print_task_details(task: &Task, refused_reports: Option<String>) -> std::io::
     if !task.attempts.is_empty() {
         let header = ["ATTEMPT", "REPLICA", "STATE", "NAMESPACE", "NODE", "EXIT", "MESSAGE"];
         print::stdout_line(format_args!("\n{}", format_table(header, task.attempts.iter().flat_map(replica_rows))))?;
+    }
+    if let Some(lines) = failure_tail {
+        print::stdout_line(format_args!("\n{lines}"))?;
     }
     print_spec(task)
 }

@@ -3,22 +3,31 @@
 //! Each run of a task is an attempt, and each pod or process of an attempt is a replica. A task's log holds the output
 //! of all its attempts and replicas.
 
-use std::{collections::BTreeMap, pin::pin, process::ExitCode};
+use std::{collections::VecDeque, pin::pin, process::ExitCode};
 
 use futures::TryStreamExt;
 use jiff::Timestamp;
-use tokio::io::{AsyncWriteExt, Stdout};
+use regex_lite::Regex;
+use tokio::io::AsyncWriteExt;
 
 use crate::{
     cli::{
         ApiClient, GlobalFlags, Result,
         client::resumable_streams,
         input::time_flag::parse_time_flag,
-        output::{print, progress_bars::ProgressBarCollapser},
+        output::{
+            log_view::{LogView, LogViewOptions},
+            print,
+        },
     },
     domain::base::time,
-    proto::{StreamLogsRequest, Task},
+    proto::{StreamLogsRequest, Task, TaskState},
 };
+
+/// How many lines of the replica that failed first are shown with a task's failure.
+const FAILURE_TAIL_LINES: u32 = 10;
+/// How much further back each new try starts, if the end of a log has too few lines that are shown.
+const TAIL_GROWTH_FACTOR: i64 = 16;
 
 /// The arguments of `yard logs`.
 #[derive(clap::Args)]
@@ -41,7 +50,16 @@ pub struct LogsArgs {
     /// Print only this attempt; each retry or resume is a new attempt [default: all attempts, in order]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(i32).range(1..))]
     attempt: Option<i32>,
-    /// Print every byte, including the states of a progress bar that were later overwritten
+    /// Start each line with the time at which it was written
+    #[arg(short, long)]
+    timestamps: bool,
+    /// Print only the lines that match this regular expression
+    #[arg(long, value_name = "PATTERN", value_parser = Regex::new, conflicts_with = "output")]
+    grep: Option<Regex>,
+    /// Also print the YARD_REPORT lines by which the job reports its metrics
+    #[arg(long)]
+    reports: bool,
+    /// Print every byte, including reports and the states of a progress bar that were later overwritten
     #[arg(long)]
     raw: bool,
     #[command(flatten)]
@@ -64,144 +82,149 @@ impl LogsArgs {
             replica: self.replica.clone().unwrap_or_default(),
             attempt: self.attempt.unwrap_or_default(),
             cursor: String::new(),
+            timestamps: self.timestamps,
         };
 
         if self.global_flags.is_json() {
             resumable_streams::stream_logs(client, request)
                 .try_for_each(async |message| Ok(print::json_line(&message)?))
                 .await?;
-        } else if self.raw {
-            copy_log_to_stdout(client, &task, request).await?;
-        } else {
-            let mut output = LogOutput::new(&task, &request);
-            let cursor = output.write_stored_log(client, request.clone()).await?;
-            if self.follow {
-                output.write_stream(client, StreamLogsRequest { cursor, ..request }).await?;
-            }
-            output.finish().await?;
+            return Ok(ExitCode::SUCCESS);
         }
+
+        let options = LogViewOptions {
+            hides_reports: !self.reports && !self.raw,
+            collapses_progress_bars: !self.raw,
+            shows_replica: is_merged(&task, &request),
+            shows_time: self.timestamps,
+            pattern: self.grep.clone(),
+        };
+        let stored_log = StreamLogsRequest { follow: false, ..request.clone() };
+        let (mut view, cursor) = match self.tail {
+            Some(count) => {
+                let tail = read_tail(client, stored_log, options, count).await?;
+                write_to_stdout(&tail.text).await?;
+                (tail.view, tail.cursor)
+            }
+            None => {
+                let mut view = LogView::new(options);
+                let cursor = write_stream(client, stored_log, &mut view).await?;
+                write_to_stdout(&view.stop_collapsing()).await?;
+                (view, cursor)
+            }
+        };
+        if self.follow {
+            write_stream(client, StreamLogsRequest { cursor, ..request }, &mut view).await?;
+        }
+        write_to_stdout(&view.finish()).await?;
         Ok(ExitCode::SUCCESS)
     }
 }
 
-/// A line longer than this is printed in parts.
-const MAX_LINE_BYTES: usize = 64 << 10;
-
-/// Puts each replica's name before its lines, and keeps the lines of different replicas from mixing.
-#[derive(Default)]
-struct ReplicaNamePrefixer {
-    /// The output that has no line end yet, by attempt and replica.
-    unfinished_lines: BTreeMap<(i32, String), Vec<u8>>,
+/// Whether the log that `request` asks for has the output of several replicas.
+fn is_merged(task: &Task, request: &StreamLogsRequest) -> bool {
+    request.replica.is_empty() && task.spec.as_ref().is_some_and(|spec| spec.total_requested().replicas > 1)
 }
 
-impl ReplicaNamePrefixer {
-    /// Takes more output of one replica, and returns the lines that are now complete, each with its prefix.
-    fn feed(&mut self, attempt: i32, replica: &str, data: &[u8]) -> Vec<u8> {
-        let starts_new_attempt = self.unfinished_lines.keys().next().is_some_and(|(oldest, _)| *oldest < attempt);
-        let mut output = if starts_new_attempt { self.finish() } else { Vec::new() };
-
-        let line = self.unfinished_lines.entry((attempt, replica.to_owned())).or_default();
-        for part in data.split_inclusive(|byte| b"\r\n".contains(byte)) {
-            line.extend(part);
-            // The line feed of a CRLF gets no prefix, since it ends a line that was already written with a prefix.
-            if *line == b"\n" && output.ends_with(b"\r") {
-                output.append(line);
-            }
-            if line.len() > MAX_LINE_BYTES && !line.ends_with(b"\n") {
-                line.push(b'\n');
-            }
-            if line.ends_with(b"\n") || line.ends_with(b"\r") {
-                output.extend(format!("[{replica}] ").bytes().chain(line.drain(..)));
-            }
-        }
-        output
-    }
-
-    /// Returns all the unfinished lines, each with its prefix and a line feed.
-    fn finish(&mut self) -> Vec<u8> {
-        let unfinished = std::mem::take(&mut self.unfinished_lines).into_iter().filter(|(_, line)| !line.is_empty());
-        unfinished
-            .flat_map(|((_, replica), line)| [format!("[{replica}] ").into_bytes(), line, b"\n".into()].concat())
-            .collect()
-    }
+async fn write_to_stdout(bytes: &[u8]) -> Result<()> {
+    let mut stdout = tokio::io::stdout();
+    stdout.write_all(bytes).await?;
+    Ok(stdout.flush().await?)
 }
 
-/// Writes a task's log to stdout. The bytes are unchanged, except that lines of several replicas get name prefixes.
+/// Writes the log stream that `request` asks for through `view`, until the stream ends. Returns the cursor from which
+/// a later stream continues the log.
+async fn write_stream(client: &ApiClient, request: StreamLogsRequest, view: &mut LogView) -> Result<String> {
+    let mut messages = pin!(resumable_streams::stream_logs(client, request));
+    let mut cursor = String::new();
+    while let Some(message) = messages.try_next().await? {
+        cursor.clone_from(&message.cursor);
+        write_to_stdout(&view.feed(message)).await?;
+    }
+    Ok(cursor)
+}
+
+/// Writes a task's log to stdout without its reports. The lines of several replicas get name prefixes.
 pub async fn copy_log_to_stdout(client: &ApiClient, task: &Task, request: StreamLogsRequest) -> Result<()> {
-    let mut output = LogOutput::new(task, &request);
-    output.write_stream(client, request).await?;
-    output.finish().await
+    let shows_replica = is_merged(task, &request);
+    let mut view = LogView::new(LogViewOptions { hides_reports: true, shows_replica, ..LogViewOptions::default() });
+    write_stream(client, request, &mut view).await?;
+    write_to_stdout(&view.finish()).await
 }
 
-/// Writes a log to stdout.
-struct LogOutput {
-    stdout: Stdout,
-    /// The prefixer, which is present only when the logs of several replicas are merged.
-    prefixer: Option<ReplicaNamePrefixer>,
+/// The last lines of a stored log, and what is needed to go on after them.
+struct LogTail {
+    text: Vec<u8>,
+    view: LogView,
+    cursor: String,
 }
 
-impl LogOutput {
-    fn new(task: &Task, request: &StreamLogsRequest) -> Self {
-        let is_merged =
-            request.replica.is_empty() && task.spec.as_ref().is_some_and(|spec| spec.total_requested().replicas > 1);
-        Self { stdout: tokio::io::stdout(), prefixer: is_merged.then(ReplicaNamePrefixer::default) }
-    }
-
-    async fn write_chunk(&mut self, attempt: i32, replica: &str, data: Vec<u8>) -> Result<()> {
-        let prefixed = self.prefixer.as_mut().map(|prefixer| prefixer.feed(attempt, replica, &data));
-        self.stdout.write_all(&prefixed.unwrap_or(data)).await?;
-        Ok(self.stdout.flush().await?)
-    }
-
-    /// Writes the log stream that `request` asks for until the stream ends. Progress bars are not collapsed.
-    async fn write_stream(&mut self, client: &ApiClient, request: StreamLogsRequest) -> Result<()> {
+/// Reads the last `count` lines that a view with `options` shows. The server counts hidden lines too, so the log is
+/// read from further back until enough lines are shown.
+async fn read_tail(
+    client: &ApiClient,
+    request: StreamLogsRequest,
+    options: LogViewOptions,
+    count: u32,
+) -> Result<LogTail> {
+    let mut requested_lines = i64::from(count);
+    loop {
+        let request = StreamLogsRequest { tail: Some(requested_lines), ..request.clone() };
         let mut messages = pin!(resumable_streams::stream_logs(client, request));
-        while let Some(message) = messages.try_next().await? {
-            self.write_chunk(message.attempt, &message.replica, message.data).await?;
-        }
-        Ok(())
-    }
-
-    /// Writes the log that is stored so far, with only the last state of each progress bar. Returns the cursor from
-    /// which a later stream continues the log.
-    async fn write_stored_log(&mut self, client: &ApiClient, request: StreamLogsRequest) -> Result<String> {
-        let mut messages = pin!(resumable_streams::stream_logs(client, StreamLogsRequest { follow: false, ..request }));
-        let mut collapsers = BTreeMap::<(i32, String), ProgressBarCollapser>::new();
+        let mut view = LogView::new(options.clone());
+        let mut lines = VecDeque::new();
         let mut cursor = String::new();
-        loop {
-            let message = messages.try_next().await?;
-            // Write out what is held back for earlier attempts, or for all attempts at the end of the stream.
-            let is_attempt_over = |attempt: i32| message.as_ref().is_none_or(|message| message.attempt > attempt);
-            while let Some(entry) = collapsers.first_entry().filter(|entry| is_attempt_over(entry.key().0)) {
-                let ((attempt, replica), mut collapser) = entry.remove_entry();
-                self.write_chunk(attempt, &replica, collapser.finish()).await?;
-            }
-
-            let Some(message) = message else { return Ok(cursor) };
-            let collapsed =
-                collapsers.entry((message.attempt, message.replica.clone())).or_default().feed(&message.data);
-            self.write_chunk(message.attempt, &message.replica, collapsed).await?;
-            cursor = message.cursor;
+        let mut received_line_feeds = 0;
+        while let Some(message) = messages.try_next().await? {
+            cursor.clone_from(&message.cursor);
+            received_line_feeds += memchr::memchr_iter(b'\n', &message.data).count() as i64;
+            keep_last_lines(&mut lines, &view.feed(message), count);
         }
-    }
+        keep_last_lines(&mut lines, &view.stop_collapsing(), count);
 
-    /// Writes the unfinished lines that the prefixer still holds, and flushes stdout.
-    async fn finish(mut self) -> Result<()> {
-        self.stdout.write_all(&self.prefixer.as_mut().map(ReplicaNamePrefixer::finish).unwrap_or_default()).await?;
-        Ok(self.stdout.flush().await?)
+        // The last line may have no line feed.
+        let has_read_whole_log = received_line_feeds + 1 < requested_lines;
+        if lines.len() >= count as usize || has_read_whole_log {
+            return Ok(LogTail { text: lines.into_iter().flatten().collect(), view, cursor });
+        }
+        requested_lines = requested_lines.saturating_mul(TAIL_GROWTH_FACTOR);
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn lines_stay_whole_and_each_has_its_replicas_name() {
-        let mut prefixer = ReplicaNamePrefixer::default();
-        let chunks = [(1, "a-0", "one "), (1, "b-0", "1%\r2%\r\n\nlast"), (1, "a-0", "two\n"), (2, "a-0", "again")];
-        let output = chunks.map(|(attempt, replica, data)| prefixer.feed(attempt, replica, data.as_bytes())).concat();
-        let expected = "[b-0] 1%\r[b-0] 2%\r\n[b-0] \n[a-0] one two\n[b-0] last\n[a-0] again\n";
-        assert_eq!(String::from_utf8([output, prefixer.finish()].concat()).unwrap(), expected);
+/// Appends `text` to `lines`, and drops all but the last `count` lines.
+fn keep_last_lines(lines: &mut VecDeque<Vec<u8>>, text: &[u8], count: u32) {
+    for part in text.split_inclusive(|byte| *byte == b'\n') {
+        match lines.back_mut().filter(|line| !line.ends_with(b"\n")) {
+            Some(unfinished_line) => unfinished_line.extend(part),
+            None => lines.push_back(part.to_vec()),
+        }
     }
+    lines.drain(..lines.len().saturating_sub(count as usize));
+}
+
+/// Returns the last lines of the replica that failed first, with a heading, if the task has failed and that replica
+/// wrote anything.
+pub async fn format_failure_tail(client: &ApiClient, task: &Task) -> Result<Option<String>> {
+    let has_failed = task.state() == TaskState::Failed;
+    let Some(attempt) = task.attempts.last().filter(|attempt| has_failed && !attempt.failed_replica.is_empty()) else {
+        return Ok(None);
+    };
+    let request = StreamLogsRequest {
+        task_id: task.id.clone(),
+        replica: attempt.failed_replica.clone(),
+        attempt: attempt.number,
+        ..StreamLogsRequest::default()
+    };
+    let options = LogViewOptions { hides_reports: true, collapses_progress_bars: true, ..LogViewOptions::default() };
+    let tail = read_tail(client, request, options, FAILURE_TAIL_LINES).await?;
+
+    let text = String::from_utf8_lossy(&tail.text);
+    let lines = String::from_iter(text.lines().map(|line| format!("\n  {}", print::sanitize_for_terminal(line))));
+    Ok((!lines.is_empty()).then(|| format!("The last lines of {}:{lines}", attempt.failed_replica)))
+}
+
+/// Prints `format_failure_tail` on stderr.
+pub async fn print_failure_tail(client: &ApiClient, task: &Task) -> Result<()> {
+    format_failure_tail(client, task).await?.into_iter().for_each(print::stderr_line);
+    Ok(())
 }

@@ -151,6 +151,9 @@ impl TaskIdsArgs {
             print::json_line(&GetTaskResponse { task: Some(client.get_task(id).await?) })?;
         } else {
             print::event_to_stderr(&final_event);
+            if final_event.state() == TaskState::Failed {
+                super::logs::print_failure_tail(client, &client.get_task(id).await?).await?;
+            }
         }
         Ok(print::task_exit_code(final_event.state(), final_event.exit_code))
     }

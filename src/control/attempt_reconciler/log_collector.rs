@@ -25,7 +25,11 @@ use tracing::Instrument;
 use crate::{
     clock,
     control::{Controller, DISK_CHECK_INTERVAL, RetryBackoff},
-    domain::{Result, artifacts::log_text::LogText, lifecycle::MAX_WARNINGS_PER_REPLICA},
+    domain::{
+        Result,
+        artifacts::log_text::LogText,
+        lifecycle::{MAX_WARNINGS_PER_REPLICA, TaskChange, keep_on_failure::KeptNoticeScanner},
+    },
     launcher::{MAX_OUTPUT_BYTES, ReplicaHandle},
     proto::TaskState,
     store::{LogCollectionState, ReplicaLogId},
@@ -104,6 +108,7 @@ async fn collect_replica_log(control: &Controller, replica: &ReplicaHandle, log:
     // A gap notice can only stand before a chunk, so an output that follows a gap is kept here to open the next chunk.
     let mut output_after_gap = None;
     let mut recorded_warnings = HashSet::new();
+    let mut kept_notice_scanner = KeptNoticeScanner::default();
     // A log that exceeds its limit loses whole chunks, so a small limit needs small chunks.
     let full_chunk_bytes = MAX_OUTPUT_BYTES.min(control.log_limit_bytes as usize / 16);
     while !is_complete {
@@ -137,6 +142,13 @@ async fn collect_replica_log(control: &Controller, replica: &ReplicaHandle, log:
                 control.launcher.acknowledge_stored_output(replica, &dropped.position).await;
             }
             is_complete = true;
+        }
+
+        // The change comes before the chunk is stored, so that a collector that starts again still finds the notice.
+        if let Some(exit_code) = kept_notice_scanner.find_exit_code(chunk.data()) {
+            let attempt = replica.attempt.number;
+            let change = TaskChange::KeepFailedReplica { attempt, replica: replica.replica.clone(), exit_code };
+            control.store.apply_change(replica.attempt.task, change).await?;
         }
 
         let state = LogCollectionState { resume_position: position.clone(), is_complete };

@@ -145,7 +145,7 @@ impl SimulatedServer {
         let mut referenced_tasks = BTreeMap::new();
         if let Some(parent) = spec["parent"].as_str() {
             let identity = self.identity(parent.parse().unwrap()).await;
-            referenced_tasks.insert(parent.to_owned(), ReferencedTask { identity, task: Task::default() });
+            referenced_tasks.insert(parent.to_owned(), ReferencedTask::new(identity, Task::default()));
         }
 
         spec["command"] = serde_json::json!(["train"]);

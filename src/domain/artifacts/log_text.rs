@@ -52,6 +52,11 @@ impl LogText {
         self.times.last().copied()
     }
 
+    /// Yields each time of writing with the offset in `data` from which that time applies.
+    pub fn times(&self) -> impl Iterator<Item = (usize, i64)> {
+        self.offsets.iter().map(|offset| *offset as usize).zip(self.times.iter().copied())
+    }
+
     /// Returns how many bytes were written before `time`.
     pub fn bytes_before(&self, time: i64) -> usize {
         let first_not_before = self.times.partition_point(|write_time| *write_time < time);

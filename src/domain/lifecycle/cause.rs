@@ -29,6 +29,11 @@ impl Cause {
             _ => Self::new(Reason::NonzeroExit, format!("exited with code {code}")),
         }
     }
+
+    /// The cause for a replica whose `setup` script exited with `code`, which is not 0.
+    pub fn from_setup_exit_code(code: i32) -> Self {
+        Self::new(Reason::SetupFailed, format!("failed in set-up: its `setup` script exited with code {code}"))
+    }
 }
 
 impl Reason {

@@ -107,6 +107,12 @@ pub enum TaskChange {
         replica: String,
         warnings: Vec<String>,
     },
+    /// Reports that a replica's program has failed, and that `keep_on_failure` keeps the replica alive.
+    KeepFailedReplica {
+        attempt: i32,
+        replica: String,
+        exit_code: i32,
+    },
     /// Pauses a task from a restored backup, since it may have run after that backup was made.
     PauseAfterRestore,
     /// Gives a task that is paused after a restore an attempt that began after the backup, and whose replicas exist.

@@ -18,7 +18,7 @@ impl TaskTransition<'_> {
     pub(super) fn wait_for_dependencies(&mut self) {
         let mut phrases: Vec<_> = dependency::parse_stored_dependencies(&self.task.awaited)
             .take(MAX_NAMED_DEPENDENCIES)
-            .map(|(id, entry)| format!("{id} to {}", if entry.accepts_any_end { "end" } else { "succeed" }))
+            .map(|(id, entry)| format!("{id} to {}", entry.condition.verb()))
             .collect();
         if self.task.awaited.len() > MAX_NAMED_DEPENDENCIES {
             phrases.push(format!("{} more", self.task.awaited.len() - MAX_NAMED_DEPENDENCIES));
@@ -28,7 +28,7 @@ impl TaskTransition<'_> {
         self.enter_state(LifecycleState::Queued, Reason::AwaitingDependency, message);
     }
 
-    /// Stops waiting for a dependency whose outcome is known. The task fails if it needed a success and did not get it.
+    /// Stops waiting for a dependency whose outcome is known. The task fails if the outcome is not the one it needs.
     pub(super) fn resolve_dependency(&mut self, dependency_id: TaskId, outcome: DependencyOutcome, approval: Approval) {
         if self.task.state().has_ended() {
             return;
@@ -36,10 +36,10 @@ impl TaskTransition<'_> {
         let found = dependency::parse_stored_dependencies(&self.task.awaited).find(|(id, _)| *id == dependency_id);
         let Some((_, entry)) = found else { return };
 
-        if let Some(failure) = outcome.failure_message(dependency_id)
-            && !entry.accepts_any_end
-        {
-            let message = format!("The job did not run, because its dependency had to succeed, and {failure}.");
+        if !entry.condition.is_met_by(outcome) {
+            let needed = entry.condition.verb();
+            let actual = outcome.describe(dependency_id);
+            let message = format!("The job did not run, because its dependency had to {needed}, and {actual}.");
             return self.enter_state(LifecycleState::Ended(FinalState::Failed), Reason::DependencyFailed, message);
         }
 

@@ -25,6 +25,7 @@ mod cause;
 mod change;
 mod dependency;
 mod interactive;
+pub mod keep_on_failure;
 mod outcome;
 #[cfg(test)]
 mod property_tests;
@@ -185,6 +186,11 @@ pub fn apply(task: &mut Task, change: TaskChange, policy: RetryPolicy, now: Time
         TaskChange::AddReplicaWarnings { attempt, replica, warnings } if transition.task.is_live_attempt(attempt) => {
             transition.add_replica_warnings(&replica, warnings)
         }
+        TaskChange::KeepFailedReplica { attempt, replica, exit_code }
+            if transition.task.is_live_attempt(attempt) && state.after_release().is_none() =>
+        {
+            transition.keep_failed_replica(replica, exit_code)
+        }
 
         // Reports about other tasks.
         TaskChange::StopEarly { message } if state.after_kill() != state => {
@@ -210,6 +216,7 @@ pub fn apply(task: &mut Task, change: TaskChange, policy: RetryPolicy, now: Time
         | TaskChange::RecordFinding { .. }
         | TaskChange::SetStartCheckpoint { .. }
         | TaskChange::AddReplicaWarnings { .. }
+        | TaskChange::KeepFailedReplica { .. }
         | TaskChange::SetPriority { .. }
         | TaskChange::TakeSweepTurn(_)
         | TaskChange::FitsCapacityAgain(_)

@@ -26,6 +26,7 @@ pub(super) struct ReplicaFailure {
     /// Whether the cluster announced the failure beforehand, as it does for a drain.
     pub is_announced_disruption: bool,
     pub exit_code: Option<i32>,
+    pub replica: String,
     pub node: String,
     /// The best guess at when the program failed, which may be before it exited.
     pub failure_time: Option<Timestamp>,
@@ -93,9 +94,18 @@ impl TaskTransition<'_> {
 
     /// Stops the attempt for the failure of one of its replicas.
     fn stop_for_failure(&mut self, failure: ReplicaFailure, policy: RetryPolicy) {
+        // A single replica that is kept alive had failed by itself before anything else could happen to it.
+        if let Some((kept_failure, exit_code)) = self.task.kept_failure()
+            && self.task.latest_replicas().len() == 1
+            && !failure.is_program_failure()
+        {
+            return self.stop_attempt(&kept_failure, Some(exit_code), policy);
+        }
+
         // A program that was told to stop did not choose its exit code.
         let exit_code = if failure.is_program_failure() { failure.exit_code } else { None };
         if let Some(attempt) = self.task.attempts.last_mut() {
+            attempt.failed_replica = failure.replica;
             attempt.failed_node = failure.node;
             attempt.announced_disruption = failure.is_announced_disruption;
         }

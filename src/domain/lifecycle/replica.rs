@@ -145,6 +145,7 @@ impl TaskTransition<'_> {
                         cause: replica.cause(),
                         is_announced_disruption: observation.is_announced_disruption,
                         exit_code: observation.exit_code,
+                        replica: replica.name.clone(),
                         node: replica.node.clone(),
                         failure_time: observation.failure_time(),
                         end_time: observation.end_time,
@@ -310,6 +311,7 @@ impl TaskTransition<'_> {
             self.record_log_folder_node();
             self.enter_state(LifecycleState::Running, Reason::Unspecified, "Running.".into());
             self.become_ready();
+            self.announce_kept_replica();
         } else {
             let program = self.task.kind().http_program().map_or("its shell", |program| program.title);
             self.enter_state(LifecycleState::Running, Reason::Unspecified, format!("Waiting for {program} to answer."));

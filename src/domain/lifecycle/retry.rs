@@ -80,7 +80,7 @@ pub(super) fn categorize_reason(reason: Reason) -> StopCategory {
     use Reason::*;
     match reason {
         Completed => StopCategory::Success,
-        NonzeroExit | OutOfMemory | Sigkill | StorageLimitExceeded => StopCategory::Program,
+        NonzeroExit | SetupFailed | OutOfMemory | Sigkill | StorageLimitExceeded => StopCategory::Program,
         Evicted | RejectedByNode | ReplicaLost | NodeLost | Stopped | PeerUnreachable | CheckpointsUnreadable => {
             StopCategory::Infrastructure
         }
@@ -92,7 +92,7 @@ pub(super) fn categorize_reason(reason: Reason) -> StopCategory {
         // These reasons describe a wait or a deliberate stop, and not the failure of an attempt.
         Unspecified | AwaitingApproval | AwaitingCapacity | ExceedsCapacity | Drained | NotAllowed | Paused
         | Killed | Idle | AwaitingJob | AwaitingDependency | AwaitingSweep | DependencyFailed | MakingRoom
-        | Reserved | Restored | StoppedEarly => StopCategory::NotRetryable,
+        | Reserved | Restored | StoppedEarly | KeptAfterFailure => StopCategory::NotRetryable,
     }
 }
 
@@ -124,10 +124,14 @@ impl TaskTransition<'_> {
     }
 
     /// Stops the attempt for a cause that no replica has reported, such as a deadline or a preemption. A job that is
-    /// complete because its chief (its first replica) has succeeded ends as a success anyway.
+    /// complete because its chief (its first replica) has succeeded ends as a success anyway. A job that
+    /// `keep_on_failure` keeps alive ends with its program's failure.
     pub(super) fn interrupt_attempt(&mut self, cause: &Cause, policy: RetryPolicy) {
         if self.task.has_chief_succeeded() {
             return self.stop_as_succeeded(&join_sentences("The chief exited with code 0", &cause.message));
+        }
+        if let Some((failure, exit_code)) = self.task.kept_failure() {
+            return self.stop_attempt(&failure, Some(exit_code), policy);
         }
         self.reset_faults_after_long_run(self.now, policy);
         self.stop_attempt(cause, None, policy);

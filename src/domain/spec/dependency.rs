@@ -17,30 +17,72 @@ use crate::{
 
 const MAX_DEPENDENCIES: usize = 64;
 
-/// One entry of `after`: `ID`, `ID:succeeded` or `ID:ended`.
+/// How a job or a sweep must end for a dependency on it to be met.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Condition {
+    Succeeded,
+    Failed,
+    /// Any way of ending meets the dependency.
+    Ended,
+}
+
+impl Condition {
+    /// Returns the condition that holds when both conditions do, or `None` if they exclude each other.
+    pub fn and(self, other: Self) -> Option<Self> {
+        match (self, other) {
+            (Self::Ended, stricter) | (stricter, Self::Ended) => Some(stricter),
+            _ => (self == other).then_some(self),
+        }
+    }
+
+    /// The verb that completes "the job has to".
+    pub fn verb(self) -> &'static str {
+        match self {
+            Self::Succeeded => "succeed",
+            Self::Failed => "fail",
+            Self::Ended => "end",
+        }
+    }
+
+    pub fn is_met_by(self, outcome: DependencyOutcome) -> bool {
+        match self {
+            Self::Succeeded => outcome == DependencyOutcome::Succeeded,
+            Self::Failed => matches!(outcome, DependencyOutcome::Failed | DependencyOutcome::SweepJobFailed),
+            Self::Ended => true,
+        }
+    }
+}
+
+/// One entry of `after`: `ID`, `ID:succeeded`, `ID:failed` or `ID:ended`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Dependency<'a> {
     /// The id of a job or a sweep. A user may give a prefix or a name, and a stored spec has the whole id.
     pub id: &'a str,
-    /// Whether the dependency is met however the job or sweep ends. Otherwise only success meets it.
-    pub accepts_any_end: bool,
+    pub condition: Condition,
 }
 
 impl<'a> Dependency<'a> {
     pub fn parse(text: &'a str) -> Result<Self, String> {
         let (id, condition) = text.rsplit_once(':').unwrap_or((text, "succeeded"));
         check_id_or_name(id)?;
-        match condition.trim() {
-            "succeeded" => Ok(Self { id, accepts_any_end: false }),
-            "ended" => Ok(Self { id, accepts_any_end: true }),
-            other => Err(format!("{} is neither succeeded nor ended", quoted(other))),
-        }
+        let condition = match condition.trim() {
+            "succeeded" => Condition::Succeeded,
+            "failed" => Condition::Failed,
+            "ended" => Condition::Ended,
+            other => return Err(format!("{} is not one of succeeded, failed and ended", quoted(other))),
+        };
+        Ok(Self { id, condition })
     }
 }
 
 impl fmt::Display for Dependency<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}{}", self.id, if self.accepts_any_end { ":ended" } else { "" })
+        let suffix = match self.condition {
+            Condition::Succeeded => "",
+            Condition::Failed => ":failed",
+            Condition::Ended => ":ended",
+        };
+        write!(f, "{}{suffix}", self.id)
     }
 }
 
@@ -92,23 +134,23 @@ impl DependencyOutcome {
         }
     }
 
-    /// Returns the outcome of a sweep, or `None` while the dependent job must still wait. If the dependent job needs
-    /// the sweep to succeed, the outcome is known as soon as one of the sweep's jobs has failed or was killed.
-    pub fn from_sweep(sweep: &Sweep, accepts_any_end: bool) -> Option<Self> {
+    /// Returns the outcome of a sweep, or `None` while the dependent job must still wait. Unless the dependent job
+    /// `waits_for_end`, the outcome is known as soon as one of the sweep's jobs has failed or was killed.
+    pub fn from_sweep(sweep: &Sweep, waits_for_end: bool) -> Option<Self> {
         match sweep.unsuccessful_count() {
             0 => sweep.has_ended().then_some(Self::Succeeded),
-            _ => (sweep.has_ended() || !accepts_any_end).then_some(Self::SweepJobFailed),
+            _ => (sweep.has_ended() || !waits_for_end).then_some(Self::SweepJobFailed),
         }
     }
 
-    /// Explains why the job or sweep `id` did not succeed. Returns `None` if it did succeed.
-    pub fn failure_message(self, id: TaskId) -> Option<String> {
+    /// Says what has become of the job or sweep `id`.
+    pub fn describe(self, id: TaskId) -> String {
         match self {
-            Self::Succeeded => None,
-            Self::Failed => Some(format!("job {id} has failed")),
-            Self::Killed => Some(format!("job {id} was killed")),
-            Self::SweepJobFailed => Some(format!("a job of sweep {id} has failed or was killed")),
-            Self::Deleted => Some(format!("{id} was deleted")),
+            Self::Succeeded => format!("{id} has succeeded"),
+            Self::Failed => format!("job {id} has failed"),
+            Self::Killed => format!("job {id} was killed"),
+            Self::SweepJobFailed => format!("a job of sweep {id} has failed or was killed"),
+            Self::Deleted => format!("{id} was deleted"),
         }
     }
 }

@@ -3,6 +3,7 @@
 pub mod dependency;
 mod files;
 pub mod frameworks;
+pub mod inputs;
 pub mod kind;
 mod names;
 pub mod output_folders;
@@ -35,7 +36,7 @@ use super::{
     },
     excerpt, quoted,
 };
-use crate::proto::{Resources, TaskSpec, TensorboardSpec};
+use crate::proto::{GitVersion, Resources, TaskSpec, TensorboardSpec};
 
 const MAX_NAME_CHARS: usize = 256;
 const MAX_LABELS: usize = 64;
@@ -54,6 +55,7 @@ pub struct ParsedSpec {
     max_run_time: Option<Duration>,
     idle_timeout: Option<Duration>,
     evaluator_timeout: Duration,
+    keep_on_failure: Duration,
     mounts: Vec<ParsedMount>,
     folders: TaskFolders,
     secrets: BTreeMap<String, SecretSource>,
@@ -72,6 +74,12 @@ impl ParsedSpec {
     /// because its kind of task has a program of its own, as a notebook does.
     pub fn parse_partial(mut message: TaskSpec) -> Result<Self> {
         check_program(&message)?;
+        check_argument(message.setup(), 0).at_field("setup")?;
+        let commit = message.git.as_ref().map_or("", GitVersion::commit);
+        require(commit.len() <= 64 && commit.bytes().all(|byte| byte.is_ascii_hexdigit()), || {
+            format!("{} is not the hash of a commit", quoted(commit))
+        })
+        .at_field("git.commit")?;
         if message.name.as_deref().is_none_or(str::is_empty) {
             message.name = Some(default_task_name(&message));
         }
@@ -108,6 +116,8 @@ impl ParsedSpec {
             message.idle_timeout.as_deref().map(time::parse_duration).transpose().at_field("idle_timeout")?;
         let idle_timeout = idle_timeout.filter(|timeout| !timeout.is_zero());
         let evaluator_timeout = frameworks::tensorflow::parse_evaluator_timeout(&message)?;
+        let keep_on_failure =
+            time::parse_duration(message.keep_on_failure.as_deref().unwrap_or("0")).at_field("keep_on_failure")?;
 
         if let Some(log_dir) = &message.log_dir {
             output_folders::check_log_dir(log_dir).at_field("log_dir")?;
@@ -120,6 +130,7 @@ impl ParsedSpec {
             output_folders::check_checkpoint_dir(checkpoint_dir).at_field("checkpoint_dir")?;
         }
         dependency::check_dependencies(&message.after)?;
+        inputs::check_inputs(&message.inputs)?;
         sweep::check_sweep_fields(&message)?;
 
         let mounts = files::parse_mounts(&message)?;
@@ -133,6 +144,7 @@ impl ParsedSpec {
             max_run_time,
             idle_timeout,
             evaluator_timeout,
+            keep_on_failure,
             mounts,
             folders,
             secrets,
@@ -169,6 +181,11 @@ impl ParsedSpec {
     /// Returns how long a TensorFlow evaluator may keep running after the chief has succeeded.
     pub fn evaluator_timeout(&self) -> Duration {
         self.evaluator_timeout
+    }
+
+    /// Returns how long a failed replica is kept alive, which is zero by default.
+    pub fn keep_on_failure(&self) -> Duration {
+        self.keep_on_failure
     }
 
     pub fn mounts(&self) -> &[ParsedMount] {

@@ -31,12 +31,16 @@ impl TaskSpec {
         if !self.after.is_empty() {
             return refuse("after");
         }
+        if !self.inputs.is_empty() {
+            return refuse("inputs");
+        }
         if self.tensorboard.iter().flat_map(|tensorboard| &tensorboard.sources).any(|source| source.sweep.is_some()) {
             return refuse("tensorboard.sources");
         }
 
         for (field, is_set) in [
             ("code", self.code.is_some()),
+            ("git", self.git.is_some()),
             (self.sweep_field().unwrap_or_default(), self.sweep_field().is_some()),
             ("max_parallel", self.max_parallel.is_some()),
         ] {

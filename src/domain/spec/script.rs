@@ -48,7 +48,18 @@ impl Script {
     /// Returns the text that the launcher must write to a file before the script can run. A shell needs no file,
     /// because it gets the script as an argument.
     pub fn file_contents(&self) -> Option<&str> {
-        (!SHELLS.contains(&self.interpreter_name())).then_some(self.text.trim_start())
+        (!SHELLS.contains(&self.interpreter_name())).then_some(self.text())
+    }
+
+    /// Returns the script as it is written to a file.
+    pub fn text(&self) -> &str {
+        self.text.trim_start()
+    }
+
+    /// Returns the command that runs the script from a file whose path follows. No word of it has white space.
+    pub fn command_before_file(&self) -> Vec<String> {
+        let stops_at_failure = SHELLS.contains(&self.interpreter_name()).then(|| "-e".to_owned());
+        self.interpreter.iter().cloned().chain(stops_at_failure).collect()
     }
 
     /// Returns the command that runs the script. `file` is where the launcher has written [`Self::file_contents`].

@@ -41,7 +41,7 @@ fn submit_job(fixture: &DirectoryFixture, mut fields: Value) -> Result<NewTask> 
 fn started_job(fixture: &DirectoryFixture, id: u128, fields: Value) -> ReferencedTask {
     let job = NewTask { id: TaskId(uuid::Uuid::from_u128(id << 96)), ..submit_job(fixture, fields).unwrap() };
     let identity = TaskIdentity { id: job.id, kind: job.kind, owner: "ana".into(), vc: job.demand.vc };
-    ReferencedTask { identity, task: Task { start_time: Some(Default::default()), ..initial_task("ana", &job) } }
+    ReferencedTask::new(identity, Task { start_time: Some(Default::default()), ..initial_task("ana", &job) })
 }
 
 fn submit_tensorboard(

@@ -12,7 +12,7 @@ use crate::{
             error::{AtField, require},
             path::JOB_DIR,
         },
-        spec::{default_task_name, dependency::Dependency, sweep::sweep_job_name},
+        spec::{default_task_name, dependency::Dependency, inputs::input_field_path, sweep::sweep_job_name},
         tenancy::access::Caller,
     },
     proto::TaskSpec,
@@ -24,6 +24,8 @@ pub fn apply_code_defaults(spec: &mut TaskSpec, proposal: &ProposedTask) -> Resu
     if let Some(code_id) = &spec.code {
         code::check_code_id(code_id).at_field("code")?;
     }
+    require(spec.git.is_none() || spec.code.is_some(), || "describes `code`, and the spec has none".into())
+        .at_field("git")?;
     let own_folder = code::code_folder(spec, &proposal.id_or_placeholder());
     let folder = match proposal.rerun {
         Some(rerun) => rerun.choose_code_folder(spec, own_folder),
@@ -62,24 +64,24 @@ impl Caller {
             }
         }
 
-        spec.after = self.resolve_dependencies(&spec.after, proposal)?;
+        spec.after = self.resolve_dependencies(spec, proposal)?;
         Ok(())
     }
 
-    /// Rewrites the entries of `after` with full ids, one entry for each dependency. The caller must be able to read
-    /// every dependency.
-    fn resolve_dependencies(&self, after: &[String], proposal: &ProposedTask) -> Result<Vec<String>> {
-        let mut accepts_any_end_by_id = BTreeMap::new();
-        for (index, text) in after.iter().enumerate() {
-            let field = format!("after[{index}]");
-            let Dependency { id, accepts_any_end } = Dependency::parse(text).at_field(&field)?;
+    /// Returns the entries of `after` and `inputs` with full ids, one entry for each dependency. The caller must be able
+    /// to read every dependency.
+    fn resolve_dependencies(&self, spec: &TaskSpec, proposal: &ProposedTask) -> Result<Vec<String>> {
+        let after = spec.after.iter().enumerate().map(|(index, text)| (format!("after[{index}]"), text));
+        let inputs = spec.inputs.iter().map(|(name, text)| (input_field_path(name), text));
+        let mut conditions = BTreeMap::new();
+        for (field, text) in after.chain(inputs) {
+            let Dependency { id, condition } = Dependency::parse(text).at_field(&field)?;
             let permit = self.authorize_read(&proposal.referenced_task(&field, id)?.identity)?;
-            // Of two entries for the same job, an entry that needs a success wins over an entry that accepts any end.
-            *accepts_any_end_by_id.entry(permit.subject().to_string()).or_insert(true) &= accepts_any_end;
+            let combined = conditions.entry(permit.subject().to_string()).or_insert(condition);
+            *combined = combined.and(condition).ok_or_else(|| {
+                Error::invalid(&field, format!("{} would have to both succeed and fail", permit.subject()))
+            })?;
         }
-        Ok(accepts_any_end_by_id
-            .iter()
-            .map(|(id, &accepts_any_end)| Dependency { id, accepts_any_end }.to_string())
-            .collect())
+        Ok(conditions.iter().map(|(id, &condition)| Dependency { id, condition }.to_string()).collect())
     }
 }

@@ -69,6 +69,7 @@ pub(super) fn merge_specs(mut base: TaskSpec, mut top: TaskSpec) -> Result<TaskS
     }
     if top.code.is_some() {
         base.working_dir = None;
+        base.git = None;
     }
 
     // A job's replicas are defined either by one framework's field, such as `tensorflow`, or by the counts in `roles`.

@@ -6,6 +6,7 @@
 //!
 //! [`Caller::authorize_submit`] is the entry point, and `build_new_task` has the steps in order.
 
+mod input_folders;
 mod interactive;
 #[cfg(test)]
 mod interactive_tests;
@@ -13,6 +14,7 @@ mod job_fields;
 pub mod launch_checks;
 mod merge;
 mod rerun;
+mod shell_like_job;
 pub mod storage_probe;
 mod tensorboard;
 #[cfg(test)]
@@ -22,8 +24,11 @@ use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-pub use self::rerun::{FolderContinuation, Rerun};
 use self::storage_probe::DefaultImages;
+pub use self::{
+    rerun::{FolderContinuation, Rerun},
+    shell_like_job::shell_spec_like_job,
+};
 use super::{
     Error, Result,
     base::{error::AtField, id::TaskId, path::RelativePath},
@@ -37,7 +42,7 @@ use super::{
         vc::Vc,
     },
 };
-use crate::proto::{Level, LogFolder, Reason, Task, TaskKind, TaskSpec, TemplateScope};
+use crate::proto::{InputFolder, Level, LogFolder, Reason, Task, TaskKind, TaskSpec, TemplateScope};
 
 /// The text that stands for the task's id in a path.
 const ID_PLACEHOLDER: &str = "{id}";
@@ -69,12 +74,20 @@ pub struct SweepMember<'a> {
     pub parameters: &'a JobParameters,
 }
 
-/// A task that a spec names as its parent, as a dependency, or as a TensorBoard's source.
+/// A task or a sweep that a spec names as its parent, as a dependency, as an input, or as a TensorBoard's source.
 #[derive(Debug, Clone)]
 pub struct ReferencedTask {
     pub identity: TaskIdentity,
-    /// The whole task. It is loaded only for a TensorBoard's source.
+    /// The whole task. It is loaded only for a TensorBoard's source, and for an input that is a job.
     pub task: Task,
+    /// The jobs of an input that is a sweep.
+    pub sweep_jobs: Vec<Task>,
+}
+
+impl ReferencedTask {
+    pub fn new(identity: TaskIdentity, task: Task) -> Self {
+        Self { identity, task, sweep_jobs: Vec::new() }
+    }
 }
 
 impl ProposedTask<'_> {
@@ -126,6 +139,7 @@ pub struct NewTask {
     pub rerun_of: Option<TaskId>,
     pub continuation: Option<FolderContinuation>,
     pub log_folders: Vec<LogFolder>,
+    pub input_folders: Vec<InputFolder>,
     /// Warnings for the owner, which become the task's first warning events.
     pub notices: Vec<String>,
     pub ssh_public_key: String,
@@ -156,6 +170,7 @@ pub fn initial_task(owner: &str, new_task: &NewTask) -> Task {
         parent_id: spec.parent().to_owned(),
         tensorboard_id: new_task.tensorboard.as_ref().map(|tensorboard| tensorboard.id.to_string()).unwrap_or_default(),
         log_folders: new_task.log_folders.clone(),
+        input_folders: new_task.input_folders.clone(),
         notices: new_task.notices.clone(),
         ssh_public_key: new_task.ssh_public_key.clone(),
         sweep_id: new_task.sweep.map(|sweep| sweep.to_string()).unwrap_or_default(),
@@ -231,6 +246,7 @@ impl Caller {
         if kind == TaskKind::Job {
             self.resolve_job_fields(&mut spec, proposal)?;
         }
+        let input_folders = self.resolve_input_folders(&mut spec, proposal)?;
         let parent = self.resolve_parent(&spec, proposal)?;
         spec.parent = parent.map(|parent| parent.to_string());
         for (index, port) in spec.ports.iter().enumerate() {
@@ -265,6 +281,7 @@ impl Caller {
             log_folders.push(inputs.resolve_log_folder(vc, log_dir, Some(id)).at_field("log_dir")?);
         }
         inputs.add_log_volumes(self, vc, log_dir, &log_folders)?;
+        inputs.add_input_folders(self, vc, &input_folders)?;
         inputs.code_folder = code_folder;
         if kind == TaskKind::Job && log_dir.is_none() && proposal.sent_spec.tensorboard.is_some() {
             return Err(Error::invalid("tensorboard", "a job has no TensorBoard without a `log_dir`"));
@@ -295,6 +312,7 @@ impl Caller {
             rerun_of: proposal.rerun.map(Rerun::earlier_job_id),
             continuation,
             log_folders,
+            input_folders,
             notices,
             ssh_public_key: proposal.ssh_public_key.to_owned(),
             tensorboard: None,

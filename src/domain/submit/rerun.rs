@@ -134,6 +134,9 @@ impl Rerun {
         // The earlier spec may name other tasks by names or prefixes, which can stand for different tasks by now.
         base.parent = None;
         base.after.clone_from(&earlier_job.awaited);
+        base.inputs.clone_from(&earlier_spec.inputs);
+        // The inputs are dependencies anyway, and an input that `changes` replaces must not be waited for.
+        base.after.retain(|entry| !base.inputs.values().any(|input| input == entry));
         base.virtual_cluster.clone_from(&earlier_spec.virtual_cluster);
         base.mounts.retain(|mount| {
             let is_replacement = |other: &Mount| other.path == mount.path && other.storage == mount.storage;

@@ -149,7 +149,7 @@ impl Caller {
         }
 
         let identity = TaskIdentity { id: job.id, kind: job.kind, owner: self.user().to_owned(), vc: job.demand.vc };
-        let referenced_tasks = [(job_id, ReferencedTask { identity, task: initial_task(self.user(), job) })].into();
+        let referenced_tasks = [(job_id, ReferencedTask::new(identity, initial_task(self.user(), job)))].into();
         let proposal = ProposedTask {
             id: Some(TaskId(derive_uuid(job.id.0))),
             kind: TaskKind::Tensorboard,

@@ -178,6 +178,8 @@ impl Vc {
         self.check_at_most(total.memory_bytes, maximums.memory_bytes, format_bytes)
             .map_err(mention_replicas)
             .at_field("resources.memory")?;
+        self.check_at_most(spec.keep_on_failure(), maximums.idle_timeout, format_duration)
+            .at_field("keep_on_failure")?;
         self.check_max_run_time(spec)
     }
 

@@ -187,6 +187,16 @@ impl StorageAndSecrets for KubernetesLauncher {
 
 #[async_trait]
 impl ReplicaDefiner for KubernetesLauncher {
+    fn check_task_inputs(&self, inputs: &TaskInputs) -> Result<(), String> {
+        match inputs.input_folders.iter().find(|input| input.volume.is_none()) {
+            Some(input) => Err(format!(
+                "job {} cannot be an input, because it has no job folder. Its virtual cluster needs a home storage",
+                input.job
+            )),
+            None => Ok(()),
+        }
+    }
+
     fn peer_addresses(&self, plan: &AttemptPlan) -> Vec<PeerAddress> {
         pod::peer_addresses::peer_addresses(plan)
     }

@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     net::Ipv4Addr,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use serde::{Deserialize, Serialize};
@@ -14,6 +15,7 @@ use super::{
         HostFolder, MountMapping, PersonalSecretFiles, locate_on_mounts, locate_on_mounts_or_task_folder,
         mount_mappings,
     },
+    inputs::LocalInputs,
     ports::claim_free_ports,
 };
 use crate::{
@@ -21,7 +23,7 @@ use crate::{
         artifacts::{checkpoints::CHECKPOINT_DIR_VARIABLE, code::CODE_DIR_VARIABLE, log_folders::LOG_DIR_VARIABLE},
         base::id::TaskId,
         lifecycle::Cause,
-        spec::replicas::PlacementSpec,
+        spec::{replicas::PlacementSpec, script::Script},
         tenancy::task_inputs::WORK_DIR_VARIABLE,
     },
     launcher::{ReplicaDefinitions, StartParameters},
@@ -51,6 +53,13 @@ pub struct ProcessDefinition {
     pub code: Option<HostFolder>,
     /// For a TensorBoard, the symlinks to create in `TENSORBOARD_RUNS_DIR`, as a map from name to target.
     pub links: Option<BTreeMap<String, String>>,
+    /// The symlinks through which the task finds the jobs of the sweeps that are its inputs, as a map from path to target.
+    #[serde(default)]
+    pub input_links: BTreeMap<PathBuf, PathBuf>,
+    pub setup: Option<SetupScript>,
+    /// How long the replica stays alive after its program has failed.
+    #[serde(default)]
+    pub keep_on_failure: Duration,
     pub is_notebook: bool,
     /// A map from each variable to the name of the owner's personal secret that gives its value.
     pub secrets: BTreeMap<String, String>,
@@ -67,6 +76,23 @@ pub struct ProcessDefinition {
     /// The paths that this replica's processes may use if they are confined, that is, sandboxed with Landlock. It is
     /// absent in a definition that release 0.1.0 stored.
     pub confinement: Option<Confinement>,
+}
+
+/// The script that runs before a replica's program.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SetupScript {
+    /// The command that runs the script from the file `path`.
+    pub command: Vec<String>,
+    pub path: PathBuf,
+    pub text: String,
+}
+
+impl SetupScript {
+    fn new(script: &Script, path: PathBuf) -> Self {
+        let mut command = script.command_before_file();
+        command.push(path.to_string_lossy().into_owned());
+        Self { command, path, text: script.text().to_owned() }
+    }
 }
 
 impl ProcessDefinition {
@@ -126,6 +152,7 @@ fn build_confinement(
     plan: &AttemptPlan,
     own_folder: &Path,
     mappings: &[MountMapping],
+    inputs: &LocalInputs,
     private_paths: &[PathBuf],
 ) -> Confinement {
     let mounted_folders = |is_read_only| {
@@ -141,6 +168,7 @@ fn build_confinement(
         temporary_folder: std::env::temp_dir().join(format!("yard-{}", uuid::Uuid::new_v4().simple())),
         writable: mounted_folders(false).collect(),
         read_only: mounted_folders(true).collect(),
+        input_task_folders: inputs.task_folders.clone(),
         program_folders: installation_folders(&search_paths).collect(),
         private_paths: private_paths.to_vec(),
         server_home: std::env::home_dir(),
@@ -226,6 +254,7 @@ pub fn define_processes(
 ) -> ReplicaDefinitions {
     let spec = plan.spec.message();
     let folders = AttemptFolders::for_plan(plan, data_dir);
+    let inputs = LocalInputs::locate(plan, data_dir, &folders.mappings);
     let working_dir = match (&folders.working_dir, &spec.working_dir) {
         (Some(folder), _) => folder.path.clone(),
         (None, Some(path)) => path.clone(),
@@ -253,13 +282,15 @@ pub fn define_processes(
             ReplicaProgram::SleepUntilStopped => vec!["/bin/sleep".into(), i32::MAX.to_string()],
             ReplicaProgram::Script(script) => script.command(&script_path),
         };
-        let confinement = build_confinement(plan, &folders.own, &folders.mappings, private_paths);
+        let confinement = build_confinement(plan, &folders.own, &folders.mappings, &inputs, private_paths);
+        let setup_path = folders.own.join(format!(".yard-setup-{}", replica.name()));
         // A later value of a variable replaces an earlier one. GPUs are assigned only when the replica starts.
         let env = inherited_variables
             .clone()
             .chain(confined_variables(&confinement, &folders.mappings))
             .chain(replica.env.clone())
             .chain(folders.variables())
+            .chain(inputs.variables.clone())
             .filter(|(name, _)| name != CUDA_DEVICES_VARIABLE)
             .collect();
 
@@ -272,6 +303,9 @@ pub fn define_processes(
             places: folders.to_prepare(),
             code: folders.code.clone(),
             links: (plan.kind == TaskKind::Tensorboard).then(|| tensorboard_links.clone().collect()),
+            input_links: inputs.links.clone(),
+            setup: plan.setup_script().map(|script| SetupScript::new(&script, setup_path)),
+            keep_on_failure: plan.keep_on_failure,
             is_notebook: plan.kind == TaskKind::Notebook,
             secrets: personal_secrets.clone().collect(),
             owner: plan.owner.name.clone(),

@@ -56,7 +56,8 @@ pub fn check_inputs_supported(inputs: &TaskInputs) -> Result<(), String> {
         return Err("`expose` makes a Kubernetes Service, and this server runs no pods".into());
     }
 
-    let storages = inputs.volumes.iter().map(|volume| (&volume.storage, &volume.location));
+    let storages =
+        inputs.volumes.iter().chain(inputs.input_volumes()).map(|volume| (&volume.storage, &volume.location));
     for (name, location) in inputs.home.iter().map(|home| (&home.storage, &home.location)).chain(storages) {
         if let StorageLocation::VolumeClaim(_) | StorageLocation::Nfs { .. } = location {
             return Err(format!(
@@ -113,7 +114,7 @@ pub fn mount_mappings(inputs: &TaskInputs) -> Vec<MountMapping<'_>> {
         }
     }
 
-    for volume in inputs.volumes.iter().rev() {
+    for volume in inputs.volumes.iter().rev().chain(inputs.input_volumes()) {
         if let StorageLocation::HostPath(root) = &volume.location {
             let fence = volume
                 .home_owner

@@ -8,6 +8,7 @@ mod confinement;
 mod definition;
 mod folders_and_secrets;
 mod gpus;
+mod inputs;
 #[cfg_attr(not(target_os = "linux"), path = "no_landlock.rs")]
 mod landlock;
 mod missing_file;

@@ -42,9 +42,12 @@ impl LocalLauncher {
             Some(SupervisorStatus::NotStarted { reason, why }) => {
                 observation.end_cause = Some(Cause::new(reason.try_into().unwrap_or_default(), why));
             }
-            Some(SupervisorStatus::Exited { start, end, code, stopped }) => {
-                let cause =
-                    if stopped { Cause::new(Reason::Stopped, "was stopped") } else { Cause::from_exit_code(code) };
+            Some(SupervisorStatus::Exited { start, end, code, stopped, in_setup }) => {
+                let cause = match (stopped, in_setup) {
+                    (true, _) => Cause::new(Reason::Stopped, "was stopped"),
+                    (false, true) => Cause::from_setup_exit_code(code),
+                    (false, false) => Cause::from_exit_code(code),
+                };
                 observation.start_time = to_timestamp(start);
                 observation.end_time = to_timestamp(end);
                 observation.last_output_time = self.replica_folder(replica).last_output_time();

@@ -60,6 +60,9 @@ pub enum SupervisorStatus {
         code: i32,
         /// Whether the program was asked to stop before it exited.
         stopped: bool,
+        /// Whether `code` is from the set-up script, so that the program never started.
+        #[serde(default)]
+        in_setup: bool,
     },
 }
 

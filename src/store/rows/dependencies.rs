@@ -28,7 +28,7 @@ pub struct ResolvedDependency {
 }
 
 /// Returns two outcomes of the job or sweep `id`: the first for waiting jobs that need it to succeed, and the second
-/// for waiting jobs that accept any way of ending. `None` means that the outcome is not decided yet.
+/// for all other waiting jobs. `None` means that the outcome is not decided yet.
 async fn dependency_outcomes(
     transaction: &Transaction,
     id: Uuid,

@@ -110,7 +110,7 @@ pub fn dependency_rows(record: &TaskRecord) -> impl Iterator<Item = pending_depe
     after.map(|(awaited, dependency)| pending_dependency::Model {
         awaited: awaited.0,
         waiter: record.id.0,
-        any_end: dependency.accepts_any_end,
+        any_end: dependency.condition != dependency::Condition::Succeeded,
         outcome: None,
     })
 }

@@ -5,10 +5,12 @@
 //! home, which is the owner's folder on the virtual cluster's home storage. The data folder (`/data`) is on the virtual
 //! cluster's data storage.
 
+mod input_folders;
 mod log_volumes;
 
 use std::collections::BTreeMap;
 
+pub use self::input_folders::InputLocation;
 use crate::{
     domain::{
         Error, Result,
@@ -28,6 +30,8 @@ pub struct TaskInputs {
     pub home: Option<HomeFolder>,
     /// The data folder, the spec's mounts and the log folders, in that order.
     pub volumes: Vec<TaskVolume>,
+    /// The folders of the other jobs that the spec's `inputs` names.
+    pub input_folders: Vec<InputLocation>,
     /// Where each secret comes from, by the name of its environment variable.
     pub secrets: BTreeMap<String, SecretSource>,
     /// Whether the spec asks for a Kubernetes Service to expose an endpoint.

@@ -11,7 +11,7 @@ use super::pod_status::{
 use crate::{
     domain::lifecycle::Cause,
     launcher::kubernetes::pod::{
-        entrypoint::{FOLDER_ERROR_PREFIX, PROGRAM_ERROR_PREFIX},
+        entrypoint::{FOLDER_ERROR_PREFIX, PROGRAM_ERROR_PREFIX, SETUP_FAILED_MESSAGE},
         spool_sidecar,
         startup_gates::PEER_ERROR_PREFIX,
     },
@@ -92,6 +92,7 @@ pub(super) fn exit_code_and_cause(exit: &ContainerStateTerminated) -> (Option<i3
             Some(code),
             Cause::new(Reason::OutOfMemory, "was killed for using too much memory; raise resources.memory"),
         ),
+        _ if code != 0 && message == SETUP_FAILED_MESSAGE => (Some(code), Cause::from_setup_exit_code(code)),
         _ => (Some(code), Cause::from_exit_code(code)),
     }
 }

@@ -12,7 +12,7 @@ use super::{
     entrypoint::{Entrypoint, SCRIPT_FILE},
     escape_variable_expansion, has_log_spool, http_port, listens_only_on_loopback, peer_addresses,
     pod_security::user_security_context,
-    program_grace_seconds, spool_sidecar,
+    spool_sidecar,
     volumes::{PodVolumesAndEnv, env_var},
 };
 use crate::{
@@ -85,7 +85,7 @@ fn command_line(plan: &AttemptPlan, replica: &ReplicaPlan, entrypoint: Option<&E
         command = entrypoint.wrap_command(command, &replica.env);
     }
     if has_log_spool(plan) {
-        command = spool_sidecar::supervised_command(command, &replica.program, program_grace_seconds(plan));
+        command = spool_sidecar::supervised_command(command, &replica.program, plan);
     }
     command
 }

@@ -9,6 +9,7 @@
 //! | `copy-N-once` | init | Copies a TensorBoard's event files out of a home | `event_file_copier` |
 //! | `prepare` | init | Installs busybox, and `chown`s a new home folder to its user | `entrypoint` |
 //! | `pull` | init | Pulls the task's image before the pod waits for code | `entrypoint` |
+//! | `input-N` | init | Copies the folders of another user's jobs, which are the task's inputs | `entrypoint` |
 //! | `await-code`, `await-peers` | init | Wait for uploaded code and for the peers' DNS names | `startup_gates` |
 //! | `log-spool` | ordinary | Installs busybox, and keeps the program's output | `spool_sidecar` |
 //! | `main` | ordinary | Runs the program, inside the supervisor and entrypoint scripts | `main_container` |

@@ -5,15 +5,16 @@
 //! supervisor's standard input is the folder's stop pipe, and its standard output is the folder's notification pipe.
 
 pub(crate) mod code_archive;
+mod files;
 pub(crate) mod output;
 pub(crate) mod processes;
 
 use std::{
     collections::BTreeMap,
-    io::{self, PipeReader, Read},
-    os::unix::process::CommandExt,
+    io::{self, PipeWriter, Read, Write},
+    os::unix::process::{CommandExt, ExitStatusExt},
     path::{Path, PathBuf},
-    process::{Command, Stdio},
+    process::{Child, Command, Stdio},
     sync::mpsc::{self, Receiver, Sender},
     thread,
     time::{Duration, Instant},
@@ -25,19 +26,18 @@ use rustix::{
     process::{WaitOptions, wait},
 };
 
-use self::{output::OutputRecorder, processes::signal_descendants};
+use self::{files::prepare_files, output::OutputRecorder, processes::signal_descendants};
 use super::{
     confinement::Confinement,
     definition::ProcessDefinition,
-    folders_and_secrets::HostFolder,
-    landlock::{Rights, Rules},
-    missing_file::none_if_not_found,
+    landlock::Rules,
     replica_folder::{OUTPUT_GREW, ReplicaFolder, STATUS_CHANGED, SupervisorStatus},
 };
 use crate::{
-    domain::{lifecycle::Cause, quoted},
-    plan::TENSORBOARD_RUNS_DIR,
-    private_file,
+    domain::{
+        lifecycle::{Cause, keep_on_failure::KEPT_NOTICE_START},
+        quoted,
+    },
     proto::{Reason, TaskKind},
 };
 
@@ -45,6 +45,8 @@ use crate::{
 /// server by name spares the supervisors.
 pub const PROGRAM_NAME: &str = "keeper";
 
+/// How often the supervisor looks whether the code has arrived, or whether the set-up script has ended.
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// How many times to send SIGKILL before giving up on a process that cannot be killed, such as another user's.
 const MAX_KILL_TRIES: u32 = 50;
 /// How long to wait for the end of the output, which a process that could not be killed may hold open.
@@ -105,33 +107,81 @@ pub fn run_supervisor(folder: PathBuf) -> io::Result<()> {
 
     let prepared = prepare_files(&folder, &definition, &mut events, report_status);
     let start = jiff::Timestamp::now().as_millisecond();
-    let (group, output) = match prepared.and_then(|()| start_program(&definition)) {
-        Ok(started) => started,
-        Err(Cause { reason, message }) => {
-            report_status(SupervisorStatus::NotStarted { reason: reason.into(), why: message });
-            return Ok(());
-        }
-    };
+    let not_started = |Cause { reason, message }| SupervisorStatus::NotStarted { reason: reason.into(), why: message };
+    if let Err(cause) = prepared {
+        report_status(not_started(cause));
+        return Ok(());
+    }
 
+    // The output goes to a pipe and not to a file, because `echo >/dev/stderr` would truncate a file.
+    let (output_reader, mut output) = io::pipe()?;
     // Nothing is sent on this channel. The recorder's thread drops the sender when it has finished.
     let (recorder_running, recorder_finished) = mpsc::channel::<()>();
     let recorder = OutputRecorder::new(folder.clone());
     thread::spawn(move || {
-        recorder.record_until_eof(output, || notify_server(OUTPUT_GREW));
+        recorder.record_until_eof(output_reader, || notify_server(OUTPUT_GREW));
         drop(recorder_running);
     });
 
-    // The status is written on a thread of its own, so that a full disk cannot keep the program from being stopped.
-    let (code, stopped) = thread::scope(|scope| {
-        scope.spawn(|| report_status(SupervisorStatus::Running { start, group: group.as_raw() }));
-        thread::spawn(move || reap_children(group, &event_sender));
-        supervise_until_exit(group, &events, Duration::from_millis(definition.grace_millis))
-    });
+    let mut in_setup = false;
+    let mut run_until_exit = || {
+        if let Some(setup) = &definition.setup {
+            let child = start_process(&definition, &setup.command, &output)?;
+            let group = process_group(&child);
+            // One try is enough, because a later status replaces this one.
+            let _ = folder.write_status(&SupervisorStatus::Running { start, group: group.as_raw() });
+            notify_server(STATUS_CHANGED);
+            if let Some(event) = await_setup(child, &events) {
+                in_setup = true;
+                let _ = event_sender.send(event);
+                return Ok(supervise(group, &definition, &event_sender, &events));
+            }
+        }
 
-    let end = jiff::Timestamp::now().as_millisecond();
+        let group = process_group(&start_process(&definition, &definition.command, &output)?);
+        // The status is written on a thread of its own, so that a full disk cannot keep the program from being stopped.
+        Ok(thread::scope(|scope| {
+            scope.spawn(|| report_status(SupervisorStatus::Running { start, group: group.as_raw() }));
+            supervise(group, &definition, &event_sender, &events)
+        }))
+    };
+    let status = match run_until_exit() {
+        Ok(ProgramEnd { code, stopped, is_stop_requested }) => {
+            if code != 0 && !is_stop_requested && !definition.keep_on_failure.is_zero() {
+                let _ = output.write_all(format!("\n{KEPT_NOTICE_START}{code}]\n").as_bytes());
+                // Only a request to stop can still arrive.
+                let _ = events.recv_timeout(definition.keep_on_failure);
+            }
+            SupervisorStatus::Exited { start, end: jiff::Timestamp::now().as_millisecond(), code, stopped, in_setup }
+        }
+        Err(cause) => {
+            // The set-up script may have left processes behind.
+            signal_descendants(Pid::this(), Signal::SIGKILL);
+            not_started(cause)
+        }
+    };
+
+    drop(output);
     let _ = recorder_finished.recv_timeout(OUTPUT_DRAIN_TIMEOUT);
-    report_status(SupervisorStatus::Exited { start, end, code, stopped });
+    report_status(status);
     Ok(())
+}
+
+fn process_group(leader: &Child) -> Pid {
+    Pid::from_raw(leader.id() as i32)
+}
+
+/// Waits for the set-up script. Returns `None` if it has succeeded, and otherwise the event that has ended the wait.
+fn await_setup(mut setup: Child, events: &Receiver<SupervisorEvent>) -> Option<SupervisorEvent> {
+    loop {
+        if let Ok(stop_request) = events.recv_timeout(POLL_INTERVAL) {
+            return Some(stop_request);
+        }
+        if let Ok(Some(status)) = setup.try_wait() {
+            let code = status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or_default());
+            return (code != 0).then_some(SupervisorEvent::ProgramExited(code));
+        }
+    }
 }
 
 /// Sends the server one byte that says what has changed. A failure is ignored: a full pipe means that no server is
@@ -140,111 +190,35 @@ fn notify_server(change: u8) {
     let _ = nix::unistd::write(io::stdout(), &[change]);
 }
 
-/// Creates the folders and files that the program needs. The spec chooses their paths, so if the program is confined to
-/// certain paths, the work is done on a thread with the same limits.
-fn prepare_files(
-    folder: &ReplicaFolder,
-    definition: &ProcessDefinition,
-    events: &mut Receiver<SupervisorEvent>,
-    report_status: impl Fn(SupervisorStatus) + Send,
-) -> Result<(), Cause> {
-    let make_files = move || {
-        if let Some(code_folder) = &definition.code {
-            await_and_unpack_code(folder, code_folder, events, &report_status)?;
-        }
-        definition.places.iter().try_for_each(HostFolder::create_or_check)?;
-        prepare_working_dir(definition).map_err(|why| Cause::new(Reason::CommandNotStarted, why))
-    };
-    let Some(confinement) = definition.program_confinement() else { return make_files() };
-
-    confinement.writable.iter().chain(&confinement.read_only).try_for_each(HostFolder::create_or_check)?;
-    let confine = || {
-        confinement.make_folders()?;
-        let mut rules = confinement.landlock_rules()?;
-        rules.allow(&folder.0.canonicalize()?, Rights::Write)?;
-        rules.enforce()
-    };
-    let confined = move || confine().map_err(confinement_failure).and_then(|()| make_files());
-    thread::scope(|scope| scope.spawn(confined).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-}
-
 fn confinement_failure(error: io::Error) -> Cause {
     Cause::new(Reason::CommandNotStarted, format!("could not be confined: {error}"))
 }
 
-/// Waits for the server to deliver the code archive, and unpacks it, unless `code_folder` already holds the code. A
-/// stop request ends the wait.
-fn await_and_unpack_code(
-    folder: &ReplicaFolder,
-    code_folder: &HostFolder,
-    events: &Receiver<SupervisorEvent>,
-    report_status: impl Fn(SupervisorStatus),
-) -> Result<(), Cause> {
-    code_folder.parent().create_or_check()?;
-    let path = Path::new(&code_folder.path);
-    if code_archive::is_unpacked(path) {
-        return Ok(());
-    }
-
-    report_status(SupervisorStatus::AwaitingCode);
-    while !folder.code_archive_path().exists() && !code_archive::is_unpacked(path) {
-        if events.recv_timeout(Duration::from_millis(20)).is_ok() {
-            return Err(Cause::new(Reason::Stopped, "was stopped"));
-        }
-    }
-
-    report_status(SupervisorStatus::Starting);
-    code_archive::unpack_archive(folder, path).map_err(|error| {
-        Cause::new(Reason::VolumeProblem, format!("cannot unpack its code in {}: {error}", code_folder.path))
-    })
-}
-
-/// Starts the program, confined if it must be. Returns its process group, and the pipe that carries its stdout and
-/// stderr.
-fn start_program(definition: &ProcessDefinition) -> Result<(Pid, PipeReader), Cause> {
+/// Starts the program or the set-up script, confined if it must be, with its stdout and stderr going to `output`.
+fn start_process(definition: &ProcessDefinition, command: &[String], output: &PipeWriter) -> Result<Child, Cause> {
     let rules =
         definition.program_confinement().map(Confinement::landlock_rules).transpose().map_err(confinement_failure)?;
-    spawn_program(definition, &definition.env_with_secrets()?, rules)
+    spawn_process(command, &definition.working_dir, &definition.env_with_secrets()?, rules, output)
         .map_err(|why| Cause::new(Reason::CommandNotStarted, why))
 }
 
-/// Changes to the program's working directory, and writes the program's script and TensorBoard links.
-fn prepare_working_dir(definition: &ProcessDefinition) -> Result<(), String> {
-    let folder = &definition.working_dir;
-    let created = if definition.create_working_dir { std::fs::create_dir_all(folder) } else { Ok(()) };
-    created
-        .and_then(|()| std::env::set_current_dir(folder))
-        .map_err(|error| format!("could not enter {folder}: {error}"))?;
-
-    if let Some((path, contents)) = &definition.script_file {
-        private_file::write(Path::new(path), contents).map_err(|error| format!("could not write {path}: {error}"))?;
-    }
-    if let Some(links) = &definition.links {
-        make_tensorboard_links(links).map_err(|error| format!("could not link its sources in {folder}: {error}"))?;
-    }
-
-    Ok(())
-}
-
-/// Spawns the program as the leader of a new process group. An error is a message for the task's owner.
-fn spawn_program(
-    definition: &ProcessDefinition,
+/// Spawns `command` as the leader of a new process group. An error is a message for the task's owner.
+fn spawn_process(
+    command: &[String],
+    folder: &str,
     env: &BTreeMap<String, String>,
     rules: Option<Rules>,
-) -> Result<(Pid, PipeReader), String> {
-    let folder = &definition.working_dir;
-    let (program, arguments) = definition.command.split_first().ok_or("has no command")?;
+    output: &PipeWriter,
+) -> Result<Child, String> {
+    let (program, arguments) = command.split_first().ok_or("has no command")?;
     let spawn = || {
-        // The output goes to a pipe and not to a file, because `echo >/dev/stderr` would truncate a file.
-        let (reader, writer) = io::pipe()?;
         let mut command = Command::new(program);
         command.args(arguments).env_clear().envs(env).process_group(0);
         if let Some(rules) = rules {
             // SAFETY: `enforce` only makes system calls.
             unsafe { command.pre_exec(move || rules.enforce()) };
         }
-        let child = command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).spawn()?;
-        Ok((Pid::from_raw(child.id() as i32), reader))
+        command.stdin(Stdio::null()).stdout(output.try_clone()?).stderr(output.try_clone()?).spawn()
     };
 
     let http_program = TaskKind::ALL
@@ -262,15 +236,6 @@ fn spawn_program(
         _ => String::new(),
     };
     spawn().map_err(|error: io::Error| format!("could not run {}: {error}{hint}", quoted(program)))
-}
-
-/// Creates TensorBoard's folder of symlinks, replacing the folder that an earlier attempt may have left.
-fn make_tensorboard_links(links: &BTreeMap<String, String>) -> io::Result<()> {
-    none_if_not_found(std::fs::remove_dir_all(TENSORBOARD_RUNS_DIR))?;
-    std::fs::create_dir(TENSORBOARD_RUNS_DIR)?;
-    links
-        .iter()
-        .try_for_each(|(name, target)| std::os::unix::fs::symlink(target, Path::new(TENSORBOARD_RUNS_DIR).join(name)))
 }
 
 /// Reaps children until none is left. Reports the exit of `leader`, which is the program, and then that all processes
@@ -292,12 +257,29 @@ fn reap_children(leader: Pid, event_sender: &Sender<SupervisorEvent>) -> Result<
     }
 }
 
-/// Waits until the program exits or a stop is requested, and then ends every process that the program started. Returns
-/// the program's exit code, and whether the program was asked to stop.
-fn supervise_until_exit(group: Pid, events: &Receiver<SupervisorEvent>, grace_period: Duration) -> (i32, bool) {
+/// How a program, or a set-up script that did not succeed, has ended.
+struct ProgramEnd {
+    code: i32,
+    /// Whether the program was asked to stop before it exited.
+    stopped: bool,
+    /// Whether a stop has been requested, before or after the program's exit.
+    is_stop_requested: bool,
+}
+
+/// Waits until the leader of `group` exits or a stop is requested, and then ends every process of the replica.
+fn supervise(
+    group: Pid,
+    definition: &ProcessDefinition,
+    event_sender: &Sender<SupervisorEvent>,
+    events: &Receiver<SupervisorEvent>,
+) -> ProgramEnd {
+    let event_sender = event_sender.clone();
+    thread::spawn(move || reap_children(group, &event_sender));
+    let grace_period = Duration::from_millis(definition.grace_millis);
     let exit_code_of = |event| if let SupervisorEvent::ProgramExited(code) = event { Some(code) } else { None };
     let mut exit_code = events.recv().ok().and_then(exit_code_of);
     let was_stopped = exit_code.is_none();
+    let mut is_stop_requested = was_stopped;
     if was_stopped {
         // A script's shell dies at once, but its children have the whole grace period to save their work.
         signal_descendants(group, Signal::SIGTERM);
@@ -308,7 +290,7 @@ fn supervise_until_exit(group: Pid, events: &Receiver<SupervisorEvent>, grace_pe
         loop {
             match events.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
                 Ok(SupervisorEvent::ProgramExited(code)) => exit_code = Some(code),
-                Ok(SupervisorEvent::StopRequested) => {}
+                Ok(SupervisorEvent::StopRequested) => is_stop_requested = true,
                 Ok(SupervisorEvent::AllProcessesExited) => return true,
                 Err(_) => return false,
             }
@@ -325,5 +307,5 @@ fn supervise_until_exit(group: Pid, events: &Receiver<SupervisorEvent>, grace_pe
     }
 
     let exit_code = exit_code.or_else(|| events.iter().find_map(exit_code_of));
-    (exit_code.unwrap_or(128 + Signal::SIGKILL as i32), was_stopped)
+    ProgramEnd { code: exit_code.unwrap_or(128 + Signal::SIGKILL as i32), stopped: was_stopped, is_stop_requested }
 }

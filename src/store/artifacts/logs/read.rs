@@ -46,6 +46,8 @@ pub struct DecodedLogChunk {
     pub end_offset: LogOffset,
     /// Whether `data` is a note about missing output, and not the replica's own output.
     pub is_gap: bool,
+    /// When the parts of `data` were written, in Unix milliseconds, each with the part's length in bytes.
+    pub times: Vec<(usize, i64)>,
 }
 
 impl Store {
@@ -162,6 +164,7 @@ fn chunk_text_or_empty(row: &log_chunk::Model) -> LogText {
 fn decode_chunk(row: log_chunk::Model, after: LogOffset, since: Option<i64>) -> DecodedLogChunk {
     let size = format_bytes(row.size.unsigned_abs());
     let note = |message: String| (LogText::gap_notice(row.last_time, &message).data().to_vec(), true);
+    let mut times = Vec::new();
     let (data, is_gap) = if since.is_some_and(|since| row.last_time < since) {
         (Vec::new(), false)
     } else if row.kind == LogChunkKind::Dropped {
@@ -171,9 +174,15 @@ fn decode_chunk(row: log_chunk::Model, after: LogOffset, since: Option<i64>) -> 
     } else if let Some(text) = decompress_chunk(&row) {
         let already_read = usize::try_from(after - (row.end_offset - row.size)).unwrap_or(0);
         let skip = already_read.max(since.map_or(0, |since| text.bytes_before(since)));
+        let ends = text.times().map(|(start, _)| start).skip(1).chain([text.data().len()]);
+        let parts = text.times().zip(ends).filter(|(_, end)| *end > skip);
+        times.extend(parts.map(|((start, time), end)| (end - start.max(skip), time)));
         (text.data().get(skip..).unwrap_or_default().to_vec(), row.kind == LogChunkKind::Gap)
     } else {
         note(format!("{size} of stored output are damaged"))
     };
-    DecodedLogChunk { data, attempt: row.attempt, replica: row.replica, end_offset: row.end_offset, is_gap }
+    if times.is_empty() {
+        times.push((data.len(), row.last_time));
+    }
+    DecodedLogChunk { data, attempt: row.attempt, replica: row.replica, end_offset: row.end_offset, is_gap, times }
 }

@@ -2,8 +2,8 @@
 //!
 //! The entrypoint is a shell script, `entrypoint.sh`, that runs in the main container as the task's user, under a
 //! busybox from the helper image. It makes `/job` and `/work`, unpacks the code, makes the task's other folders or a
-//! TensorBoard's links, and reports a missing program. Then it replaces itself with the program. This module chooses
-//! the script's steps, and builds the helper containers that the steps rely on.
+//! TensorBoard's links, runs the spec's `setup`, and reports a missing program. Then it replaces itself with the
+//! program. This module chooses the script's steps, and builds the helper containers that the steps rely on.
 //!
 //! `/job` and `/work` lead into the owner's home, which is the owner's personal folder on a shared storage. They cannot
 //! be mounted as sub-paths of that storage. The kubelet follows a symlink in a sub-path to anywhere on the volume, and
@@ -12,6 +12,8 @@
 //!
 //! For example, with `job_path: runs/first` and `work_path: project`, the home is mounted at `/.yard/home`, `/job` is a
 //! symlink to `/.yard/home/runs/first`, and `/work` is a symlink to `/.yard/home/project`.
+
+mod inputs;
 
 use std::collections::BTreeMap;
 
@@ -43,7 +45,11 @@ const WHOLE_HOME_DIR: &str = "/.yard/home";
 const SCRATCH_DIR: &str = "/.yard/scratch";
 /// The file to which the entrypoint writes the task's script, if the script's interpreter is not a shell.
 pub const SCRIPT_FILE: &str = "/.yard/tools/script";
+/// The file to which the entrypoint writes the spec's `setup`.
+const SETUP_FILE: &str = "/.yard/tools/setup";
 
+/// The termination message of a container whose `setup` script has failed.
+pub const SETUP_FAILED_MESSAGE: &str = "yard-setup";
 /// The start of the termination message of a container that could not make or find one of the task's folders.
 pub const FOLDER_ERROR_PREFIX: &str = "yard-folder: ";
 /// The start of the termination message of an entrypoint that could not find the task's program.
@@ -69,7 +75,7 @@ pub struct Entrypoint {
     pub entrypoint_working_dir: Option<String>,
     /// The value of `HOME`, where the image's value would be wrong.
     pub home_override: Option<&'static str>,
-    /// The init containers `prepare` and `pull`, where the pod needs them.
+    /// The init containers `prepare`, `pull` and `input-N`, where the pod needs them.
     pub init_containers: Vec<Container>,
     /// The init container that waits for uploaded code, if the task has any.
     pub code_gate: Option<Container>,
@@ -136,6 +142,7 @@ impl Entrypoint {
         }
 
         entrypoint.add_folder_steps(plan);
+        entrypoint.add_inputs(plan, helper_image, volumes_and_env);
         entrypoint.add_program_steps(plan, task_image);
         Some(entrypoint)
     }
@@ -213,9 +220,13 @@ impl Entrypoint {
         }
     }
 
-    /// Adds the steps that write the task's script, and check that the image has the program that the task's kind
-    /// needs, such as Jupyter for a notebook.
+    /// Adds the steps that run the set-up script, write the task's script, and check that the image has the program
+    /// that the task's kind needs, such as Jupyter for a notebook.
     fn add_program_steps(&mut self, plan: &AttemptPlan, image: &str) {
+        if let Some(setup) = plan.setup_script() {
+            self.add_step("write", SETUP_FILE, setup.text());
+            self.add_step("setup", &setup.command_before_file().join(" "), SETUP_FILE);
+        }
         if let Some(contents) = plan.replicas[0].program.script_file_contents() {
             self.add_step("write", SCRIPT_FILE, contents);
         }

@@ -15,11 +15,12 @@ use kube::ResourceExt;
 use super::{
     helper_container::helper_container,
     pod_security::user_security_context,
+    program_grace_seconds,
     script::minify_script,
     volumes::{PodVolumesAndEnv, mount},
 };
 use crate::{
-    domain::base::path::BUSYBOX_PATH,
+    domain::{base::path::BUSYBOX_PATH, lifecycle::keep_on_failure::KEPT_NOTICE_START},
     plan::{AttemptPlan, ReplicaProgram},
 };
 
@@ -71,10 +72,13 @@ pub fn sidecar_container(
 }
 
 /// Returns the command line that runs `command` under the supervisor. `program` is what `command` starts.
-pub fn supervised_command(command: Vec<String>, program: &ReplicaProgram, grace_seconds: u64) -> Vec<String> {
+pub fn supervised_command(command: Vec<String>, program: &ReplicaProgram, plan: &AttemptPlan) -> Vec<String> {
     // A shell does not pass SIGTERM on, so the supervisor sends the signal to all of a script's processes.
     let signal_target = if matches!(program, ReplicaProgram::Script(_)) { "all" } else { "program" };
     let script = minify_script(SUPERVISOR_SCRIPT);
-    let supervisor = [BUSYBOX_PATH, "sh", "-c", &script, BUSYBOX_PATH, &grace_seconds.to_string(), signal_target];
-    supervisor.map(str::to_owned).into_iter().chain(command).collect()
+    let grace_seconds = program_grace_seconds(plan).to_string();
+    let keep_seconds = plan.keep_on_failure.as_secs().min(i32::MAX as u64).to_string();
+    let shell = [BUSYBOX_PATH, "sh", "-c", &script, BUSYBOX_PATH];
+    let arguments = [grace_seconds.as_str(), signal_target, &keep_seconds, KEPT_NOTICE_START];
+    shell.into_iter().chain(arguments).map(str::to_owned).chain(command).collect()
 }

@@ -2,11 +2,11 @@
 # The supervisor, which is the first process of the program's container and runs in busybox's shell. It sends the
 # program's output to sidecar.sh, passes SIGTERM on, enforces the grace period, and exits with the program's exit code.
 #
-# $0 is the path of busybox. The arguments are the grace period in seconds, who gets SIGTERM (`program` or `all`), and
-# the command. Every variable's name starts with `yard_`, so that the script overwrites none of the program's
-# environment variables.
-yard_box=$0 yard_grace=$1 yard_target=$2
-shift 2
+# $0 is the path of busybox. The arguments are the grace period in seconds, who gets SIGTERM (`program` or `all`), the
+# seconds of `keep_on_failure`, the start of the notice that says so, and the command. Every variable's name starts with
+# `yard_`, so that the script overwrites none of the program's environment variables.
+yard_box=$0 yard_grace=$1 yard_target=$2 yard_keep=$3 yard_notice=$4
+shift 4
 yard_program='' yard_stopping='' yard_timer='' yard_echo=''
 
 # Sets `yard_others` to the ids of the container's live processes, except the supervisor, its `cat` and its timer. The
@@ -98,6 +98,14 @@ if [ -z "$yard_stopping" ]; then
   trap '' TERM INT QUIT
   # The pod's status keeps this message for as long as the pod exists. An error message of the entrypoint is left alone.
   [ -s /dev/termination-log ] && [ "$yard_code" != 0 ] || printf yard-finished >/dev/termination-log
+  if [ "$yard_code" != 0 ] && [ "$yard_keep" != 0 ]; then
+    # A background process ignores SIGTERM here, so the handler ends it with SIGKILL.
+    "$yard_box" sleep "$yard_keep" 6>&- &
+    yard_sleep=$!
+    trap 'kill -KILL $yard_sleep' TERM INT QUIT
+    printf '\n%s%s]\n' "$yard_notice" "$yard_code" >&6
+    while kill -0 $yard_sleep; do wait $yard_sleep; done
+  fi
 elif [ "$yard_target" = all ]; then
   # A script's shell ends at once, but its children have the whole grace period to save their work.
   while find_others; do "$yard_box" usleep 100000; done
