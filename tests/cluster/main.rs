@@ -32,6 +32,7 @@ mod pod_endings;
 mod pods;
 mod postgres;
 mod proxy;
+mod python_package;
 mod restricted;
 mod scheduling;
 mod servers;

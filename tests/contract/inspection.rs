@@ -1,4 +1,5 @@
-//! These tests cover the ways to look into a job that has failed: `keep_on_failure`, a shell like the job, and its files.
+//! These tests cover the ways to look into a job that has failed: `keep_on_failure`, a shell like the job, and its
+//! files.
 
 use std::fs;
 

@@ -15,7 +15,7 @@ async fn setup_runs_in_each_replica_and_can_install_the_program() {
             "setup": "echo \"it's $GREETING\"; cp template $$; chmod +x $$; mv $$ program",
             "command": ["./program"],
             "env": {"GREETING": "set up"},
-            "roles": {"main": {"count": 2}},
+            "roles": {"worker": {"count": 2}},
         }))
         .await;
 

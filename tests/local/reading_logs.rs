@@ -32,9 +32,10 @@ async fn logs_hides_reports_and_can_filter_lines_and_show_their_times() {
 async fn a_failure_shows_the_last_lines_of_the_replica_that_failed_first() {
     let (site, client) = Site::started().await;
     let script = "if [ $YARD_INDEX = 1 ]; then seq 30; echo out of cheese; exit 5; fi; echo waiting; sleep 300";
-    let id = client.submit(json!({"script": script, "roles": {"main": {"count": 2}}})).await;
+    let id = client.submit(json!({"script": script, "roles": {"worker": {"count": 2}}})).await;
 
-    let expected = "The last lines of main-1:\n  22\n  23\n  24\n  25\n  26\n  27\n  28\n  29\n  30\n  out of cheese\n";
+    let expected =
+        "The last lines of worker-1:\n  22\n  23\n  24\n  25\n  26\n  27\n  28\n  29\n  30\n  out of cheese\n";
     assert_contains(site.server.run_yard(&["wait", &id]).await.expect_failure(), expected);
     assert_contains(site.server.run_yard(&["get", &id]).await.expect_success(), expected);
     assert_contains(site.server.run_yard(&["rerun", &id]).await.expect_failure(), expected);

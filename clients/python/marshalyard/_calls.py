@@ -85,7 +85,7 @@ def find_outcome(log_lines: Iterable[str]) -> dict[str, str] | None:
     return outcome
 
 
-def value_or_raise(outcome: dict[str, str], job_id: str) -> Any:  # noqa: ANN401
+def value_or_raise(outcome: dict[str, str], job_id: str) -> Any:
     """Returns the function's value, or raises the function's exception."""
     if "value" in outcome:
         return pickle.loads(base64.b64decode(outcome["value"]))

@@ -169,7 +169,7 @@ class Job(HasId):
                 raise Refused(f"{path} is not a file")
             return contents.read()
 
-    def result(self, timeout: float | None = None) -> Any:  # noqa: ANN401
+    def result(self, timeout: float | None = None) -> Any:
         """Waits for a job that an `Executor` started, and returns its function's value or raises its exception."""
         task = self._wait_for_end(timeout)
         if task.owner != self._connection.user:
@@ -187,7 +187,7 @@ class Job(HasId):
         raise Error(f"the log of job {self.id} has no result: the job ran no function, or its log has expired")
 
     def rerun(self, *, continues: bool = False, request_id: str | None = None, **changes: object) -> "Job":
-        """Runs the job again with `changes` to its spec. With `continues`, the new job goes on from this job's folder."""
+        """Runs the job again with `changes` to its spec. With `continues`, it goes on from this job's folder."""
         spec = parse_spec(changes)
         upload_code(self._connection, spec)
         request_id = request_id or str(uuid.uuid4())

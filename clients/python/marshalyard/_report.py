@@ -1,4 +1,4 @@
-"""Reports metrics from inside a job. An `Executor` sends this file to its jobs, so it uses only the standard library."""
+"""Reports metrics from inside a job. An `Executor` sends this file along, so it uses only the standard library."""
 
 import json
 import os

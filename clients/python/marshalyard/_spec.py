@@ -5,7 +5,7 @@ import numbers
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 from google.protobuf import json_format
 from google.protobuf.descriptor import Descriptor, FieldDescriptor
@@ -36,7 +36,7 @@ def _is_list(value: object) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
 
 
-def _to_plain(value: Any) -> Any:  # noqa: ANN401
+def _to_plain(value: Any) -> Any:
     """Converts jobs, paths, durations, NumPy's numbers and any kind of list to what JSON can hold."""
     match value:
         case None | bool() | str():
@@ -109,7 +109,7 @@ def parse_spec(fields: Mapping[str, object]) -> TaskSpec:
         values["resources"] = {**_check_mapping(values.get("resources", {}), "resources"), name: values.pop(name)}
 
     spec = TaskSpec()
-    for name, value in _convert_message(TaskSpec.DESCRIPTOR, values, "").items():
+    for name, value in _convert_message(cast(Descriptor, TaskSpec.DESCRIPTOR), values, "").items():
         try:
             json_format.ParseDict({name: value}, spec)
         except json_format.ParseError as error:

@@ -41,7 +41,9 @@ class Sweep(HasId):
 
     def get(self) -> sweep_pb2.Sweep:
         """Returns the API's message `Sweep`, which counts the jobs by how they have ended."""
-        return self._connection.call("JobService/GetSweep", jobs.GetSweepRequest(id=self.id), jobs.GetSweepResponse).sweep
+        return self._connection.call(
+            "JobService/GetSweep", jobs.GetSweepRequest(id=self.id), jobs.GetSweepResponse
+        ).sweep
 
     def wait(self, timeout: float | None = None, *, check: bool = True) -> None:
         """Waits until all jobs have ended.

@@ -8,13 +8,17 @@ import pytest
 
 import marshalyard as my
 
-REPORT_LOSS = """for step in 1 2; do echo "YARD_REPORT {\\"step\\": $step, \\"metrics\\": {\\"loss\\": $X$step}}"; done"""
+REPORT_LOSS = (
+    """for step in 1 2; do echo "YARD_REPORT {\\"step\\": $step, \\"metrics\\": {\\"loss\\": $X$step}}"; done"""
+)
 
 
 def test_a_job_gives_its_lines_metrics_and_files_and_is_an_input_of_the_next(client):
     Path("greeting").write_text("grüß dich\n")
     script = f"cat greeting; {REPORT_LOSS}; mkdir out; printf end | tee out/last"
-    job = client.run(name="first", script=script, code=Path("."), env={"X": 5}, cpu=0.5, max_run_time=timedelta(hours=1))
+    job = client.run(
+        name="first", script=script, code=Path("."), env={"X": 5}, cpu=0.5, max_run_time=timedelta(hours=1)
+    )
 
     assert list(job.logs(follow=True)) == ["grüß dich", "end"]
     assert job.wait() == "SUCCEEDED"

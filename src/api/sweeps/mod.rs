@@ -1,5 +1,6 @@
-//! Implements the calls on a whole sweep, which is the group of jobs that one SubmitJobs call creates. This file has the
-//! calls that act on each of a sweep's jobs: killing them, giving them as an input, and showing them in a TensorBoard.
+//! Implements the calls on a whole sweep, which is the group of jobs that one SubmitJobs call creates. This file has
+//! the calls that act on each of a sweep's jobs: killing them, giving them as an input, and showing them in a
+//! TensorBoard.
 
 mod queries;
 mod rerun;

@@ -165,8 +165,8 @@ impl Api {
         submission.ok_or_else(|| Error::invalid("specs", "there is nothing to run"))
     }
 
-    /// Expands and stores a sweep whose specs `load_specs` returns. With `validate_only` nothing is stored, and the reply
-    /// describes the first job.
+    /// Expands and stores a sweep whose specs `load_specs` returns. With `validate_only` nothing is stored, and the
+    /// reply describes the first job.
     async fn create_or_preview_sweep(
         self: &Arc<Self>,
         caller: &Caller,

@@ -39,8 +39,8 @@ pub fn format_metric_value(value: f64) -> String {
 /// Draws `lines` in an area of `columns` by `rows` characters, with labelled axes. If there are several lines, each has
 /// a colour, and ends in its number.
 ///
-/// A line breaks at a value that is not finite. A point that summarizes several steps is drawn as a vertical stroke from
-/// the lowest value in those steps to the highest.
+/// A line breaks at a value that is not finite. A point that summarizes several steps is drawn as a vertical stroke
+/// from the lowest value in those steps to the highest.
 pub fn draw_chart(lines: &[&[MetricPoint]], columns: usize, rows: usize) -> String {
     let all_points = || lines.iter().copied().flatten();
     let finite_values =

@@ -13,10 +13,7 @@ use crate::{
 
 /// The arguments of `yard rerun`.
 #[derive(clap::Args)]
-#[command(
-    mut_arg("local", |local| local.hide(true)),
-    mut_arg("file", |file| file.help("A file in YAML or JSON with the fields of the spec to change"))
-)]
+#[command(mut_args(adapt_run_flag))]
 pub struct RerunArgs {
     /// The name or the id of a job or a sweep, or the id's first four or more characters
     id: String,
@@ -28,6 +25,15 @@ pub struct RerunArgs {
     failed: bool,
     #[command(flatten)]
     pub run: RunArgs,
+}
+
+/// Adapts the help of a flag that `yard rerun` shares with `yard run`.
+fn adapt_run_flag(flag: clap::Arg) -> clap::Arg {
+    match flag.get_id().as_str() {
+        "local" => flag.hide(true),
+        "file" => flag.help("A file in YAML or JSON with the fields of the spec to change"),
+        _ => flag,
+    }
 }
 
 impl RerunArgs {

@@ -89,7 +89,8 @@ pub struct SpecFlags {
     /// A folder to upload; the task starts in a copy of it. Files that git ignores or .yardignore names are left out
     #[arg(long, value_name = "DIR")]
     code: Option<String>,
-    /// Start only after this job or sweep has succeeded. Write ID:failed to wait for its failure, or ID:ended for any end
+    /// Start only after this job or sweep has succeeded. Write ID:failed to wait for its failure, or ID:ended for any
+    /// end
     #[arg(long, value_name = "ID")]
     after: Vec<String>,
     /// Wait for this job or sweep to succeed, and read its folder at $YARD_INPUT_NAME

@@ -53,7 +53,8 @@ impl KillArgs {
         Ok(code)
     }
 
-    /// Asks whether to kill `count` tasks, if they are many and the user is at a terminal. Fails unless the user agrees.
+    /// Asks whether to kill `count` tasks, if they are many and the user is at a terminal. Fails unless the user
+    /// agrees.
     fn confirm(&self, count: usize, description: &str) -> Result<()> {
         if self.yes || count <= MAX_TASKS_WITHOUT_ASKING || !io::stdin().is_terminal() || !io::stderr().is_terminal() {
             return Ok(());

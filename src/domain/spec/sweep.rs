@@ -1,8 +1,8 @@
 //! This module expands a spec into the jobs of a sweep. The jobs differ in their parameters, which they get as
 //! environment variables.
 //!
-//! A spec gives sets of parameters by listing them in `parameter_sets`, or by drawing them from `search.parameters`. Its
-//! `matrix` gives every combination of some more values. Each set runs with each combination, so 40 drawn sets and
+//! A spec gives sets of parameters by listing them in `parameter_sets`, or by drawing them from `search.parameters`.
+//! Its `matrix` gives every combination of some more values. Each set runs with each combination, so 40 drawn sets and
 //! `matrix: {SEED: [1, 2]}` make 80 jobs.
 
 use std::collections::BTreeMap;

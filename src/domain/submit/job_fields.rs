@@ -68,8 +68,8 @@ impl Caller {
         Ok(())
     }
 
-    /// Returns the entries of `after` and `inputs` with full ids, one entry for each dependency. The caller must be able
-    /// to read every dependency.
+    /// Returns the entries of `after` and `inputs` with full ids, one entry for each dependency. The caller must be
+    /// able to read every dependency.
     fn resolve_dependencies(&self, spec: &TaskSpec, proposal: &ProposedTask) -> Result<Vec<String>> {
         let after = spec.after.iter().enumerate().map(|(index, text)| (format!("after[{index}]"), text));
         let inputs = spec.inputs.iter().map(|(name, text)| (input_field_path(name), text));

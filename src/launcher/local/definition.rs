@@ -13,7 +13,7 @@ use super::{
     confinement::{Confinement, installation_folders},
     folders_and_secrets::{
         HostFolder, MountMapping, PersonalSecretFiles, locate_on_mounts, locate_on_mounts_or_task_folder,
-        mount_mappings,
+        mount_mappings, task_folder,
     },
     inputs::LocalInputs,
     ports::claim_free_ports,
@@ -21,7 +21,6 @@ use super::{
 use crate::{
     domain::{
         artifacts::{checkpoints::CHECKPOINT_DIR_VARIABLE, code::CODE_DIR_VARIABLE, log_folders::LOG_DIR_VARIABLE},
-        base::id::TaskId,
         lifecycle::Cause,
         spec::{replicas::PlacementSpec, script::Script},
         tenancy::task_inputs::WORK_DIR_VARIABLE,
@@ -53,7 +52,8 @@ pub struct ProcessDefinition {
     pub code: Option<HostFolder>,
     /// For a TensorBoard, the symlinks to create in `TENSORBOARD_RUNS_DIR`, as a map from name to target.
     pub links: Option<BTreeMap<String, String>>,
-    /// The symlinks through which the task finds the jobs of the sweeps that are its inputs, as a map from path to target.
+    /// The symlinks through which the task finds the jobs of the sweeps that are its inputs, as a map from path to
+    /// target.
     #[serde(default)]
     pub input_links: BTreeMap<PathBuf, PathBuf>,
     pub setup: Option<SetupScript>,
@@ -132,11 +132,6 @@ impl ProcessDefinition {
     pub fn set_gpu_devices(&mut self, devices: &[String]) {
         self.env.insert(CUDA_DEVICES_VARIABLE.into(), devices.join(","));
     }
-}
-
-/// The task's own folder, in which the task works unless its spec names another.
-pub fn task_folder(data_dir: &Path, task: TaskId) -> PathBuf {
-    data_dir.join("work").join(task.to_string())
 }
 
 /// Reserves a port on localhost for each of the plan's replicas, at which the other replicas will reach it.

@@ -15,7 +15,10 @@ use serde::{Deserialize, Serialize};
 use super::missing_file::none_if_not_found;
 use crate::{
     domain::{
-        base::path::{CODE_DIR, JOB_DIR, RelativePath, WORK_DIR, parse_absolute, strip_folder_prefix},
+        base::{
+            id::TaskId,
+            path::{CODE_DIR, JOB_DIR, RelativePath, WORK_DIR, parse_absolute, strip_folder_prefix},
+        },
         lifecycle::Cause,
         spec::SecretSource,
         tenancy::{
@@ -48,6 +51,11 @@ pub struct MountMapping<'a> {
     container_path: &'a str,
     pub host_folder: HostFolder,
     pub is_read_only: bool,
+}
+
+/// The task's own folder, in which the task works unless its spec names another.
+pub fn task_folder(data_dir: &Path, task: TaskId) -> PathBuf {
+    data_dir.join("work").join(task.to_string())
 }
 
 /// Refuses the inputs that only Kubernetes can provide: exposed ports, volume claims, NFS and Kubernetes Secrets.

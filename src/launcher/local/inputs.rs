@@ -5,10 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use super::{
-    definition::task_folder,
-    folders_and_secrets::{MountMapping, locate_on_mounts},
-};
+use super::folders_and_secrets::{MountMapping, locate_on_mounts, task_folder};
 use crate::plan::AttemptPlan;
 
 /// The folder, in a task's own folder, that has one folder of symlinks for each input that is a sweep.

@@ -231,7 +231,7 @@ impl InstallationState for LocalLauncher {
 impl StorageAndSecrets for LocalLauncher {
     fn locate_path(&self, task: TaskId, spec: &TaskSpec, inputs: &TaskInputs, path: &str) -> Option<ResolvedTaskPath> {
         let mappings = folders_and_secrets::mount_mappings(inputs);
-        let task_folder = definition::task_folder(&self.0.data_dir, task);
+        let task_folder = folders_and_secrets::task_folder(&self.0.data_dir, task);
         // A spec that was written for pods must not create `/job` and `/work` at the root of this machine.
         let is_usable_on_host = |path: &String| {
             [JOB_DIR, WORK_DIR]
@@ -251,7 +251,7 @@ impl StorageAndSecrets for LocalLauncher {
     }
 
     async fn remove_task_data(&self, task: TaskId) -> Result<(), LaunchError> {
-        let folder = definition::task_folder(&self.0.data_dir, task);
+        let folder = folders_and_secrets::task_folder(&self.0.data_dir, task);
         Ok(tokio::task::spawn_blocking(move || remove_tree(&folder)).await.map_err(io::Error::from)??)
     }
 

@@ -154,8 +154,8 @@ pub async fn update_task_row(
     }
 }
 
-/// Writes the spec of a task that has had `updates`, and all that repeats parts of the spec. The submitted spec gets the
-/// same updates, so that a rerun of the task has them too.
+/// Writes the spec of a task that has had `updates`, and all that repeats parts of the spec. The submitted spec gets
+/// the same updates, so that a rerun of the task has them too.
 pub async fn update_spec_rows(transaction: &Transaction, record: &TaskRecord, updates: &[SpecUpdate]) -> Result<()> {
     let submitted_query = task::Entity::find_by_id(record.seq).select_only().column(task::Column::SubmittedSpec);
     let stored: Option<Vec<u8>> = submitted_query.into_tuple().one(transaction).await?.flatten();

@@ -1,7 +1,7 @@
 //! Lists tasks in another order than that of their submission.
 //!
-//! An index for each order would slow every submission. So the matching tasks are read as an ordinary list and sorted in
-//! memory, and a list that is too long for that is refused.
+//! An index for each order would slow every submission. So the matching tasks are read as an ordinary list and sorted
+//! in memory, and a list that is too long for that is refused.
 
 use std::cmp::Reverse;
 
@@ -55,8 +55,8 @@ impl Store {
         let TaskPage { mut tasks, next_cursor, .. } = self.list_tasks(permit, &whole_list).await?;
         if next_cursor.is_some() {
             return Err(Error::refused(format!(
-                "the list is too long to sort, since the limit is {MAX_SORTED_TASKS} tasks; filter it by time, state or \
-                 sweep"
+                "the list is too long to sort, since the limit is {MAX_SORTED_TASKS} tasks; filter it by time, state \
+                 or sweep"
             )));
         }
         sort_tasks(&mut tasks, order);

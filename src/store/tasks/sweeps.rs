@@ -68,9 +68,9 @@ impl Store {
         Ok(Sweep { virtual_cluster: vc.unwrap_or_default(), ..row.to_proto() })
     }
 
-    /// Returns the sweeps whose jobs count as trials of one search, newest first: the sweep that first ran the jobs, and
-    /// the sweeps that rerun its failed jobs. `permit` may be for any of them, since they all have one owner and one
-    /// virtual cluster.
+    /// Returns the sweeps whose jobs count as trials of one search, newest first: the sweep that first ran the jobs,
+    /// and the sweeps that rerun its failed jobs. `permit` may be for any of them, since they all have one owner and
+    /// one virtual cluster.
     pub async fn sweep_with_reruns(&self, permit: &Permit<TaskId>) -> Result<Vec<TaskId>> {
         let sweep = self.get_sweep(permit).await?;
         let first = sweep.rerun_of.parse().unwrap_or(permit.subject().0);

@@ -12,7 +12,8 @@ for folder; do
   [ -d "/work/$folder" ] || continue
   # A symlink in the path could lead to a part of the home that is not the job's.
   [ "$(realpath "/work/$folder")" = "/work/$folder" ] || fail "the input $folder lies behind a symlink"
-  why=$(mkdir -p "$root/$folder" 2>&1 && cp -RP "/work/$folder/." "$root/$folder" 2>&1) || fail "cannot copy an input: $why"
+  why=$(mkdir -p "$root/$folder" 2>&1 && cp -RP "/work/$folder/." "$root/$folder" 2>&1) ||
+    fail "cannot copy an input: $why"
 done
 chmod -R a+rX "$root"/* "$root"/.[!.]* 2>/dev/null
 exit 0

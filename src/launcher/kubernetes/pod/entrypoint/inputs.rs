@@ -1,8 +1,8 @@
 //! Gives a pod the folders of the jobs that are its `inputs`.
 //!
-//! Those folders lie in homes, of which only the whole can be mounted safely. So the task's own home is mounted a second
-//! time, read-only. Another user's home must stay hidden from the task, so an init container copies the folders out of
-//! it. An input that is a sweep is a folder with a symlink for each of the sweep's jobs.
+//! Those folders lie in homes, of which only the whole can be mounted safely. So the task's own home is mounted a
+//! second time, read-only. Another user's home must stay hidden from the task, so an init container copies the folders
+//! out of it. An input that is a sweep is a folder with a symlink for each of the sweep's jobs.
 
 use std::collections::BTreeMap;
 
