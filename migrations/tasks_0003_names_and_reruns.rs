@@ -1,4 +1,4 @@
-//! Adds what finds tasks and sweeps by name, lists sweeps, and links a rerun to what it runs again.
+//! Adds what finds tasks and sweeps by name, sorts tasks, lists sweeps, and links a rerun to what it runs again.
 //! `store::db::entities` says what each column holds.
 
 use prost::Message;
@@ -6,7 +6,10 @@ use sea_orm::{ConnectionTrait, DbBackend};
 use sea_orm_migration::{prelude::*, schema::*};
 
 use super::{create, index};
-use crate::proto::TaskSpec;
+use crate::{
+    domain::base::time,
+    proto::{Task, TaskSpec},
+};
 
 const TASKS_PER_QUERY: u64 = 500;
 
@@ -26,6 +29,9 @@ impl MigrationTrait for Migration {
         let columns = [
             ("tasks", text("name").default("").take()),
             ("tasks", text("parameters").default("").take()),
+            ("tasks", big_integer_null("start_time")),
+            ("tasks", big_integer_null("run_time")),
+            ("tasks", big_integer_null("running_since")),
             ("tasks", uuid_null("continued_folder")),
             ("sweeps", text("name").default("").take()),
             ("sweeps", integer("stopped_early").default(0).take()),
@@ -34,7 +40,7 @@ impl MigrationTrait for Migration {
         for (table, column) in columns {
             manager.alter_table(Table::alter().table(table).add_column(column).take()).await?;
         }
-        copy_task_names(manager.get_connection()).await?;
+        fill_task_columns(manager.get_connection()).await?;
 
         let indexes = vec![
             index("tasks", &["name", "owner", "state", "seq"]),
@@ -53,12 +59,12 @@ impl MigrationTrait for Migration {
     }
 }
 
-/// Copies each task's name from its spec to the new column. A task whose spec is damaged gets no name.
-async fn copy_task_names(connection: &impl ConnectionTrait) -> Result<(), DbErr> {
+/// Fills the columns of each task's name and times from its spec and its status. A damaged task gets no name or times.
+async fn fill_task_columns(connection: &impl ConnectionTrait) -> Result<(), DbErr> {
     let mut last_seq = 0i64;
     loop {
         let page = Query::select()
-            .columns(["seq", "spec"])
+            .columns(["seq", "spec", "status"])
             .from("tasks")
             .and_where(Expr::col("seq").gt(last_seq))
             .order_by("seq", Order::Asc)
@@ -70,13 +76,24 @@ async fn copy_task_names(connection: &impl ConnectionTrait) -> Result<(), DbErr>
         }
 
         let page_start = last_seq;
-        let mut name_by_seq = CaseStatement::new();
+        let mut columns = ["name", "start_time", "run_time", "running_since"].map(|name| (name, CaseStatement::new()));
         for row in rows {
             last_seq = row.try_get("", "seq")?;
             let spec = TaskSpec::decode(&row.try_get::<Vec<u8>>("", "spec")?[..]).unwrap_or_default();
-            name_by_seq = name_by_seq.case(Expr::col("seq").eq(last_seq), spec.name().replace(char::is_control, " "));
+            let task = Task::decode(&row.try_get::<Vec<u8>>("", "status")?[..]).unwrap_or_default();
+            let running_since = task.running_since();
+            let values = [
+                Expr::val(spec.name().replace(char::is_control, " ")),
+                Expr::val(time::from_proto(task.start_time).map(|start| start.as_millisecond())),
+                Expr::val(task.run_time(running_since.unwrap_or_default()).map(|time| time.as_millis() as i64)),
+                Expr::val(running_since.map(|start| start.as_millisecond())),
+            ];
+            for ((_, by_seq), value) in columns.iter_mut().zip(values) {
+                *by_seq = std::mem::take(by_seq).case(Expr::col("seq").eq(last_seq), value);
+            }
         }
         let is_in_page = Expr::col("seq").between(page_start + 1, last_seq);
-        connection.execute(Query::update().table("tasks").value("name", name_by_seq).and_where(is_in_page)).await?;
+        let values = columns.map(|(name, by_seq)| (name, by_seq.into()));
+        connection.execute(Query::update().table("tasks").values(values).and_where(is_in_page)).await?;
     }
 }

@@ -21,7 +21,7 @@ const SLOW_KILL: &str = r#"kill() {
 /// and sends the supervisor SIGTERM once the file `up` exists.
 const POD: &str = r#"mkfifo output echo timer
 cat >echo <output &
-unshare --mount busybox sh -c "$0" busybox "$1" all busybox sh -ec "$2" &
+unshare --mount busybox sh -c "$0" busybox "$1" all 0 "" busybox sh -ec "$2" &
 until [ -e up ]; do sleep 0.05; done
 kill -TERM $!
 wait $!"#;

@@ -3,7 +3,10 @@
 
 use std::{fs, path::Path};
 
-use marshalyard::proto::{Reason, TaskState};
+use marshalyard::{
+    domain::base::time::from_proto,
+    proto::{Reason, TaskState},
+};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -62,6 +65,9 @@ async fn every_stored_format_opens_whole_and_its_queued_work_runs() {
         // The stored request id still finds its job. That job runs once its virtual cluster is no longer drained.
         let ana = admin.with_token(recorded_text("user_token"));
         let queued = recorded_text("queued");
+        let last_started = ana.list().await.into_iter().max_by_key(|task| from_proto(task.start_time)).unwrap();
+        assert_eq!(ana.list_task_ids(json!({"order": "TASK_ORDER_STARTED"})).await[0], last_started.id);
+        assert_eq!(ana.get("trained é").await.state(), TaskState::Paused);
         assert_eq!(ana.try_submit(answers["queued_spec"].clone(), "queued").await.unwrap().id, queued);
         admin.update_vc(json!({"name": "default"}), "drained").await;
         ana.wait_for_state(recorded_text("dependent"), TaskState::Succeeded).await;

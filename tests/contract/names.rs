@@ -130,3 +130,23 @@ async fn an_update_changes_what_finds_a_task_and_stays_within_the_maximum() {
     }
     assert_eq!(admin.get(&id).await.state(), TaskState::Killed);
 }
+
+#[tokio::test]
+async fn lists_sort_by_times_with_a_running_task_counted_until_now_and_a_task_that_never_ran_last() {
+    let (_site, client) = Site::started_without_pods().await;
+    let running = client.submit(script_spec("sleep 300")).await;
+    client.wait_for_state(&running, TaskState::Running).await;
+    let slow = client.submit(script_spec("sleep 1")).await;
+    client.wait_for_state(&slow, TaskState::Succeeded).await;
+    let waiting = client.submit(json!({"script": "true", "after": [running]})).await;
+
+    for (order, expected) in [
+        ("STARTED", [&slow, &running, &waiting]),
+        ("DURATION", [&running, &slow, &waiting]),
+        ("ENDED", [&slow, &waiting, &running]),
+        ("GPUS", [&waiting, &slow, &running]),
+    ] {
+        let ids = client.list_task_ids(json!({"order": format!("TASK_ORDER_{order}")})).await;
+        assert_eq!(Vec::from_iter(&ids), expected, "{order}");
+    }
+}

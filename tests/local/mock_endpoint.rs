@@ -60,7 +60,7 @@ impl MockEndpoint {
     /// Waits until a task that runs `stand_in_command` is running, and starts a mock on the task's port.
     pub async fn for_task(client: &Client, id: &str) -> Self {
         let task = client.wait_for_state(id, TaskState::Running).await;
-        Self::listen_on(task.attempts[0].port as u16).await
+        Self::listen_on(task.attempts.last().unwrap().port as u16).await
     }
 
     /// Sets the kernels and the terminals that the mock reports as Jupyter.

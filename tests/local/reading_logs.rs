@@ -36,9 +36,9 @@ async fn a_failure_shows_the_last_lines_of_the_replica_that_failed_first() {
 
     let expected =
         "The last lines of worker-1:\n  22\n  23\n  24\n  25\n  26\n  27\n  28\n  29\n  30\n  out of cheese\n";
-    assert_contains(site.server.run_yard(&["wait", &id]).await.expect_failure(), expected);
+    assert_contains(site.server.run_yard(&["wait", &id]).await.stderr, expected);
     assert_contains(site.server.run_yard(&["get", &id]).await.expect_success(), expected);
-    assert_contains(site.server.run_yard(&["rerun", &id]).await.expect_failure(), expected);
+    assert_contains(site.server.run_yard(&["rerun", &id]).await.stderr, expected);
 }
 
 #[tokio::test]

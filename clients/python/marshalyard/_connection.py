@@ -132,7 +132,8 @@ class Connection:
                 outage = outage or _Outage(self._retry_timeout)
                 self._wait_or_raise(error, outage)
 
-    def _open_stream(self, method: str, request: Message, reply_type: type[Reply], timeout: float | None) -> Any:        send = self._channel.unary_stream(
+    def _open_stream(self, method: str, request: Message, reply_type: type[Reply], timeout: float | None) -> Any:
+        send = self._channel.unary_stream(
             f"/marshalyard.v1.{method}", type(request).SerializeToString, reply_type.FromString
         )
         return send(request, metadata=self._headers, timeout=timeout)

@@ -285,6 +285,11 @@ impl Task {
         earlier.into_iter().chain(latest).reduce(Duration::saturating_add)
     }
 
+    /// Returns when the latest attempt started to run, unless that attempt has ended or has yet to start.
+    pub fn running_since(&self) -> Option<Timestamp> {
+        time::from_proto(self.attempts.last().filter(|attempt| attempt.end_time.is_none())?.start_time)
+    }
+
     /// Sets the task's priority, and the copy of the priority in the task's spec.
     pub fn set_priority(&mut self, priority: i32) {
         self.priority = priority;

@@ -17,7 +17,7 @@ use crate::{
 #[derive(DerivePartialModel)]
 #[sea_orm(entity = "task::Entity")]
 pub struct TaskRecordRow {
-    seq: i64,
+    pub seq: i64,
     pub id: Uuid,
     kind: TaskKind,
     vc: i64,

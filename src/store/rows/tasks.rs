@@ -90,6 +90,9 @@ pub fn new_task_row(record: &mut TaskRecord, gpus: u64, now: Timestamp) -> task:
         submitted_spec,
         name: task.name.clone(),
         parameters: task.parameters.iter().map(parameter_entry).collect(),
+        start_time: None,
+        run_time: None,
+        running_since: None,
         continued_folder: None,
     }
 }
@@ -140,6 +143,10 @@ pub async fn update_task_row(
         row.retry_time = Set(time::from_proto(task.retry_time).map(Timestamp::as_millisecond));
         row.reason = Set(task.reason());
         row.priority = Set(task.priority);
+        let running_since = task.running_since();
+        row.start_time = Set(time::from_proto(task.start_time).map(Timestamp::as_millisecond));
+        row.run_time = Set(task.run_time(running_since.unwrap_or_default()).map(|time| time.as_millis() as i64));
+        row.running_since = Set(running_since.map(Timestamp::as_millisecond));
         row.size = Set(task.encoded_len() as i64);
         row.status = Set(encode_status(task));
     }

@@ -16,7 +16,7 @@ use std::{
 
 use jiff::Timestamp;
 use sea_orm::{
-    ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, sea_query,
+    ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter, QuerySelect, sea_query,
     sea_query::{Expr, ExprTrait, Order, SelectStatement},
 };
 
@@ -35,7 +35,10 @@ use crate::{
             padded_list::in_padded_list,
             text_search::{contains, contains_ignoring_case},
         },
-        rows::tasks::{parameter_entry, unix_nanos},
+        rows::{
+            task_record::TaskRecordRow,
+            tasks::{parameter_entry, unix_nanos},
+        },
     },
 };
 
@@ -64,6 +67,24 @@ pub struct TaskListQuery {
     pub max_rows: u64,
     /// The most bytes of tasks on a page. A page still holds its first task, however large that is.
     pub max_bytes: u64,
+}
+
+impl TaskListQuery {
+    /// Returns the state that each scan is limited to. An index on the state is sorted by `seq` only within one state,
+    /// so each state gets its own scan.
+    pub(super) fn states_to_scan(&self) -> Vec<Option<TaskState>> {
+        if self.states.is_empty() { vec![None] } else { self.states.iter().copied().map(Some).collect() }
+    }
+}
+
+/// Returns how many of the tasks with these sizes in bytes fit on one page.
+pub(super) fn count_fitting_tasks(query: &TaskListQuery, sizes: impl Iterator<Item = u64>) -> usize {
+    let mut bytes = 0;
+    let fits = |(position, size): &(usize, u64)| {
+        bytes += size;
+        *position == 0 || (*position < query.max_rows as usize && bytes <= query.max_bytes)
+    };
+    sizes.enumerate().take_while(fits).count()
 }
 
 /// One page of a list. It may be short, or even empty, although more tasks follow.
@@ -95,7 +116,7 @@ impl Store {
     }
 
     /// Returns the range of `seq`s that holds every task which the query's times, sweep and cursor allow.
-    async fn seqs_to_search(&self, query: &TaskListQuery) -> Result<Range<i64>> {
+    pub(super) async fn seqs_to_search(&self, query: &TaskListQuery) -> Result<Range<i64>> {
         let mut seqs = 0..query.before_seq.unwrap_or(i64::MAX);
         if query.created_since.is_some() || query.created_before.is_some() {
             let lag = installation::Entity::find().require_one(&self.inner.readers).await?.clock_lag_nanos;
@@ -126,13 +147,10 @@ impl Store {
         Range { start: first_seq, end: before_seq }: Range<i64>,
         found: &mut BTreeMap<i64, u64>,
     ) -> Result<Option<i64>> {
-        // An index on the state is sorted by `seq` only within one state, so each state gets its own scan.
-        let states: Vec<_> =
-            if query.states.is_empty() { vec![None] } else { query.states.iter().copied().map(Some).collect() };
         let mut sizes = BTreeMap::new();
         let mut lowest_examined = None;
         for partition in &visible_partitions(permit, query.owner.as_deref(), query.vc) {
-            for &state in &states {
+            for state in query.states_to_scan() {
                 let scan = IndexScan { query, partition, state, first_seq, before_seq };
                 if scan.has_unindexed_filter() {
                     let (mut candidates, _) = scan.candidate_query();
@@ -160,26 +178,29 @@ impl Store {
         sizes: &BTreeMap<i64, u64>,
         lowest_examined: Option<i64>,
     ) -> Result<TaskPage> {
-        let mut bytes = 0;
-        let fits = |(position, (_, size)): &(usize, (&i64, &u64))| {
-            bytes += **size;
-            *position == 0 || (*position < query.max_rows as usize && bytes <= query.max_bytes)
-        };
-        let page: Vec<i64> = sizes.iter().rev().enumerate().take_while(fits).map(|(_, (seq, _))| *seq).collect();
+        let count = count_fitting_tasks(query, sizes.values().rev().copied());
+        let page = Vec::from_iter(sizes.keys().rev().take(count).copied());
         let next_cursor = page.last().copied().filter(|_| page.len() < sizes.len()).or(lowest_examined);
+        let tasks = self.load_listed_tasks(query, &page).await?.into_values().rev().collect();
+        Ok(TaskPage { tasks, next_cursor, last_seq: page.last().copied() })
+    }
 
-        let rows =
-            task::Entity::find().filter(in_padded_list(task::Column::Seq, &page)).order_by_desc(task::Column::Seq);
-        let mut tasks = Vec::new();
-        for row in rows.into_partial_model().all(&self.inner.readers).await? {
+    /// Reads the tasks that have these `seq`s, and that still exist in one of the query's states.
+    pub(super) async fn load_listed_tasks(&self, query: &TaskListQuery, seqs: &[i64]) -> Result<BTreeMap<i64, Task>> {
+        let rows = task::Entity::find().filter(in_padded_list(task::Column::Seq, seqs));
+        let mut tasks = BTreeMap::new();
+        for row in rows.into_partial_model::<TaskRecordRow>().all(&self.inner.readers).await? {
+            let seq = row.seq;
             match self.decode_or_fail_task(row).await {
                 // The task's state may have changed since the index was scanned.
-                Ok(task) if query.states.is_empty() || query.states.contains(&task.state()) => tasks.push(task),
+                Ok(task) if query.states.is_empty() || query.states.contains(&task.state()) => {
+                    tasks.insert(seq, task);
+                }
                 Ok(_) | Err(Error::NotFound(_)) => {}
                 Err(error) => return Err(error),
             }
         }
-        Ok(TaskPage { tasks, next_cursor, last_seq: page.last().copied() })
+        Ok(tasks)
     }
 
     /// Returns the lowest `seq` of a task that was created at `since` or later.
@@ -218,15 +239,15 @@ impl Store {
 }
 
 /// One scan of one index, newest task first, over the `seq`s from `first_seq` up to but not including `before_seq`.
-struct IndexScan<'a> {
-    query: &'a TaskListQuery,
-    partition: &'a VisibilityPartition,
-    state: Option<TaskState>,
-    first_seq: i64,
-    before_seq: i64,
+pub(super) struct IndexScan<'a> {
+    pub query: &'a TaskListQuery,
+    pub partition: &'a VisibilityPartition,
+    pub state: Option<TaskState>,
+    pub first_seq: i64,
+    pub before_seq: i64,
 }
 
-fn task_column(column: task::Column) -> Expr {
+pub(super) fn task_column(column: task::Column) -> Expr {
     Expr::col((task::Entity, column))
 }
 
@@ -285,7 +306,7 @@ impl IndexScan<'_> {
 
     /// Builds the query for the `seq` and `size` of the matching tasks that are not below `lowest_examined`. It asks
     /// for one more task than a page may hold.
-    fn matching_keys_query(&self, lowest_examined: Option<i64>) -> SelectStatement {
+    pub fn matching_keys_query(&self, lowest_examined: Option<i64>) -> SelectStatement {
         let first_seq = Ord::max(lowest_examined.unwrap_or(0), self.first_seq);
         let (mut select, _) = Self { first_seq, ..*self }.candidate_query();
         let uses_label_index = self.indexed_label().is_some();

@@ -1,41 +1,48 @@
 //! Lists tasks in another order than that of their submission.
 //!
-//! An index for each order would slow every submission. So the matching tasks are read as an ordinary list and sorted
-//! in memory, and a list that is too long for that is refused.
+//! An index for each order would slow every submission. So the database reads all tasks that match, and keeps the first
+//! few in the order. It does so for each index scan of the list, and the results of the scans are merged here.
 
-use std::cmp::Reverse;
+use std::{cmp::Reverse, collections::BTreeMap};
 
-use prost::Message;
+use sea_orm::{
+    ConnectionTrait, DbBackend,
+    sea_query::{Expr, ExprTrait, Func, Order},
+};
 
-use super::list::{TaskListQuery, TaskPage};
+use super::{
+    list::{IndexScan, TaskListQuery, TaskPage, count_fitting_tasks, task_column},
+    visibility::visible_partitions,
+};
 use crate::{
     clock,
     domain::{
-        Error, Result,
-        base::time,
+        Result,
         tenancy::access::{Permit, VisibleTasks},
     },
-    proto::{Task, TaskOrder},
-    store::Store,
+    proto::TaskOrder,
+    store::{Store, db::entities::task::Column},
 };
 
-const MAX_SORTED_TASKS: u64 = 10_000;
-const MAX_SORTED_BYTES: u64 = 64 << 20;
+/// A task's place in a sorted list: its number from the largest down, then its name, and then its `seq` from the newest
+/// down. An order uses either the number or the name, and the other is the same for all tasks.
+type SortKey = (Reverse<i64>, String, Reverse<i64>);
 
-/// Sorts `tasks`, and keeps tasks that are equal in `order` in the order that they had.
-fn sort_tasks(tasks: &mut [Task], order: TaskOrder) {
-    let now = clock::now();
-    match order {
-        TaskOrder::Unspecified => {}
-        TaskOrder::Name => tasks.sort_by(|left, right| left.name.cmp(&right.name)),
-        TaskOrder::Started => tasks.sort_by_key(|task| Reverse(time::from_proto(task.start_time))),
-        TaskOrder::Ended => tasks.sort_by_key(|task| Reverse(time::from_proto(task.end_time))),
-        TaskOrder::Duration => tasks.sort_by_cached_key(|task| Reverse(task.run_time(now))),
-        TaskOrder::Gpus => {
-            tasks.sort_by_cached_key(|task| Reverse(task.spec.as_ref().map(|spec| spec.total_requested().gpus)))
+/// Returns the number by which `order` sorts, or `None` for the order of names. A task that lacks the number gets -1.
+fn number_expression(order: TaskOrder) -> Option<Expr> {
+    let or_else = |value: Expr, missing: i64| Expr::from(Func::coalesce([value, Expr::val(missing)]));
+    let number = match order {
+        TaskOrder::Unspecified | TaskOrder::Name => return None,
+        TaskOrder::Started => task_column(Column::StartTime),
+        TaskOrder::Ended => task_column(Column::EndTime),
+        TaskOrder::Duration => {
+            let running_time = Expr::val(clock::now().as_millisecond()).sub(task_column(Column::RunningSince));
+            task_column(Column::RunTime).add(or_else(running_time, 0))
         }
-        TaskOrder::Priority => tasks.sort_by_key(|task| Reverse(task.priority)),
-    }
+        TaskOrder::Gpus => task_column(Column::Gpus),
+        TaskOrder::Priority => task_column(Column::Priority),
+    };
+    Some(or_else(number, -1))
 }
 
 impl Store {
@@ -46,33 +53,61 @@ impl Store {
         query: &TaskListQuery,
         order: TaskOrder,
     ) -> Result<TaskPage> {
-        let whole_list = TaskListQuery {
-            before_seq: None,
-            max_rows: MAX_SORTED_TASKS,
-            max_bytes: MAX_SORTED_BYTES,
-            ..query.clone()
-        };
-        let TaskPage { mut tasks, next_cursor, .. } = self.list_tasks(permit, &whole_list).await?;
-        if next_cursor.is_some() {
-            return Err(Error::refused(format!(
-                "the list is too long to sort, since the limit is {MAX_SORTED_TASKS} tasks; filter it by time, state \
-                 or sweep"
-            )));
-        }
-        sort_tasks(&mut tasks, order);
+        let offset = query.before_seq.unwrap_or(0).unsigned_abs();
+        let whole_list = TaskListQuery { before_seq: None, ..query.clone() };
+        let row_limit = Ord::min(offset + query.max_rows + 1, i64::MAX.unsigned_abs());
+        let sizes = self.find_first_tasks(permit, &whole_list, order, row_limit).await?;
 
-        let task_count = tasks.len();
-        let offset = query.before_seq.unwrap_or(0) as usize;
-        let mut page = Vec::new();
-        let mut bytes = 0;
-        for task in tasks.into_iter().skip(offset).take(query.max_rows as usize) {
-            bytes += task.encoded_len() as u64;
-            if bytes > query.max_bytes && !page.is_empty() {
-                break;
+        let following = Vec::from_iter(sizes.into_iter().skip(offset as usize).map(|(key, size)| (key.2.0, size)));
+        let count = count_fitting_tasks(query, following.iter().map(|(_, size)| *size));
+        let seqs = Vec::from_iter(following[..count].iter().map(|(seq, _)| *seq));
+        let mut tasks_by_seq = self.load_listed_tasks(query, &seqs).await?;
+        Ok(TaskPage {
+            tasks: seqs.iter().filter_map(|seq| tasks_by_seq.remove(seq)).collect(),
+            next_cursor: (count < following.len()).then(|| offset as i64 + count as i64),
+            last_seq: None,
+        })
+    }
+
+    /// Returns the size in bytes of at least the first `count` matching tasks in `order`, by their sort keys.
+    async fn find_first_tasks(
+        &self,
+        permit: &Permit<VisibleTasks>,
+        query: &TaskListQuery,
+        order: TaskOrder,
+        count: u64,
+    ) -> Result<BTreeMap<SortKey, u64>> {
+        let readers = &self.inner.readers;
+        let number = number_expression(order);
+        // PostgreSQL must compare names by their bytes, as SQLite and the merge do.
+        let name = match readers.get_database_backend() {
+            DbBackend::Postgres => Expr::cust_with_expr(r#"$1 COLLATE "C""#, task_column(Column::Name)),
+            _ => task_column(Column::Name),
+        };
+        let seqs = self.seqs_to_search(query).await?;
+
+        let mut sizes = BTreeMap::new();
+        for partition in &visible_partitions(permit, query.owner.as_deref(), query.vc) {
+            for state in query.states_to_scan() {
+                let scan = IndexScan { query, partition, state, first_seq: seqs.start, before_seq: seqs.end };
+                let mut select = scan.matching_keys_query(None);
+                let direction = if number.is_some() { Order::Desc } else { Order::Asc };
+                select.expr_as(number.clone().unwrap_or_else(|| name.clone()), "sort_key").clear_order_by();
+                select
+                    .order_by("sort_key", direction)
+                    .order_by_expr(task_column(Column::Seq), Order::Desc)
+                    .limit(count);
+
+                for row in readers.query_all(&select).await? {
+                    let seq = Reverse(row.try_get_by_index(0)?);
+                    let key = match number {
+                        Some(_) => (Reverse(row.try_get_by_index(2)?), String::new(), seq),
+                        None => (Reverse(0), row.try_get_by_index(2)?, seq),
+                    };
+                    sizes.insert(key, row.try_get_by_index::<i64>(1)?.unsigned_abs());
+                }
             }
-            page.push(task);
         }
-        let next_offset = Some(offset + page.len()).filter(|next| *next < task_count);
-        Ok(TaskPage { tasks: page, next_cursor: next_offset.map(|next| next as i64), last_seq: None })
+        Ok(sizes)
     }
 }

@@ -12,12 +12,12 @@ cd project
 yard run --name prepare --image "$IMAGE" --code . -- python prepare.py
 
 # The trials of one size fail, so the search as a whole does too.
-if yard run search.yaml --image "$IMAGE" --env BROKEN_HIDDEN=8; then exit 1; fi
+if yard run search.yaml --image "$IMAGE" --env BROKEN_HIDDEN=16; then exit 1; fi
 failed=$(yard list --sweep tune --state failed -q | head -n 1)
 yard get "$failed" | grep 'a bug in the program'
 # shellcheck disable=SC2016
 yard shell start --like "$failed" -- 'echo $HIDDEN; ls train.py $YARD_INPUT_DATA/points.pt' >shell.txt
-[ "$(head -n 1 shell.txt)" = 8 ]
+[ "$(head -n 1 shell.txt)" = 16 ]
 yard kill shell
 
 yard rerun tune --failed --name repair --env BROKEN_HIDDEN=none

@@ -185,6 +185,12 @@ pub mod task {
         pub name: String,
         /// The job's parameters in its sweep, as `rows::tasks::parameter_entry` writes each of them.
         pub parameters: String,
+        /// When the task first ran, in Unix milliseconds.
+        pub start_time: Option<i64>,
+        /// How long the task's ended attempts ran, in milliseconds. Null until the task has run.
+        pub run_time: Option<i64>,
+        /// When the attempt that is running now started, in Unix milliseconds.
+        pub running_since: Option<i64>,
         /// For a job that continues another job, the key of the folder that both use.
         pub continued_folder: Option<Uuid>,
     }
