@@ -23,7 +23,8 @@ yard kill shell
 yard rerun tune --failed --name repair --env BROKEN_HIDDEN=none
 yard metrics --csv tune | tee trials.csv
 grep -q STOPPED_EARLY trials.csv
-if grep -q FAILED trials.csv; then exit 1; fi
+# The table has the failed trials and their reruns, so that all 16 settings have a result.
+[ "$(grep -c -e SUCCEEDED -e STOPPED_EARLY trials.csv)" = 16 ]
 
 best=$(yard metrics tune | awk '$1 == 1 { print $2 }')
 yard rerun "$best" --continue --name long --env STEPS=1400 --time 10s --set max_requeues=10
