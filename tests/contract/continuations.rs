@@ -42,6 +42,22 @@ async fn a_continuation_resumes_from_the_newest_checkpoint_with_one_curve_even_w
 }
 
 #[tokio::test]
+async fn a_continuation_with_new_code_finds_a_relative_checkpoint_although_the_job_has_no_checkpoint_dir() {
+    let (site, client) = Site::started().await;
+    client.add_folder_storages(&site.server).await;
+    let old_code = client.upload_code(&tar_gz_archive(&[("version", b"1")])).await.unwrap();
+    let new_code = client.upload_code(&tar_gz_archive(&[("version", b"2")])).await.unwrap();
+    let script = with_report_functions(r#"echo weights >saved; report 1 '"checkpoint": "saved"'"#);
+    let first = client.submit(json!({"script": script, "code": old_code})).await;
+    client.wait_for_state(&first, TaskState::Succeeded).await;
+
+    let changes = json!({"code": new_code, "script": r#"cat "$YARD_LATEST_CHECKPOINT""#});
+    let second = client.rerun(json!({"id": first, "continues": true, "spec": changes})).await.unwrap();
+    client.wait_for_state(&second.id, TaskState::Succeeded).await;
+    assert_eq!(client.log(&second.id).await, "weights\n");
+}
+
+#[tokio::test]
 async fn of_several_continuations_at_once_only_one_is_stored_and_only_the_newest_job_can_be_continued() {
     let (site, client) = Site::started_without_pods().await;
     client.add_folder_storages(&site.server).await;

@@ -42,6 +42,21 @@ async fn another_users_job_is_an_input_only_for_its_readers_who_can_change_nothi
 }
 
 #[tokio::test]
+async fn a_sweep_whose_failed_jobs_were_rerun_is_an_input_with_one_folder_for_each_set_of_parameters() {
+    let (site, client) = Site::started_without_pods().await;
+    client.add_folder_storages(&site.server).await;
+    let script = r#"echo $X$FIXED >"$YARD_JOB_DIR/score"; [ "$X$FIXED" != 2 ]"#;
+    let sweep = client.submit_sweep(json!([{"name": "grid", "script": script, "matrix": {"X": [1, 2]}}])).await;
+    for job in client.sweep_jobs(&sweep).await {
+        client.wait_for_task(&job.id, "its end", |task| task.state().has_ended()).await;
+    }
+    client.call("RerunSweep", json!({"id": sweep, "onlyFailed": true, "spec": {"env": {"FIXED": "b"}}})).await;
+
+    let summary = json!({"script": r#"cat "$YARD_INPUT_TRIALS"/*/score | sort"#, "inputs": {"trials": "grid"}});
+    assert_eq!(client.run_and_get_log(summary).await, "1\n2b\n");
+}
+
+#[tokio::test]
 async fn a_job_after_a_failure_runs_only_if_the_other_job_fails() {
     let (site, client) = Site::started_without_pods().await;
     client.add_folder_storages(&site.server).await;

@@ -83,3 +83,17 @@ async fn reruns_of_failed_trials_join_the_ranking_and_a_trial_is_rerun_only_once
     assert_eq!(client.sweep_jobs(again.trim()).await.len(), 2);
     assert_eq!(site.server.run_yard(&["metrics", &sweep, "--csv"]).await.expect_success(), csv);
 }
+
+#[tokio::test]
+async fn the_rerun_of_a_failed_trial_is_not_compared_with_the_run_that_it_replaces() {
+    let (_site, client) = Site::started_without_pods().await;
+    let script = with_report_functions(r#"loss 1 "${LOSS:-0.5}"; [ "$LOSS" ]; sleep 2"#);
+    let search = json!({"metric": "loss", "earlyStopping": {"minStep": 1}});
+    let sweep = client.submit_sweep(json!([{"script": script, "matrix": {"X": [1]}, "search": search}])).await;
+    client.wait_for_state(&client.sweep_jobs(&sweep).await[0].id, TaskState::Failed).await;
+
+    let request = json!({"id": sweep, "onlyFailed": true, "spec": {"env": {"LOSS": "0.6"}}});
+    let rerun = client.call("RerunSweep", request).await;
+    let rerun_jobs = client.sweep_jobs(rerun["submitted"]["sweepId"].as_str().unwrap()).await;
+    client.wait_for_state(&rerun_jobs[0].id, TaskState::Succeeded).await;
+}

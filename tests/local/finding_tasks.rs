@@ -146,3 +146,12 @@ async fn runs_are_drawn_together_followed_exported_and_ranked_by_their_best_valu
         );
     }
 }
+
+#[tokio::test]
+async fn killing_the_tasks_of_all_users_needs_a_filter_or_a_yes() {
+    let (site, client) = Site::started().await;
+    let id = client.submit(script_spec("sleep 300")).await;
+    assert_contains(site.server.run_yard(&["kill", "--all"]).await.expect_failure(), "the tasks of every user");
+    site.server.run_yard(&["kill", "--all", "--yes"]).await.expect_success();
+    client.wait_for_state(&id, TaskState::Killed).await;
+}

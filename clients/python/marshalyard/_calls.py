@@ -39,12 +39,12 @@ _START_WORKER = (
 
 def _write_call_files(folder: Path, function: Callable[..., object], calls: Sequence[Arguments]) -> None:
     package = Path(__file__).parent
-    (folder / "last/marshalyard").mkdir(parents=True)
+    (folder / "fallback_packages/marshalyard").mkdir(parents=True)
     shutil.copy(package / "_worker.py", folder / "worker.py")
-    shutil.copy(package / "_report.py", folder / "last/marshalyard/_report.py")
-    (folder / "last/marshalyard/__init__.py").write_text("from ._report import report\n")
+    shutil.copy(package / "_report.py", folder / "fallback_packages/marshalyard/_report.py")
+    (folder / "fallback_packages/marshalyard/__init__.py").write_text("from ._report import report\n")
     compiled_files = shutil.ignore_patterns("__pycache__")
-    shutil.copytree(Path(cloudpickle.__file__).parent, folder / "first/cloudpickle", ignore=compiled_files)
+    shutil.copytree(Path(cloudpickle.__file__).parent, folder / "override_packages/cloudpickle", ignore=compiled_files)
 
     # A bare `ZipInfo` has a fixed time, so that the same calls give the same upload.
     with zipfile.ZipFile(folder / "calls.zip", "w") as archive:

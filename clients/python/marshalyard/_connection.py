@@ -166,7 +166,7 @@ class Connection:
         while True:
             time_left = None if deadline is None else deadline - time.monotonic()
             if time_left is not None and time_left <= 0:
-                raise TimeoutError(f"the time of {timeout} s is over")
+                raise TimeoutError(f"timed out after {timeout} s")
             stream = self._open_stream(method, request, reply_type, time_left)
             try:
                 if not on_open(stream):
@@ -177,6 +177,8 @@ class Connection:
                     yield message
                 return
             except grpc.RpcError as error:
+                if deadline is not None and error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+                    continue
                 outage = outage or _Outage(self._retry_timeout)
                 self._wait_or_raise(error, outage)
             finally:

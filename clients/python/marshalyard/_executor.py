@@ -39,7 +39,7 @@ class JobFuture(concurrent.futures.Future[Value]):
             self.job.kill()
         return is_cancelled
 
-    def _leave_queue(self) -> None:
+    def _mark_running(self) -> None:
         """Marks the future as running, unless it is cancelled. `Future` allows this only once."""
         if not self._has_left_queue:
             self._has_left_queue = True
@@ -61,6 +61,8 @@ class Executor(concurrent.futures.Executor):
     """
 
     def __init__(self, client: Client | None = None, *, python: str = "python3", **spec: object) -> None:
+        if "max_workers" in spec:
+            raise InvalidArgument("max_workers", "use max_parallel, which limits how many jobs of a `map` run at once")
         self._spec = parse_spec(spec)
         self._python = python
         self._connection = (client or Client())._connection
@@ -74,7 +76,7 @@ class Executor(concurrent.futures.Executor):
 
         request = WatchEventsRequest(skip_history=True)
         events = self._connection.follow_stream(
-            "TaskService/WatchEvents", request, WatchEventsResponse, on_open=self._keep_event_stream
+            "TaskService/WatchEvents", request, WatchEventsResponse, on_open=self._register_event_stream
         )
         # The first message has only the cursor from which the stream goes on.
         next(events)
@@ -84,7 +86,7 @@ class Executor(concurrent.futures.Executor):
     def _is_done(self) -> bool:
         return self._is_shut_down and not self._unfinished
 
-    def _keep_event_stream(self, stream: grpc.RpcContext) -> bool:
+    def _register_event_stream(self, stream: grpc.RpcContext) -> bool:
         with self._lock:
             self._event_stream = stream
             return not self._is_done()
@@ -102,7 +104,7 @@ class Executor(concurrent.futures.Executor):
                 abandoned = list(self._unfinished.values())
                 self._unfinished.clear()
             for future in abandoned:
-                future._leave_queue()
+                future._mark_running()
                 if not future.cancelled():
                     future.set_exception(error)
         self._result_threads.shutdown()
@@ -112,7 +114,7 @@ class Executor(concurrent.futures.Executor):
         with self._lock:
             future = self._unfinished.pop(event.task_id, None) if has_ended else self._unfinished.get(event.task_id)
         if future is not None and (has_ended or event.state == TASK_STATE_RUNNING):
-            future._leave_queue()
+            future._mark_running()
             if has_ended and not future.cancelled():
                 self._result_threads.submit(future._fetch_result)
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ._calls import find_outcome, value_or_raise
 from ._connection import Connection
 from ._errors import Error, JobFailed, PermissionDenied, Refused
-from ._spec import HasId, parse_spec, upload_code
+from ._spec import JobOrSweep, parse_spec, upload_code
 from .v1 import job_service_pb2 as jobs
 from .v1 import task_service_pb2 as tasks
 from .v1.task_pb2 import TASK_STATE_FAILED, TASK_STATE_KILLED, TASK_STATE_SUCCEEDED, Reason, Task, TaskState
@@ -65,7 +65,7 @@ class _LineSplitter:
             yield line
 
 
-class Job(HasId):
+class Job(JobOrSweep):
     """A job on the server. Get one from `Client.run` or `Client.job`. Every method asks the server anew."""
 
     def __init__(self, connection: Connection, id: str) -> None:

@@ -17,7 +17,7 @@ from .v1.spec_pb2 import Resources, TaskSpec
 _CODE_ID_PREFIX = "sha256:"
 
 
-class HasId:
+class JobOrSweep:
     """A job or a sweep, which a spec can name in `after`, `inputs` or `parent`."""
 
     id: str
@@ -26,7 +26,7 @@ class HasId:
         return f"{type(self).__name__}({self.id!r})"
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, HasId) and self.id == other.id
+        return isinstance(other, JobOrSweep) and self.id == other.id
 
     def __hash__(self) -> int:
         return hash(self.id)
@@ -41,7 +41,7 @@ def _to_plain(value: Any) -> Any:
     match value:
         case None | bool() | str():
             return value
-        case HasId():
+        case JobOrSweep():
             return value.id
         case os.PathLike():
             return os.fspath(value)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ._connection import Connection
 from ._errors import Error
 from ._job import Job, reason_name, state_name
-from ._spec import HasId, parse_spec, upload_code
+from ._spec import JobOrSweep, parse_spec, upload_code
 from .v1 import job_service_pb2 as jobs
 from .v1 import sweep_pb2
 from .v1.task_service_pb2 import KillTasksRequest, KillTasksResponse
@@ -32,7 +32,7 @@ class Trial:
     """The metric's value at `step`."""
 
 
-class Sweep(HasId):
+class Sweep(JobOrSweep):
     """A sweep on the server. Get one from `Client.run_sweep` or `Client.sweep`."""
 
     def __init__(self, connection: Connection, id: str) -> None:
@@ -54,20 +54,24 @@ class Sweep(HasId):
         deadline = time.monotonic() + (math.inf if timeout is None else timeout)
         while (sweep := self.get()).succeeded + sweep.failed + sweep.killed < sweep.count:
             if time.monotonic() >= deadline:
-                raise TimeoutError(f"the time of {timeout} s is over")
+                raise TimeoutError(f"timed out after {timeout} s")
             time.sleep(_POLL_SECONDS)
 
         if check and sweep.succeeded + sweep.stopped_early < sweep.count:
             for trial in self.trials():
-                if trial.state in ("FAILED", "KILLED") and trial.reason != "STOPPED_EARLY":
+                has_failed = trial.state in ("FAILED", "KILLED") and trial.reason != "STOPPED_EARLY"
+                # The trials include the jobs of the sweep's reruns.
+                if has_failed and trial.job.get().sweep_id == self.id:
                     trial.job.wait()
 
     def _list_trials(self, metric: str) -> tuple[list[Trial], jobs.ListTrialsResponse]:
-        """Returns the trials, and the last page, which says what they are ranked by."""
+        """Returns the trials, and the first page, which says what they are ranked by."""
         request = jobs.ListTrialsRequest(sweep_id=self.id, metric=metric)
         trials = []
+        first_page = None
         while True:
             page = self._connection.call("JobService/ListTrials", request, jobs.ListTrialsResponse)
+            first_page = first_page or page
             for trial in page.trials:
                 has_reported = trial.HasField("last_point")
                 trials.append(
@@ -81,7 +85,7 @@ class Sweep(HasId):
                     )
                 )
             if not page.next_page_token:
-                return trials, page
+                return trials, first_page
             request.page_token = page.next_page_token
 
     def trials(self, metric: str = "") -> list[Trial]:

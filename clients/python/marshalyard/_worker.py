@@ -42,6 +42,9 @@ def run_call(calls: zipfile.ZipFile) -> "dict[str, str]":
         function = pickle.loads(calls.read("function"))
         arguments, keywords = pickle.loads(calls.read(os.environ.get("YARD_PYTHON_CALL", "0")))
         return {"value": pickle_as_text(function(*arguments, **keywords))}
+    except SystemExit:
+        # The caller gets only the traceback, because this exception would end the caller's own process.
+        return {"traceback": traceback.format_exc()}
     except Exception as error:
         traceback.print_exc()
         outcome = {"traceback": traceback.format_exc()}
@@ -64,9 +67,9 @@ def main() -> None:
         print(problem, file=sys.stderr)
         outcome = {"mismatch": problem}
     else:
-        # The caller's cloudpickle must win over the image's. The image's marshalyard may win, since it is complete.
-        sys.path[:0] = [os.path.join(folder, "first"), os.path.dirname(folder)]
-        sys.path.append(os.path.join(folder, "last"))
+        # The caller's cloudpickle must win over the image's. Our marshalyard has only `report`, so it comes last.
+        sys.path[:0] = [os.path.join(folder, "override_packages"), os.path.dirname(folder)]
+        sys.path.append(os.path.join(folder, "fallback_packages"))
         outcome = run_call(calls)
     print_outcome(output, outcome)
     sys.exit(0 if "value" in outcome else 1)

@@ -6,6 +6,8 @@ mod queries;
 mod rerun;
 mod submit;
 
+use std::collections::HashSet;
+
 use super::Api;
 use crate::{
     auth::{LookupMatches, LookupTarget},
@@ -104,8 +106,18 @@ impl Api {
             job => return Ok(ReferencedTask::new(identity, job?)),
         }
 
-        check_input_folder_count(self.store.get_sweep(&permit).await?.count as usize).at_field(field)?;
-        let sweep_jobs = self.all_sweep_jobs(caller, identity.id).await?;
+        // A sweep that reruns failed jobs stands for the whole search, with each rerun in the place of its failed job.
+        let related_sweeps = self.store.sweep_with_reruns(&permit).await?;
+        let mut sweep_jobs: Vec<Task> = Vec::new();
+        let mut replaced_ids = HashSet::new();
+        for id in related_sweeps.into_iter().skip_while(|id| *id != identity.id) {
+            let permit = caller.authorize_read(&TaskIdentity { id, ..identity.clone() })?;
+            check_input_folder_count(self.store.get_sweep(&permit).await?.count as usize).at_field(field)?;
+            for job in self.all_sweep_jobs(caller, id).await? {
+                replaced_ids.insert(job.rerun_of.clone());
+                sweep_jobs.extend(Some(job).filter(|job| !replaced_ids.contains(&job.id)));
+            }
+        }
         Ok(ReferencedTask { identity, task: Task::default(), sweep_jobs })
     }
 

@@ -108,7 +108,7 @@ impl Api {
         Ok((Vec::new(), None))
     }
 
-    /// Returns the name of the only metric of the first job that has reported any, or else `FALLBACK_METRIC`.
+    /// Finds the first job that has metrics. Returns the metric's name if it has only one, or else `FALLBACK_METRIC`.
     async fn default_ranking_metric(&self, caller: &Caller, sweep: &TaskIdentity, sweeps: &[TaskId]) -> Result<String> {
         for related in sweeps.iter().rev() {
             let jobs = self.all_sweep_jobs(caller, *related).await?;

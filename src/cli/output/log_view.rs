@@ -34,6 +34,8 @@ struct ReplicaOutput {
     hider: ReportHider,
     collapser: ProgressBarCollapser,
     unfinished_line: Vec<u8>,
+    /// Whether the last line that was shown ended with a carriage return, which a line feed may still follow.
+    is_after_carriage_return: bool,
     /// When the replica's latest output was written.
     time: Option<prost_types::Timestamp>,
 }
@@ -115,15 +117,17 @@ impl ReplicaOutput {
         for part in data.split_inclusive(|byte| b"\r\n".contains(byte)) {
             line.extend(part);
             // The line feed of a CRLF gets no prefix, since it ends a line that was already written with a prefix.
-            if *line == b"\n" && shown.ends_with(b"\r") {
+            if *line == b"\n" && self.is_after_carriage_return {
                 shown.append(line);
             }
+            self.is_after_carriage_return = false;
             if line.len() > MAX_LINE_BYTES && !line.ends_with(b"\n") {
                 line.push(b'\n');
             }
             if line.ends_with(b"\n") || line.ends_with(b"\r") {
                 let matches = |pattern: &Regex| pattern.is_match(&String::from_utf8_lossy(&line[..line.len() - 1]));
                 if options.pattern.as_ref().is_none_or(matches) {
+                    self.is_after_carriage_return = line.ends_with(b"\r");
                     shown.extend(prefix.bytes().chain(line.iter().copied()));
                 }
                 line.clear();
@@ -140,7 +144,13 @@ mod tests {
     #[test]
     fn lines_stay_whole_and_each_has_its_replicas_name() {
         let mut view = LogView::new(LogViewOptions { shows_replica: true, ..LogViewOptions::default() });
-        let chunks = [(1, "a-0", "one "), (1, "b-0", "1%\r2%\r\n\nlast"), (1, "a-0", "two\n"), (2, "a-0", "again")];
+        let chunks = [
+            (1, "a-0", "one "),
+            (1, "b-0", "1%\r2%\r"),
+            (1, "b-0", "\n\nlast"),
+            (1, "a-0", "two\n"),
+            (2, "a-0", "again"),
+        ];
         let output = chunks.map(|(attempt, replica, data)| {
             view.feed(StreamLogsResponse { attempt, replica: replica.into(), data: data.into(), ..Default::default() })
         });

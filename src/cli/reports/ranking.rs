@@ -100,7 +100,8 @@ impl Ranking {
 
     /// Yields each trial with its rank, if it has one.
     fn trials_with_ranks(&self) -> impl Iterator<Item = (Option<usize>, &Trial)> {
-        let is_ranked = |trial: &Trial| trial.last_point.is_some() && has_succeeded(trial);
+        let is_ranked =
+            |trial: &Trial| self.ranked_value(trial).is_some_and(|value| !value.is_nan()) && has_succeeded(trial);
         (1..).zip(&self.trials).map(move |(rank, trial)| (is_ranked(trial).then_some(rank), trial))
     }
 

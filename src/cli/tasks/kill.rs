@@ -41,6 +41,11 @@ pub struct KillArgs {
 
 impl KillArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
+        if !self.yes && self.filter.to_filter() == (TaskFilter { all_owners: true, ..TaskFilter::default() }) {
+            return Err(CliError::Message(
+                "--all by itself selects the tasks of every user; add a filter such as --owner, or add --yes".into(),
+            ));
+        }
         if self.ids.ids.is_empty() {
             return self.kill_by_filter(client).await;
         }

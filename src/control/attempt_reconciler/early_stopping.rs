@@ -52,7 +52,7 @@ pub async fn compare_trial(control: &Controller, task: &Task) -> Result<Option<S
             return Ok(Some(rule.explain_stop(&lost)));
         }
         let Some(step) = rule.next_rung(result.as_ref()) else { return Ok(None) };
-        result = control.store.record_rung_result(trial, sweep, &rule, step).await?;
+        result = control.store.record_rung_result(trial, task.rerun_of.parse().ok(), sweep, &rule, step).await?;
         if result.is_none() {
             return Ok(None);
         }

@@ -137,7 +137,7 @@ mod tests {
         curves.iter().map(run_trial).collect()
     }
 
-    /// docs/researchers/sweeps.md gives the figures that this test prints.
+    /// docs/researchers/search.md gives the figures that this test prints.
     #[test]
     fn on_synthetic_curves_a_search_takes_under_a_quarter_of_the_time_and_usually_keeps_the_best_trial() {
         const SEARCHES: u32 = 1000;

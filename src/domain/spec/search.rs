@@ -103,8 +103,8 @@ impl Distribution {
 
 /// Formats a number that was drawn from `low` to `high`, so that it is easy to read and to type again.
 ///
-/// The number gets four significant digits, or more if the range is narrow for the size of its numbers. So a value from
-/// 0.999 to 0.9999 can still be one of a few hundred.
+/// The number gets four significant digits, or more if the range is narrow for the size of its numbers. So a narrow
+/// range, such as 0.999 to 0.9999, still has hundreds of distinct values.
 fn format_drawn_number(number: f64, low: f64, high: f64) -> String {
     let extra_digits = (number.abs() / (high - low)).log10().clamp(0.0, 12.0) as usize;
     let rounded = format!("{number:.*e}", 3 + extra_digits).parse().unwrap_or(number);

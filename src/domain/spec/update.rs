@@ -39,8 +39,8 @@ impl SpecUpdate {
             None => BTreeSet::from_iter(overlay::set_field_names(spec)?),
         };
         let updatable = [&DESCRIPTIVE_FIELDS[..], &LIMIT_FIELDS].concat();
-        let choices = || format!("the fields that can are {}", updatable.join(", "));
-        require(!fields.is_empty(), || format!("no field is to change; {}", choices())).at_field("spec")?;
+        let choices = || format!("you can change {}", updatable.join(", "));
+        require(!fields.is_empty(), || format!("the update names no field; {}", choices())).at_field("spec")?;
         if let Some(field) = fields.iter().find(|field| !updatable.contains(&field.as_str())) {
             return Err(Error::invalid("update_mask", format!("{} cannot change; {}", quoted(field), choices())));
         }

@@ -60,8 +60,9 @@ impl FolderContinuation {
     /// Checks the claim against `latest`, which is the newest job that has continued the same folder.
     pub fn check_follows(&self, latest: &Task) -> Result<()> {
         let is_earlier_job = latest.id == self.earlier_job.to_string();
-        let is_over = latest.state().has_ended() && time::from_proto(latest.create_time) < self.earlier_create_time;
-        if is_earlier_job || is_over {
+        let is_older_and_ended =
+            latest.state().has_ended() && time::from_proto(latest.create_time) < self.earlier_create_time;
+        if is_earlier_job || is_older_and_ended {
             return Ok(());
         }
         Err(Error::refused(format!(
@@ -86,7 +87,7 @@ fn check_can_be_continued(job: &Task, spec: &TaskSpec) -> Result<()> {
     }
     Err(Error::refused(format!(
         "job {} kept its files on no storage, so no other job can continue it. A job that is to be continued needs a \
-         checkpoint_dir in /job or on a mount",
+         virtual cluster with a home storage, or a checkpoint_dir on a mount",
         job.id
     )))
 }
@@ -186,7 +187,7 @@ impl Rerun {
     /// copy, that folder is moved to the new copy.
     pub(super) fn choose_code_folder(&self, spec: &mut TaskSpec, own_folder: Option<String>) -> Option<String> {
         let folder = self.inherited_code_folder(spec).or(own_folder)?;
-        // A spec can name a copy only by the path that a job's first copy has.
+        // A spec always refers to the code as `/job/code`, so that prefix becomes the copy which this job uses.
         let first_copy = format!("{JOB_DIR}/code");
         if let Some(below_copy) = spec.working_dir.as_deref().and_then(|path| strip_folder_prefix(path, &first_copy)) {
             spec.working_dir = Some(format!("{folder}/{below_copy}").trim_end_matches('/').to_owned());
@@ -224,8 +225,8 @@ impl Rerun {
 
     /// Rewrites one of the earlier job's checkpoints for the list of the job that continues it with `spec`.
     pub fn inherit_checkpoint(&self, spec: &TaskSpec, checkpoint: Checkpoint) -> Checkpoint {
-        // A relative path starts in the working folder if that leads into `checkpoint_dir`, and otherwise it starts in
-        // `checkpoint_dir` itself.
+        // A relative path is resolved against the working folder. If the result lies outside `checkpoint_dir`, the path
+        // is resolved against `checkpoint_dir` instead.
         let in_working_dir = self.earlier_spec.resolve_in_working_dir(&checkpoint.path);
         let starts_in_working_dir = !is_url(&checkpoint.path)
             && self.earlier_spec.checkpoint_folder().is_none_or(|folder| is_in(&in_working_dir, &folder));

@@ -20,10 +20,15 @@ use super::{
 };
 use crate::{
     domain::{
-        artifacts::{checkpoints::CHECKPOINT_DIR_VARIABLE, code::CODE_DIR_VARIABLE, log_folders::LOG_DIR_VARIABLE},
+        artifacts::{
+            checkpoints::{CHECKPOINT_DIR_VARIABLE, LATEST_CHECKPOINT_VARIABLE},
+            code::CODE_DIR_VARIABLE,
+            log_folders::LOG_DIR_VARIABLE,
+        },
+        base::path::{JOB_DIR, WORK_DIR, strip_folder_prefix},
         lifecycle::Cause,
         spec::{replicas::PlacementSpec, script::Script},
-        tenancy::task_inputs::WORK_DIR_VARIABLE,
+        tenancy::task_inputs::{JOB_DIR_VARIABLE, WORK_DIR_VARIABLE},
     },
     launcher::{ReplicaDefinitions, StartParameters},
     plan::{AttemptPlan, JUPYTER_TOKEN_VARIABLE, PeerAddress, ReplicaProgram},
@@ -126,6 +131,17 @@ impl ProcessDefinition {
             self.env.insert(JUPYTER_TOKEN_VARIABLE.into(), parameters.notebook_token.clone());
         }
         self.env.extend(parameters.env.clone());
+
+        // A checkpoint that a job has inherited may be named by the path that it would have in a pod.
+        for (folder, variable) in [(JOB_DIR, JOB_DIR_VARIABLE), (WORK_DIR, WORK_DIR_VARIABLE)] {
+            if let Some(real_folder) = self.env.get(variable).cloned()
+                && let Some(checkpoint) = self.env.get_mut(LATEST_CHECKPOINT_VARIABLE)
+                && let Some(below_folder) = strip_folder_prefix(checkpoint, folder)
+                && !Path::new(checkpoint.as_str()).exists()
+            {
+                *checkpoint = format!("{real_folder}/{below_folder}");
+            }
+        }
     }
 
     /// Makes `devices` the only GPUs that the program sees.

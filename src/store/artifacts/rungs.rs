@@ -35,10 +35,13 @@ impl SystemStore {
     /// Compares a trial of the sweep `sweep_id` with the trials that have reached the rung at `step`, and stores the
     /// result. Returns `None` if the trial has not reported the rule's metric at that step or later.
     ///
+    /// If the trial reruns the failed trial `replaced_trial`, its result takes the place of that trial's result.
+    ///
     /// Two trials that reach a rung at the same moment may not see each other. That can only let one more trial go on.
     pub async fn record_rung_result(
         &self,
         trial: TaskId,
+        replaced_trial: Option<TaskId>,
         sweep_id: TaskId,
         rule: &EarlyStoppingRule,
         step: i64,
@@ -56,6 +59,10 @@ impl SystemStore {
         lock_task_reports(&transaction, trial).await?;
         if let Some(stored) = rung_result::Entity::find_by_id((trial.0, step)).one(&transaction).await? {
             return Ok(Some(stored.into()));
+        }
+        if let Some(replaced) = replaced_trial {
+            let replaced_result = rung_result::Entity::delete_by_id((replaced.0, step));
+            replaced_result.filter(Column::SweepId.eq(sweep_id)).exec(&transaction).await?;
         }
         let others = || rung_result::Entity::find().filter(Column::SweepId.eq(sweep_id)).filter(Column::Step.eq(step));
         let is_better = if rule.maximize { Column::Value.gt(point.value) } else { Column::Value.lt(point.value) };

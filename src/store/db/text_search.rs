@@ -8,7 +8,7 @@ pub fn contains(column: Expr, part: Expr) -> Expr {
     Expr::from(Func::cust("replace").args([column.clone(), part, Expr::val("")])).ne(column)
 }
 
-/// Works as `contains` does, but takes upper and lower case for the same, at least in the letters A to Z.
+/// Works as `contains` does, but ignores case, at least in the letters A to Z.
 pub fn contains_ignoring_case(column: Expr, part: &str) -> Expr {
     contains(Func::lower(column).into(), Func::lower(Expr::val(part)).into())
 }

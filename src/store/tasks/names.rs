@@ -1,7 +1,8 @@
 //! Finds a user's own tasks and sweeps by name.
 //!
-//! A user may have any number of tasks of one name. Choosing among them takes only the newest task, and whether there
-//! are none, one or several, in all and unfinished. So each lookup reads just the newest two of each state.
+//! A user may have any number of tasks of one name. To choose among them, the caller needs the newest task, whether
+//! several tasks have the name, and whether exactly one is unfinished. So each lookup reads just the newest two of each
+//! state.
 
 use sea_orm::{
     ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, QueryTrait,
@@ -41,7 +42,7 @@ impl Store {
     ) -> Result<Vec<NameMatch>> {
         use task::Column::{Id, Kind, Name, Owner, Seq, State, Vc};
         let with_name = || task::Entity::find().select_only().filter(Name.eq(name)).filter(Owner.eq(caller.user()));
-        // Most lookups are for the beginning of an id, which one query shows to be no name.
+        // Most lookups are for id prefixes, so one query first checks whether any task has this name.
         if with_name().column(Seq).into_tuple::<i64>().one(&self.inner.readers).await?.is_none() {
             return Ok(Vec::new());
         }

@@ -24,8 +24,8 @@ use crate::{
     store::{Store, db::entities::task::Column},
 };
 
-/// A task's place in a sorted list: its number from the largest down, then its name, and then its `seq` from the newest
-/// down. An order uses either the number or the name, and the other is the same for all tasks.
+/// A task's sort key: a number such as its count of GPUs (descending), its name, and its `seq` (newest first). An order
+/// uses either the number or the name, and the other is the same for all tasks.
 type SortKey = (Reverse<i64>, String, Reverse<i64>);
 
 /// Returns the number by which `order` sorts, or `None` for the order of names. A task that lacks the number gets -1.
@@ -56,7 +56,7 @@ impl Store {
         let offset = query.before_seq.unwrap_or(0).unsigned_abs();
         let whole_list = TaskListQuery { before_seq: None, ..query.clone() };
         let row_limit = Ord::min(offset + query.max_rows + 1, i64::MAX.unsigned_abs());
-        let sizes = self.find_first_tasks(permit, &whole_list, order, row_limit).await?;
+        let sizes = self.load_sizes_by_sort_key(permit, &whole_list, order, row_limit).await?;
 
         let following = Vec::from_iter(sizes.into_iter().skip(offset as usize).map(|(key, size)| (key.2.0, size)));
         let count = count_fitting_tasks(query, following.iter().map(|(_, size)| *size));
@@ -69,8 +69,8 @@ impl Store {
         })
     }
 
-    /// Returns the size in bytes of at least the first `count` matching tasks in `order`, by their sort keys.
-    async fn find_first_tasks(
+    /// Returns a map from sort key to task size in bytes. The map has at least the first `count` matching tasks.
+    async fn load_sizes_by_sort_key(
         &self,
         permit: &Permit<VisibleTasks>,
         query: &TaskListQuery,

@@ -18,7 +18,7 @@ use crate::{
     proto::{InputFolder, TaskKind},
 };
 
-/// Where the folder of one job is, which a task has as an input.
+/// The location of one job's folder that a task reads as an input.
 #[derive(Debug, Clone)]
 pub struct InputLocation {
     /// The input's name in the spec.
@@ -50,7 +50,7 @@ impl TaskInputs {
                     mount_path: format!("{YARD_DIR}/input-{index}"),
                     path_variable: variable.clone(),
                     read_only: true,
-                    // A job of a sweep may have ended without ever starting.
+                    // A job of a sweep may have ended without ever starting, so its missing folder is no error.
                     should_wait_if_missing: folder.in_sweep,
                     ..job_folder_volume(owner, vc, &job, folder)?
                 });

@@ -83,8 +83,8 @@ show() { $yard_box ln -sT "$1" "$2" || fail "yard-folder: cannot make $2"; }
 # write FILE TEXT: writes the task's script to a file.
 write() { printf '%s' "$2" >"$1" || fail "yard-folder: cannot write $1"; }
 
-# input FOLDER MESSAGE: fails with the message unless the folder of an input exists.
-input() { [ -d "$1" ] || fail "yard-folder: $2"; }
+# require_input FOLDER MESSAGE: fails with the message unless the folder of an input exists.
+require_input() { [ -d "$1" ] || fail "yard-folder: $2"; }
 
 # setup INTERPRETER FILE: runs the task's set-up script. INTERPRETER is split into words at its spaces.
 # shellcheck disable=SC2086

@@ -1,8 +1,9 @@
 //! Gives a pod the folders of the jobs that are its `inputs`.
 //!
-//! Those folders lie in homes, of which only the whole can be mounted safely. So the task's own home is mounted a
-//! second time, read-only. Another user's home must stay hidden from the task, so an init container copies the folders
-//! out of it. An input that is a sweep is a folder with a symlink for each of the sweep's jobs.
+//! Those folders are inside users' homes. Only a whole home is safe to mount, because its owner could replace a
+//! subfolder with a symlink. So the task's own home is mounted a second time, read-only. Another user's home must stay
+//! hidden from the task, so an init container copies the folders out of it. An input that is a sweep is a folder with a
+//! symlink for each of the sweep's jobs.
 
 use std::collections::BTreeMap;
 
@@ -69,7 +70,7 @@ impl Entrypoint {
                     self.add_step("show", &job_folder, &format!("{sweep_folder}/{}", input.job));
                 } else {
                     let message = format!("the folder of job {}, its input {}, is gone", input.job, input.name);
-                    self.add_step("input", &job_folder, &message);
+                    self.add_step("require_input", &job_folder, &message);
                     variables.insert(&input.variable, job_folder);
                 }
             }
