@@ -49,6 +49,8 @@ def test_each_kind_of_failure_becomes_an_exception(client, monkeypatch):
 
     with my.Executor(client) as pool:
         futures = [pool.submit(divide, 1, 0), pool.submit(raise_unpicklable), pool.submit(os._exit, 9)]
+        with pytest.raises(my.RemoteTraceback, match="SystemExit: 0"):
+            pool.submit(sys.exit, 0).result()
         monkeypatch.setattr("marshalyard._calls.PYTHON_VERSION", "3.1")
         futures.append(pool.submit(divide, 1, 1))
     raised, unpicklable, crashed, mismatch = (future.exception(timeout=0) for future in futures)
@@ -57,8 +59,6 @@ def test_each_kind_of_failure_becomes_an_exception(client, monkeypatch):
     assert isinstance(unpicklable, my.RemoteTraceback) and "ValueError" in str(unpicklable)
     assert isinstance(crashed, my.JobFailed) and crashed.exit_code == 9
     assert isinstance(mismatch, my.PythonMismatch) and "from Python 3.1, but the job has Python 3." in str(mismatch)
-    with my.Executor(client) as second_pool, pytest.raises(my.RemoteTraceback, match="SystemExit: 0"):
-        second_pool.submit(sys.exit, 0).result()
     with pytest.raises(RuntimeError, match="shut down"):
         pool.submit(divide, 1, 1)
 
