@@ -111,6 +111,17 @@ impl Api {
         }
     }
 
+    /// Explains a task that has not started, if a dry run shows that the cluster would refuse its pods however long the
+    /// task waited.
+    async fn explain_admission_refusal(&self, task: &Task) -> Result<Option<Explanation>> {
+        let is_first_start = task.state() == TaskState::Starting && task.attempts.len() == 1;
+        if !is_first_start && !matches!(task.state(), TaskState::Queued | TaskState::Unapproved) {
+            return Ok(None);
+        }
+        let refusal = self.control.admission_refusal(task, &self.store.directory().await?).await;
+        Ok(refusal.map(|cause| summary_only_explanation(Wait::Change, format!("Its pod {}.", cause.message))))
+    }
+
     /// Implements ExplainTask. The scheduler explains a task in its queue, and any other task is explained from its
     /// stored state.
     pub(super) async fn explain_task(&self, caller: &Caller, id: &str) -> Result<Explanation> {
@@ -118,6 +129,9 @@ impl Api {
         let permit = caller.authorize_read(&identity)?;
         let mut task = self.store.get_task(&permit).await?;
 
+        if let Some(explanation) = self.explain_admission_refusal(&task).await? {
+            return Ok(explanation);
+        }
         if task.is_awaiting_scheduler() && !task.reason().waits_outside_scheduler() {
             match self.ask_scheduler_to_explain(caller, &task, ExplainSubject::Existing(identity.id)).await {
                 Some(explanation) => return Ok(explanation),

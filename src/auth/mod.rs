@@ -92,8 +92,8 @@ impl AccessControl {
         }
 
         let id = token_id(token);
-        let mut directory = self.store.directory().await?;
-        // Another server may have created the token a moment ago.
+        let mut directory = self.store.directory_for_call().await?;
+        // Another process, which need not be a server, may have created the token a moment ago.
         if !directory.has_token(&id) {
             directory = self.store.newest_directory().await?;
         }

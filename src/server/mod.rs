@@ -165,6 +165,7 @@ impl Server {
             launcher: launcher.clone(),
         };
 
+        election.wait_until_known_to_other_servers().await;
         let address_lock = data_dir::record_address(&folder, &address)?;
         let listeners_task = AbortOnDropHandle::new(tokio::spawn(listeners.serve(Arc::new(api), config)));
         election.become_candidate();

@@ -45,6 +45,8 @@ async fn pods_are_admitted_under_a_limit_range() {
 
     let too_much = site.server.run_yard(&["run", "--dry-run", "--cpu", "1", "--", "true"]).await.expect_failure();
     assert_contains(too_much, "maximum cpu usage per Container is 400m");
+    let submitted = site.server.run_yard(&["run", "--detach", "--cpu", "1", "--", "true"]).await;
+    assert_contains(submitted.stderr, "maximum cpu usage per Container is 400m");
 }
 
 #[tokio::test]
@@ -59,11 +61,12 @@ async fn pods_are_admitted_under_a_quota_on_cpu_limits_and_a_spec_can_set_its_li
     let resources = resources_of_a_job_with_code(&site, &client, &["--set", "resources.cpu_limit=3"]).await;
     assert_eq!(resources, json!({"requests": {"cpu": "0"}, "limits": {"cpu": "3"}}));
 
-    let too_much = site.server.run_yard(&["run", "--dry-run", "--set", "resources.cpu_limit=20", "--", "true"]).await;
-    assert_contains(
-        too_much.expect_failure(),
-        "can never fit the namespace's ResourceQuota: team allows less of limits.cpu",
-    );
+    for mode in ["--dry-run", "--detach"] {
+        let too_much = site.server.run_yard(&["run", mode, "--set", "resources.cpu_limit=20", "--", "true"]).await;
+        let refusal = "can never fit the namespace's ResourceQuota: team allows less of limits.cpu";
+        assert_contains(too_much.stderr, refusal);
+        assert_eq!(too_much.exit_code == Some(0), mode == "--detach");
+    }
 }
 
 #[tokio::test]

@@ -68,11 +68,6 @@ async fn a_follower_serves_calls_streams_sessions_and_endpoints_and_is_woken_by_
     site.server.config["grpc"]["heartbeat"] = json!("1h");
     let (leader_client, follower, follower_client) = start_leader_and_follower(&mut site, |_| ()).await;
     let ana = follower_client.with_token(leader_client.add_member("ana", "USER", "default").await.token());
-    // The follower may learn of ana's access a moment later than of her token.
-    wait_until("ana's access to reach the follower", async || {
-        ana.try_call("GetVirtualCluster", json!({"name": "default"})).await.is_ok()
-    })
-    .await;
 
     let serve = format!(
         "mkdir /tmp/w; echo page >/tmp/w/index.html; httpd -h /tmp/w -p 8000; echo up; {WAIT_FOR_GATE}; echo done"
@@ -105,7 +100,7 @@ async fn a_follower_serves_calls_streams_sessions_and_endpoints_and_is_woken_by_
 }
 
 #[tokio::test]
-async fn a_server_that_gets_no_notifications_still_catches_up() {
+async fn a_server_that_gets_no_notifications_sees_each_edit_at_once_and_catches_up_with_tasks() {
     let mut site = Site::new().await;
     let url_without_notifications = start_database_proxy(&site.database_url, Default::default()).await;
     let (leader_client, follower, follower_client) = start_leader_and_follower(&mut site, |follower| {
@@ -116,6 +111,16 @@ async fn a_server_that_gets_no_notifications_still_catches_up() {
 
     let ana = follower_client.with_token(leader_client.add_member("ana", "USER", "default").await.token());
     ana.call("WhoAmI", json!({})).await;
+
+    // Each call sees the edit that the other server acknowledged just before it.
+    for name in ["first", "second", "third"] {
+        leader_client.add_storage("default", name, "/tmp").await;
+        assert_contains(
+            follower_client.call("ListStorages", json!({"virtualCluster": "default"})).await.to_string(),
+            name,
+        );
+    }
+
     let run = follower.run_yard(&["run", "--", "sh", "-c", "echo a; sleep 1; echo b"]).await;
     assert_eq!(run.expect_success(), "a\nb\n");
 }

@@ -42,6 +42,23 @@ async fn another_users_job_is_an_input_only_for_its_readers_who_can_change_nothi
 }
 
 #[tokio::test]
+async fn neither_a_user_nor_an_admin_can_change_their_own_job_through_an_input() {
+    let (site, admin) = Site::started().await;
+    admin.add_folder_storages(&site.server).await;
+    let ana = admin.add_member("ana", "USER", "default").await;
+
+    for client in [&ana, &admin] {
+        let data = client.submit(script_spec(r#"echo rows >"$YARD_JOB_DIR/table""#)).await;
+        let with_input = |script: &str| json!({"script": script, "inputs": {"data": data}});
+        let change = r#"cd "$YARD_INPUT_DATA"; cat table; (echo more >>table; touch new) 2>/dev/null || true"#;
+        assert_eq!(client.run_and_get_log(with_input(change)).await, "rows\n");
+
+        let inspect = r#"cd "$YARD_INPUT_DATA"; cat table; ls"#;
+        assert_eq!(client.run_and_get_log(with_input(inspect)).await, "rows\ntable\n");
+    }
+}
+
+#[tokio::test]
 async fn a_sweep_whose_failed_jobs_were_rerun_is_an_input_with_one_folder_for_each_set_of_parameters() {
     let (site, client) = Site::started_without_pods().await;
     client.add_folder_storages(&site.server).await;

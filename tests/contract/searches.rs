@@ -44,6 +44,20 @@ async fn worse_trials_are_stopped_early_across_a_restart_and_the_sweep_succeeds(
 }
 
 #[tokio::test]
+async fn the_end_of_a_search_warns_only_if_no_trial_reported_its_metric() {
+    let (site, client) = Site::started_without_pods().await;
+    for (metric, is_warned) in [("loss", false), ("val_loss", true)] {
+        let mut spec = search_spec(&[2, 1], "none");
+        spec["search"]["metric"] = json!(metric);
+        let sweep = client.submit_sweep(json!([spec])).await;
+
+        let waited = site.server.run_yard(&["wait", &sweep]).await;
+        let warning = "warning: no trial reported search.metric: there is no metric \"val_loss\"; name one of loss";
+        assert_eq!(waited.stderr.lines().find(|line| line.starts_with("warning")), is_warned.then_some(warning));
+    }
+}
+
+#[tokio::test]
 async fn reruns_of_failed_trials_join_the_ranking_and_a_trial_is_rerun_only_once() {
     let (site, client) = Site::started_without_pods().await;
     let sweep = client.submit_sweep(json!([search_spec(&[3, 0], "none")])).await;

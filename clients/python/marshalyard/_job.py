@@ -19,7 +19,10 @@ from .v1.task_pb2 import TASK_STATE_FAILED, TASK_STATE_KILLED, TASK_STATE_SUCCEE
 
 FINAL_STATES = {TASK_STATE_SUCCEEDED, TASK_STATE_FAILED, TASK_STATE_KILLED}
 
-_REPORT = re.compile(r"YARD_(REPORT|RESULT)[ \t:]{0,4}\{.*")
+# A report's object has objects only one level deep. A report that is not closed reaches to the end of its line.
+_STRING_OR_CHARACTER = r""""[^"\\]*(?:\\.[^"\\]*)*"|'[^'\\]*(?:\\.[^'\\]*)*'|[^{}"']"""
+_REPORT_OBJECT = rf"\{{(?:{_STRING_OR_CHARACTER}|\{{(?:{_STRING_OR_CHARACTER})*\}})*\}}"
+_REPORT = re.compile(rf"YARD_(?:REPORT|RESULT)[ \t:]{{0,4}}(?:{_REPORT_OBJECT}|\{{.*)")
 _FAILURE_TAIL_LINES = 10
 
 
@@ -124,11 +127,9 @@ class Job(JobOrSweep):
         """
         request = tasks.StreamLogsRequest(task_id=self.id, follow=follow, tail=tail, replica=replica, attempt=attempt)
         for line in self._read_lines(request):
-            report = None if reports else _REPORT.search(line)
-            if report is None:
-                yield line
-            elif report.start() > 0:
-                yield line[: report.start()]
+            text = line if reports else _REPORT.sub("", line)
+            if text == line or text.strip():
+                yield text
 
     def _read_lines(self, request: tasks.StreamLogsRequest) -> Iterator[str]:
         splitters: dict[str, _LineSplitter] = defaultdict(_LineSplitter)

@@ -13,6 +13,13 @@ REPORT_LOSS = (
 )
 
 
+def test_text_beside_a_report_is_shown(client):
+    report = """YARD_REPORT {"step": 1, "metrics": {"a}": 1}}"""
+    job = client.run(command=["printf", "%s\\n", f"before {report}after", report, "", "YARD_REPORT {not closed"])
+
+    assert list(job.logs(follow=True)) == ["before after", ""]
+
+
 def test_a_job_gives_its_lines_metrics_and_files_and_is_an_input_of_the_next(client):
     Path("greeting").write_text("grüß dich\n")
     script = f"cat greeting; {REPORT_LOSS}; mkdir out; printf end | tee out/last"

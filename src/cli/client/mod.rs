@@ -221,6 +221,12 @@ impl ApiClient {
         Ok(self.check_reply(self.tasks().get_task(request).await)?.task.unwrap_or_default())
     }
 
+    pub async fn newest_job_of_sweep(&self, sweep_id: &str) -> Result<Option<Task>> {
+        let filter = Some(TaskFilter { sweep_id: sweep_id.to_owned(), ..TaskFilter::default() });
+        let request = ListTasksRequest { filter, page_size: 1, ..ListTasksRequest::default() };
+        Ok(self.check_reply(self.tasks().list_tasks(request).await)?.tasks.pop())
+    }
+
     /// Returns all tasks that `filter` selects, newest first.
     pub async fn list_all_tasks(&self, filter: TaskFilter) -> Result<Vec<Task>> {
         let mut tasks = self.tasks();

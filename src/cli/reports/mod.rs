@@ -4,3 +4,4 @@ pub(crate) mod checkpoints;
 mod metric_series;
 pub(crate) mod metrics;
 mod ranking;
+pub(crate) mod search_metric;

@@ -1,8 +1,7 @@
 //! Implements `yard notebook start`, `yard tensorboard start` and `yard shell start`.
 
-use std::{pin::pin, process::ExitCode};
+use std::process::ExitCode;
 
-use futures::TryStreamExt;
 use tonic::{Response, Status};
 
 use super::submit::{InterruptSignals, SpecFlags};
@@ -13,15 +12,16 @@ use crate::{
         connect::endpoints::open_or_print_link,
         error::INTERRUPTED_EXIT_CODE,
         input::draft::MessageDraft,
-        output::{print, print::abbreviate_id},
+        output::{log_view::LogViewOptions, print, print::abbreviate_id},
         ssh::{OpenSshLogin, PassphraseFlag},
+        tasks::logs::read_tail,
     },
     domain::base::path::is_url,
     proto::*,
 };
 
 /// How many lines from the end of a task's log are shown when the task ends before it is ready.
-const FAILURE_LOG_TAIL_LINES: i64 = 20;
+const FAILURE_LOG_TAIL_LINES: u32 = 20;
 
 /// The flags that the three `start` commands share.
 #[derive(clap::Args)]
@@ -144,12 +144,10 @@ impl StartFlags {
 }
 
 async fn print_log_tail(client: &ApiClient, id: &str) -> Result<()> {
-    let request =
-        StreamLogsRequest { task_id: id.to_owned(), tail: Some(FAILURE_LOG_TAIL_LINES), ..Default::default() };
-    let mut log = pin!(resumable_streams::stream_logs(client, request));
-    while let Some(chunk) = log.try_next().await? {
-        String::from_utf8_lossy(&chunk.data).lines().map(print::sanitize_for_terminal).for_each(print::stderr_line);
-    }
+    let request = StreamLogsRequest { task_id: id.to_owned(), ..Default::default() };
+    let options = LogViewOptions { collapses_progress_bars: true, ..LogViewOptions::default() };
+    let tail = read_tail(client, request, options, FAILURE_LOG_TAIL_LINES).await?;
+    String::from_utf8_lossy(&tail.text).lines().map(print::sanitize_for_terminal).for_each(print::stderr_line);
     Ok(())
 }
 

@@ -15,7 +15,7 @@ use crate::{
         tasks::explain,
     },
     domain::base::{time::backoff, yaml::resolve_relative_to_file},
-    proto::{ExplainTaskRequest, ListTasksRequest, Mount, Task, TaskFilter, TaskKind, TaskSpec, Wait},
+    proto::{ExplainTaskRequest, Mount, Reason, Task, TaskKind, TaskSpec, Wait},
 };
 
 /// The most times that a submission is sent while it is unknown whether the server received it.
@@ -304,14 +304,16 @@ impl SpecFlags {
 /// A sweep is passed as a task whose `id` equals its `sweep_id`. The sweep's newest job is then checked on behalf of
 /// all its jobs.
 async fn cannot_start_reason(client: &ApiClient, task: &Task) -> Option<String> {
-    let mut id = task.id.clone();
-    if task.sweep_id == id {
-        let filter = Some(TaskFilter { sweep_id: id, ..TaskFilter::default() });
-        let request = ListTasksRequest { filter, page_size: 1, ..ListTasksRequest::default() };
-        id = client.tasks().list_tasks(request).await.ok()?.into_inner().tasks.pop()?.id;
+    let is_sweep = task.sweep_id == task.id;
+    let id = if is_sweep { client.newest_job_of_sweep(&task.id).await.ok()??.id } else { task.id.clone() };
+    let request = ExplainTaskRequest { id: id.clone() };
+    let explanation = client.tasks().explain_task(request).await.ok()?.into_inner().explanation?;
+    if explanation.wait() == Wait::Change {
+        return Some(explanation.summary);
     }
-    let explanation = client.tasks().explain_task(ExplainTaskRequest { id }).await.ok()?.into_inner().explanation?;
-    (explanation.wait() == Wait::Change).then_some(explanation.summary)
+    // Kubernetes may have refused the task's pod already.
+    let task = client.get_task(&id).await.ok()?;
+    (task.reason() == Reason::ApiRefused).then_some(task.message)
 }
 
 /// Listens for the signals that interrupt a command: SIGINT (Ctrl-C), SIGTERM, and SIGHUP (a closed terminal).

@@ -153,15 +153,15 @@ pub async fn copy_log_to_stdout(client: &ApiClient, task: &Task, request: Stream
 }
 
 /// The last lines of a stored log, and what is needed to go on after them.
-struct LogTail {
-    text: Vec<u8>,
+pub struct LogTail {
+    pub text: Vec<u8>,
     view: LogView,
     cursor: String,
 }
 
 /// Reads the last `count` lines that a view with `options` shows. The server counts hidden lines too, so the log is
 /// read from further back until enough lines are shown.
-async fn read_tail(
+pub async fn read_tail(
     client: &ApiClient,
     request: StreamLogsRequest,
     options: LogViewOptions,

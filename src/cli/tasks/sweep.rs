@@ -12,6 +12,7 @@ use crate::{
             print,
             print::{FULL_TIME_FORMAT, abbreviate_id, format_local_time},
         },
+        reports::search_metric::warn_if_no_trial_reported_metric,
     },
     domain::{
         base::time::{self, backoff},
@@ -148,6 +149,7 @@ pub async fn wait_for_sweep(client: &ApiClient, global_flags: &GlobalFlags, id: 
                             abbreviate_id(id)
                         ));
                     }
+                    warn_if_no_trial_reported_metric(client, &sweep).await;
                     let code = if sweep.unsuccessful_count() == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE };
                     if global_flags.is_json() {
                         print::json_line(&GetSweepResponse { sweep: Some(sweep) })?;

@@ -26,9 +26,9 @@ pub const REPORT_TOKEN_VARIABLE: &str = "YARD_REPORT_TOKEN";
 /// The variable that gives a job's replica the server address to which it can send reports.
 pub const REPORT_ADDRESS_VARIABLE: &str = "YARD_REPORT_ADDRESS";
 /// The word that introduces a report. It need not start its line: a progress bar or a label may come before it.
-const REPORT_MARKER: &[u8] = b"YARD_REPORT";
+pub const REPORT_MARKER: &[u8] = b"YARD_REPORT";
 /// The most spaces, tabs and colons between the marker and the opening brace.
-const MAX_GAP_AFTER_MARKER: usize = 4;
+pub const MAX_GAP_AFTER_MARKER: usize = 4;
 const MAX_LINE_BYTES: usize = 64 << 10;
 pub const MAX_METRIC_NAMES: usize = 256;
 /// The highest step that a report may have. A JSON number holds every step up to this limit exactly, and the difference

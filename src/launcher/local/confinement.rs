@@ -39,9 +39,9 @@ pub struct Confinement {
     pub writable: Vec<HostFolder>,
     /// The mounted folders that the task may only read.
     pub read_only: Vec<HostFolder>,
-    /// The own folders of other jobs, which the task has as its inputs.
+    /// The folders in the server's data folder through which the replica reads its inputs.
     #[serde(default)]
-    pub input_task_folders: Vec<PathBuf>,
+    pub input_folders: Vec<PathBuf>,
     /// Where the programs and libraries on the server's search paths are installed.
     pub program_folders: Vec<PathBuf>,
     /// The server's data and credentials, which stay forbidden even inside a folder that is allowed.
@@ -84,7 +84,7 @@ impl Confinement {
         let own_folder_rights = if self.confines_program { Rights::Write } else { Rights::Read };
         rules.allow(&self.own_folder.canonicalize()?, own_folder_rights)?;
         rules.allow(&self.temporary_folder.canonicalize()?, Rights::Write)?;
-        for folder in self.input_task_folders.iter().filter_map(|folder| folder.canonicalize().ok()) {
+        for folder in self.input_folders.iter().filter_map(|folder| folder.canonicalize().ok()) {
             rules.allow(&folder, Rights::Read)?;
         }
         for (folders, rights) in [(&self.writable, own_folder_rights), (&self.read_only, Rights::Read)] {

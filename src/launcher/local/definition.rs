@@ -15,8 +15,9 @@ use super::{
         HostFolder, MountMapping, PersonalSecretFiles, locate_on_mounts, locate_on_mounts_or_task_folder,
         mount_mappings, task_folder,
     },
-    inputs::LocalInputs,
+    inputs::{InputEntry, LocalInputs},
     ports::claim_free_ports,
+    replica_folder::ReplicaFolder,
 };
 use crate::{
     domain::{
@@ -30,7 +31,7 @@ use crate::{
         spec::{replicas::PlacementSpec, script::Script},
         tenancy::task_inputs::{JOB_DIR_VARIABLE, WORK_DIR_VARIABLE},
     },
-    launcher::{ReplicaDefinitions, StartParameters},
+    launcher::{ReplicaDefinitions, ReplicaHandle, StartParameters},
     plan::{AttemptPlan, JUPYTER_TOKEN_VARIABLE, PeerAddress, ReplicaProgram},
     proto::TaskKind,
 };
@@ -57,10 +58,9 @@ pub struct ProcessDefinition {
     pub code: Option<HostFolder>,
     /// For a TensorBoard, the symlinks to create in `TENSORBOARD_RUNS_DIR`, as a map from name to target.
     pub links: Option<BTreeMap<String, String>>,
-    /// The symlinks through which the task finds the jobs of the sweeps that are its inputs, as a map from path to
-    /// target.
+    /// The copies and symlinks through which the replica reads its inputs.
     #[serde(default)]
-    pub input_links: BTreeMap<PathBuf, PathBuf>,
+    pub inputs: Vec<InputEntry>,
     pub setup: Option<SetupScript>,
     /// How long the replica stays alive after its program has failed.
     #[serde(default)]
@@ -179,7 +179,7 @@ fn build_confinement(
         temporary_folder: std::env::temp_dir().join(format!("yard-{}", uuid::Uuid::new_v4().simple())),
         writable: mounted_folders(false).collect(),
         read_only: mounted_folders(true).collect(),
-        input_task_folders: inputs.task_folders.clone(),
+        input_folders: inputs.readable_folders.clone(),
         program_folders: installation_folders(&search_paths).collect(),
         private_paths: private_paths.to_vec(),
         server_home: std::env::home_dir(),
@@ -260,12 +260,12 @@ impl<'a> AttemptFolders<'a> {
 pub fn define_processes(
     plan: &AttemptPlan,
     data_dir: &Path,
+    replica_folder: impl Fn(&ReplicaHandle) -> ReplicaFolder,
     secret_files: &PersonalSecretFiles,
     private_paths: &[PathBuf],
 ) -> ReplicaDefinitions {
     let spec = plan.spec.message();
     let folders = AttemptFolders::for_plan(plan, data_dir);
-    let inputs = LocalInputs::locate(plan, data_dir, &folders.mappings);
     let working_dir = match (&folders.working_dir, &spec.working_dir) {
         (Some(folder), _) => folder.path.clone(),
         (None, Some(path)) => path.clone(),
@@ -293,6 +293,8 @@ pub fn define_processes(
             ReplicaProgram::SleepUntilStopped => vec!["/bin/sleep".into(), i32::MAX.to_string()],
             ReplicaProgram::Script(script) => script.command(&script_path),
         };
+        let handle = ReplicaHandle { attempt: plan.attempt, replica: replica.name(), namespace: String::new() };
+        let inputs = LocalInputs::locate(plan, data_dir, &folders.mappings, &replica_folder(&handle).inputs_path());
         let confinement = build_confinement(plan, &folders.own, &folders.mappings, &inputs, private_paths);
         let setup_path = folders.own.join(format!(".yard-setup-{}", replica.name()));
         // A later value of a variable replaces an earlier one. GPUs are assigned only when the replica starts.
@@ -301,7 +303,7 @@ pub fn define_processes(
             .chain(confined_variables(&confinement, &folders.mappings))
             .chain(replica.env.clone())
             .chain(folders.variables())
-            .chain(inputs.variables.clone())
+            .chain(inputs.variables)
             .filter(|(name, _)| name != CUDA_DEVICES_VARIABLE)
             .collect();
 
@@ -314,7 +316,7 @@ pub fn define_processes(
             places: folders.to_prepare(),
             code: folders.code.clone(),
             links: (plan.kind == TaskKind::Tensorboard).then(|| tensorboard_links.clone().collect()),
-            input_links: inputs.links.clone(),
+            inputs: inputs.entries,
             setup: plan.setup_script().map(|script| SetupScript::new(&script, setup_path)),
             keep_on_failure: plan.keep_on_failure,
             is_notebook: plan.kind == TaskKind::Notebook,

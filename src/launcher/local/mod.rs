@@ -283,7 +283,14 @@ impl ReplicaDefiner for LocalLauncher {
     }
 
     fn define_replicas(&self, plan: &AttemptPlan) -> ReplicaDefinitions {
-        definition::define_processes(plan, &self.0.data_dir, &self.0.secret_files, &self.0.private_paths)
+        let replica_folder = |replica: &ReplicaHandle| self.replica_folder(replica);
+        definition::define_processes(
+            plan,
+            &self.0.data_dir,
+            replica_folder,
+            &self.0.secret_files,
+            &self.0.private_paths,
+        )
     }
 }
 
@@ -317,7 +324,13 @@ impl From<io::Error> for LaunchError {
     }
 }
 
-/// Removes `folder` and everything in it. A missing folder is no error.
+/// Removes `folder` and everything in it, including folders without write permission. A missing folder is no error.
 fn remove_tree(folder: &Path) -> io::Result<()> {
-    none_if_not_found(std::fs::remove_dir_all(folder)).map(drop)
+    match none_if_not_found(std::fs::remove_dir_all(folder)) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+            std::process::Command::new("chmod").args(["-R", "u+rwX"]).arg(folder).output()?;
+            std::fs::remove_dir_all(folder)
+        }
+        outcome => outcome.map(drop),
+    }
 }

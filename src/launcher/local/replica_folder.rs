@@ -129,6 +129,11 @@ impl ReplicaFolder {
         }
     }
 
+    /// The folder that holds the copies and symlinks through which the replica reads its inputs.
+    pub fn inputs_path(&self) -> PathBuf {
+        self.0.join("inputs")
+    }
+
     pub fn code_archive_path(&self) -> PathBuf {
         self.0.join("code")
     }

@@ -163,6 +163,16 @@ impl LeaderElection {
         }
     }
 
+    /// Waits until the other servers, if there are any, have had a heartbeat since this server joined. Until then,
+    /// another server may believe that it is alone, and would not look for this server's edits before each call.
+    pub async fn wait_until_known_to_other_servers(&self) {
+        let mut membership = self.membership.clone();
+        let listed = membership.wait_for(|membership| !membership.servers.is_empty()).await;
+        if listed.map(|membership| membership.servers.len()).is_ok_and(|servers| servers > 1) {
+            sleep(HEARTBEAT_INTERVAL * 5 / 4).await;
+        }
+    }
+
     /// Makes this server a candidate: from now on it leads whenever no other server does.
     pub fn become_candidate(&self) {
         self.is_candidate.send_replace(true);

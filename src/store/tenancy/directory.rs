@@ -47,6 +47,13 @@ impl Store {
         self.directory_with_max_age(DIRECTORY_MAX_AGE).await
     }
 
+    /// Returns a directory with every edit that any server has acknowledged. A load balancer may send a client's edit to
+    /// one server, and the client's next call to another. The only server of a database needs no query for this.
+    pub async fn directory_for_call(&self) -> Result<Arc<Directory>> {
+        let is_only_server = self.inner.membership.borrow().servers.len() == 1;
+        if is_only_server { self.directory().await } else { self.newest_directory().await }
+    }
+
     /// Returns a directory with every edit that was committed before this call. Callers that wait share a refresh, so
     /// only one refresh runs at a time.
     pub async fn newest_directory(&self) -> Result<Arc<Directory>> {
@@ -80,7 +87,7 @@ impl Store {
     /// Creates or updates the user that credentials from another identity system describe, if needed, and returns the
     /// resulting directory.
     pub async fn enrol_external_user(&self, identity: &ExternalIdentity) -> Result<Arc<Directory>> {
-        let directory = self.directory().await?;
+        let directory = self.directory_for_call().await?;
         if identity.updated_user(&directory, clock::now()).is_some() {
             let audit_entry = identity.has_changes_for(&directory).then(|| AuditEntry::for_enrolment(identity));
             let identity = identity.clone();

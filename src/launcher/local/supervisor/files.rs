@@ -30,6 +30,7 @@ pub(super) fn prepare_files(
             await_and_unpack_code(folder, code_folder, events, &report_status)?;
         }
         definition.places.iter().try_for_each(HostFolder::create_or_check)?;
+        prepare_inputs(definition, events)?;
         prepare_working_dir(definition).map_err(|why| Cause::new(Reason::CommandNotStarted, why))
     };
     let Some(confinement) = definition.program_confinement() else { return make_files() };
@@ -72,6 +73,19 @@ fn await_and_unpack_code(
     })
 }
 
+/// Creates the copies and symlinks of the replica's inputs. A stop request takes effect before the next copy begins.
+fn prepare_inputs(definition: &ProcessDefinition, events: &Receiver<SupervisorEvent>) -> Result<(), Cause> {
+    for input in &definition.inputs {
+        if events.try_recv().is_ok() {
+            return Err(Cause::new(Reason::Stopped, "was stopped"));
+        }
+        input.create().map_err(|error| {
+            Cause::new(Reason::VolumeProblem, format!("cannot get its input {}: {error}", input.job_folder.display()))
+        })?;
+    }
+    Ok(())
+}
+
 /// Changes to the program's working directory, and writes the task's scripts and symlinks.
 fn prepare_working_dir(definition: &ProcessDefinition) -> Result<(), String> {
     let folder = &definition.working_dir;
@@ -87,9 +101,6 @@ fn prepare_working_dir(definition: &ProcessDefinition) -> Result<(), String> {
         private_file::write(&setup.path, &setup.text)
             .map_err(|error| format!("could not write {}: {error}", setup.path.display()))?;
     }
-    for (link, target) in &definition.input_links {
-        make_input_link(link, target).map_err(|error| format!("could not link {}: {error}", link.display()))?;
-    }
     if let Some(links) = &definition.links {
         make_tensorboard_links(links).map_err(|error| format!("could not link its sources in {folder}: {error}"))?;
     }
@@ -104,13 +115,4 @@ fn make_tensorboard_links(links: &BTreeMap<String, String>) -> io::Result<()> {
     links
         .iter()
         .try_for_each(|(name, target)| std::os::unix::fs::symlink(target, Path::new(TENSORBOARD_RUNS_DIR).join(name)))
-}
-
-/// Creates the symlink `link` and its folder. Another replica or an earlier attempt may have created them already.
-fn make_input_link(link: &Path, target: &Path) -> io::Result<()> {
-    link.parent().map_or(Ok(()), std::fs::create_dir_all)?;
-    match std::os::unix::fs::symlink(target, link) {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-        outcome => outcome,
-    }
 }
