@@ -52,11 +52,13 @@ tls:
 ingress:
   className: ""
   grpc:
-    # The host name of the gRPC API. If set, the chart creates an Ingress for this host.
+    # The host name of the gRPC API and the dashboard. If set, the chart creates an Ingress for this host.
     # The ingress controller must speak HTTP/2 to the server.
     host: ""
     tlsSecretName: ""
     annotations: {}
+    # The annotations of a second Ingress for the same host, which carries the dashboard's WebSockets over HTTP/1.1.
+    websocketAnnotations: {}
   gateway:
     # The domain of the gateway, through which browsers reach notebooks, TensorBoards and other endpoints. If set, the
     # chart creates one Ingress that covers every host below this domain. The ingress controller must pass WebSockets.

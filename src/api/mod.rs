@@ -5,6 +5,7 @@ mod commands_and_endpoints;
 mod explain;
 mod metrics_and_checkpoints;
 mod pagination;
+mod queue;
 mod removed_users;
 mod rerun;
 pub mod services;
@@ -34,11 +35,14 @@ use crate::{
         acl_service_server::AclServiceServer, cluster_service_server::ClusterServiceServer,
         identity_service_server::IdentityServiceServer, job_service_server::JobServiceServer,
         notebook_service_server::NotebookServiceServer, shell_service_server::ShellServiceServer,
-        task_service_server::TaskServiceServer, template_service_server::TemplateServiceServer,
-        tensorboard_service_server::TensorboardServiceServer,
+        sign_in_service_server::SignInServiceServer, task_service_server::TaskServiceServer,
+        template_service_server::TemplateServiceServer, tensorboard_service_server::TensorboardServiceServer,
     },
     store::Store,
 };
+
+/// The largest request of SignInService, which anyone can call.
+const MAX_SIGN_IN_MESSAGE_BYTES: usize = 64 << 10;
 
 /// The state that all services share.
 pub struct Api {
@@ -89,6 +93,10 @@ pub fn service_routes(api: &Arc<Api>) -> Routes {
         .add_service(
             TensorboardServiceServer::new(services::tensorboards::TensorboardApi(api.clone()))
                 .max_decoding_message_size(limit),
+        )
+        .add_service(
+            SignInServiceServer::new(services::sign_in::SignInApi(api.clone()))
+                .max_decoding_message_size(MAX_SIGN_IN_MESSAGE_BYTES),
         )
         .add_service(TaskServiceServer::new(services::tasks::TaskApi(api.clone())).max_decoding_message_size(limit))
 }

@@ -1,4 +1,4 @@
-//! Implements the reads that all task services share: one task, and a page of tasks.
+//! Implements the reads that all task services share: one task, a page of tasks, and the counts of tasks.
 
 use jiff::Timestamp;
 
@@ -15,7 +15,7 @@ use crate::{
         spec::check_text_map,
         tenancy::access::Caller,
     },
-    proto::{Task, TaskFilter, TaskKind, TaskOrder, TaskState},
+    proto::{StateCount, Task, TaskFilter, TaskKind, TaskOrder, TaskState},
     store::TaskListQuery,
 };
 
@@ -39,23 +39,17 @@ impl Api {
         &self,
         caller: &Caller,
         kind: Option<TaskKind>,
-        mut filter: TaskFilter,
+        filter: TaskFilter,
         page_size: i32,
         page_token: &str,
     ) -> Result<(Vec<Task>, String)> {
-        let sweep = match filter.sweep_id.as_str() {
-            "" => None,
-            id => Some(self.access.authorize_sweep_read(caller, "filter.sweep_id", id).await?),
-        };
-        filter.all_owners |= sweep.is_some();
         let order = TaskOrder::try_from(filter.order)
             .map_err(|_| Error::invalid("filter.order", format!("{} is not an order", filter.order)))?;
         let query = TaskListQuery {
-            sweep: sweep.map(|sweep| *sweep.subject()),
             before_seq: parse_cursor(page_token).at_field("page_token")?,
             max_rows: self.effective_page_size(page_size)?,
             max_bytes: self.limits.page_bytes,
-            ..query_from_filter(caller, kind, filter).map_err(|error| error.under_field("filter"))?
+            ..self.task_query(caller, kind, filter).await?
         };
 
         let mut page = if order == TaskOrder::Unspecified {
@@ -67,6 +61,31 @@ impl Api {
         self.add_brief_explanations(&mut page.tasks).await;
         let tasks = page.tasks.into_iter().map(Task::fitted_to_reply).collect();
         Ok((tasks, page.next_cursor.map(|next| next.to_string()).unwrap_or_default()))
+    }
+
+    pub(super) async fn count_tasks(&self, caller: &Caller, filter: TaskFilter) -> Result<Vec<StateCount>> {
+        let mut query = self.task_query(caller, None, filter).await?;
+        if query.states.is_empty() {
+            query.states = (1..).map_while(|number| TaskState::try_from(number).ok()).collect();
+        }
+        let _slot = self.access.user_limiter.acquire_heavy_operation_slot(caller.user()).await?;
+        self.store.count_tasks(&caller.authorize_search(), &query).await
+    }
+
+    /// Works as `query_from_filter` does, and also looks up the filter's sweep.
+    async fn task_query(
+        &self,
+        caller: &Caller,
+        kind: Option<TaskKind>,
+        mut filter: TaskFilter,
+    ) -> Result<TaskListQuery> {
+        let sweep = match filter.sweep_id.as_str() {
+            "" => None,
+            id => Some(*self.access.authorize_sweep_read(caller, "filter.sweep_id", id).await?.subject()),
+        };
+        filter.all_owners |= sweep.is_some();
+        let query = query_from_filter(caller, kind, filter).map_err(|error| error.under_field("filter"))?;
+        Ok(TaskListQuery { sweep, ..query })
     }
 }
 

@@ -21,6 +21,10 @@ use crate::domain::{
     tenancy::external_identity::{DEFAULT_SESSION_LIFETIME, ExternalIdentity, MeshHeader, check_oidc_provider},
 };
 
+use crate::proto::SignInProvider;
+
+const DEFAULT_SIGN_IN_LIFETIME: Duration = Duration::from_secs(24 * 3600);
+
 /// The `identity` section of the configuration.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -32,11 +36,20 @@ pub struct IdentitySettings {
     /// presented valid credentials.
     #[serde(deserialize_with = "yaml::duration")]
     pub session_lifetime: Duration,
+    /// How long a session of `yard login` or of the dashboard lasts at most.
+    #[serde(deserialize_with = "yaml::duration")]
+    sign_in_lifetime: Duration,
 }
 
 impl Default for IdentitySettings {
     fn default() -> Self {
-        Self { oidc: Vec::new(), service_accounts: None, mesh: None, session_lifetime: DEFAULT_SESSION_LIFETIME }
+        Self {
+            oidc: Vec::new(),
+            service_accounts: None,
+            mesh: None,
+            session_lifetime: DEFAULT_SESSION_LIFETIME,
+            sign_in_lifetime: DEFAULT_SIGN_IN_LIFETIME,
+        }
     }
 }
 
@@ -135,7 +148,9 @@ fn identity_from_certificate(der: &[u8]) -> Result<ExternalIdentity> {
 /// The external systems that this server trusts to identify callers.
 pub struct IdentitySources {
     pub session_lifetime: Duration,
+    pub sign_in_lifetime: Duration,
     oidc_providers: Vec<Arc<oidc::OidcProvider>>,
+    sign_in_clients: Vec<oidc::SignInClient>,
     service_account_verifier: Option<Arc<service_accounts::ServiceAccountVerifier>>,
     mesh: Option<MeshSettings>,
 }
@@ -149,13 +164,15 @@ enum TokenIssuer<'a> {
 
 impl IdentitySources {
     pub async fn new(settings: IdentitySettings) -> Result<Self> {
-        let IdentitySettings { oidc, service_accounts, mesh, session_lifetime } = settings;
+        let IdentitySettings { oidc, service_accounts, mesh, session_lifetime, sign_in_lifetime } = settings;
 
         let mut oidc_providers = Vec::new();
+        let mut sign_in_clients = Vec::new();
         for (index, provider_settings) in oidc.into_iter().enumerate() {
-            let provider = oidc::OidcProvider::new(provider_settings)
-                .map_err(|error| error.under_field(&format!("identity.oidc[{index}]")))?;
-            oidc_providers.push(Arc::new(provider));
+            let under_provider = |error: Error| error.under_field(&format!("identity.oidc[{index}]"));
+            let provider = Arc::new(oidc::OidcProvider::new(provider_settings).map_err(under_provider)?);
+            sign_in_clients.extend(oidc::SignInClient::new(&provider).map_err(under_provider)?);
+            oidc_providers.push(provider);
         }
 
         let service_account_verifier = match service_accounts {
@@ -165,7 +182,18 @@ impl IdentitySources {
             }
             None => None,
         };
-        Ok(Self { session_lifetime, oidc_providers, service_account_verifier, mesh })
+        Ok(Self { session_lifetime, sign_in_lifetime, oidc_providers, sign_in_clients, service_account_verifier, mesh })
+    }
+
+    pub fn sign_in_providers(&self) -> Vec<SignInProvider> {
+        self.sign_in_clients.iter().map(oidc::SignInClient::describe).collect()
+    }
+
+    /// Returns the client for the provider called `name`, or for the first provider if `name` is empty.
+    pub(super) fn sign_in_client(&self, name: &str) -> Result<&oidc::SignInClient> {
+        let client = self.sign_in_clients.iter().find(|client| name.is_empty() || client.name() == name);
+        client
+            .ok_or_else(|| Error::NotFound("the server has no such provider with `sign_in` in `identity.oidc`".into()))
     }
 
     /// Checks that a user or group name does not refer to an OIDC provider that is not configured.

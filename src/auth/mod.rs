@@ -6,6 +6,7 @@ mod oidc;
 mod open_files;
 mod output_budget;
 mod service_accounts;
+mod sessions;
 mod task_lookup;
 mod user_limiter;
 
@@ -100,7 +101,8 @@ impl AccessControl {
         Caller::from_token(directory, &id, Timestamp::now())
     }
 
-    /// Authenticates a gRPC request by its token or, if it has none, by its mesh header or client certificate.
+    /// Authenticates a gRPC request by its token or its browser session or, if it has neither, by its mesh header or
+    /// client certificate.
     ///
     /// The token takes precedence, so that a service can act for a user over a connection that has the service's own
     /// identity.
@@ -115,7 +117,10 @@ impl AccessControl {
         {
             return self.enrol_external_caller(identity?).await;
         }
-        self.authenticate_token(authorization).await
+        match authorization.and_then(|value| value.strip_prefix("Session ")) {
+            Some(page_key) => self.authenticate_browser(page_key, headers).await,
+            None => self.authenticate_token(authorization).await,
+        }
     }
 
     /// Stores an externally verified user, or updates the stored user, and returns that user as a caller.

@@ -120,6 +120,8 @@ pub enum ClientCommand {
     Doctor(GlobalFlags),
     /// Check your token, and save it with the server's address for later commands
     Login(access::login::LoginArgs),
+    /// Open the dashboard in a browser, signed in as you
+    Dashboard(access::dashboard::DashboardArgs),
     /// Forget the saved login. The token itself stays valid
     Logout,
     /// Show which user you are logged in as, and what access you have
@@ -228,7 +230,8 @@ pub async fn execute(command: ClientCommand, data_dir: Option<&Path>) -> Result<
             output::print::stdout_line(serde_json::json!(global_flags.connection_settings(data_dir)?))?;
             Ok(ExitCode::SUCCESS)
         }
-        ClientCommand::Logout => access::login::logout(),
+        ClientCommand::Dashboard(dashboard) => dashboard.execute(&connect(&dashboard.global_flags)?).await,
+        ClientCommand::Logout => access::login::logout().await,
         ClientCommand::Whoami(global_flags) => access::login::whoami(&connect(&global_flags)?, &global_flags).await,
     }
 }

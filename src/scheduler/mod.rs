@@ -297,6 +297,7 @@ impl Scheduler {
     /// the scan cache. Inserting into `queue` or removing from it marks the VC without this call.
     fn mark_vc_changed(&mut self, subject: &ExplainSubject) {
         let vc = match subject {
+            ExplainSubject::Queue(vc) => Some(*vc),
             ExplainSubject::Proposed(waiting) => Some(waiting.request.demand.vc),
             ExplainSubject::Existing(task) => match self.task_locations.get(task) {
                 Some(TaskLocation::LiveTasks(vc, _)) => Some(*vc),

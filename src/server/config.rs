@@ -217,9 +217,9 @@ impl ServerSettings {
             yaml::read_settings(file).map_err(|error| Error::Internal(error.format_with_file_name(&name)))?;
 
         let tls_files = config.tls.iter_mut().flat_map(tls::ServerTlsSettings::file_paths_mut);
-        let ca_files = config.identity.oidc.iter_mut().flat_map(|provider| &mut provider.ca_file);
+        let provider_files = config.identity.oidc.iter_mut().flat_map(|provider| provider.file_paths_mut());
         let data_paths = config.data_dir.iter_mut().chain(&mut config.admin_token_file);
-        for configured_path in data_paths.chain(tls_files).chain(ca_files) {
+        for configured_path in data_paths.chain(tls_files).chain(provider_files) {
             *configured_path = yaml::resolve_relative_to_file(path, configured_path, std::env::home_dir());
         }
         Ok(config)

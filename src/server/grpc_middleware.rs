@@ -52,6 +52,8 @@ const HEALTH_CHECK_PATH: &str = "/grpc.health.v1.Health/Check";
 /// The only call that a job's replica (one of its pods or processes) makes. The replica authenticates with a report
 /// token of its own, in place of a user's token.
 const REPORT_PROGRESS_PATH: &str = "/marshalyard.v1.JobService/ReportProgress";
+/// The prefix of the calls with which a person signs in, and which need no token.
+const SIGN_IN_PATH_PREFIX: &str = "/marshalyard.v1.SignInService/";
 /// The call that gets a longer deadline, because its reply comes only after the whole upload.
 const UPLOAD_CODE_PATH: &str = "/marshalyard.v1.TaskService/UploadCode";
 
@@ -249,6 +251,8 @@ async fn authenticate_and_limit(
             parts.extensions.insert(replica.clone());
             // The limits are kept by caller name. No user's name has a line feed, so this name cannot match a user's.
             format!("{}\n{}", replica.attempt.task, replica.replica)
+        } else if parts.uri.path().starts_with(SIGN_IN_PATH_PREFIX) {
+            format!("signing in\n{}", peer.address)
         } else {
             let caller = access.authenticate_request(authorization, &parts.headers, &peer).await?;
             Span::current().record("user", caller.user());

@@ -1,7 +1,8 @@
 //! Accepts and serves the connections of one port.
 //!
-//! The main port serves both gRPC and the gateway, which is the HTTP proxy to tasks' endpoints (their named HTTP
-//! ports). A request whose host name belongs to an endpoint goes to the gateway, and gRPC requests go to the API.
+//! The main port serves gRPC, the dashboard, and the gateway, which is the HTTP proxy to tasks' endpoints (their named
+//! HTTP ports). A request whose host name belongs to an endpoint goes to the gateway. Of the other requests, gRPC
+//! requests go to the API, and the rest go to the dashboard.
 
 use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
@@ -24,6 +25,7 @@ use tower::ServiceExt;
 
 use super::{
     ServerSettings,
+    dashboard::ConnectionSlot,
     tls::{self, ReloadingTlsAcceptor},
 };
 use crate::{
@@ -67,7 +69,11 @@ impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Resett
 /// What a port serves.
 #[derive(Clone)]
 pub enum ListenerService {
-    GatewayAndGrpc(Arc<Gateway>, Router),
+    Main {
+        gateway: Arc<Gateway>,
+        grpc_routes: Router,
+        dashboard_routes: Router,
+    },
     GatewayOnly(Arc<Gateway>),
     Telemetry(Router),
     /// Answers every request with the reason for refusing it. This serves connections past the limit on connections.
@@ -77,7 +83,7 @@ pub enum ListenerService {
 impl ListenerService {
     async fn handle_request(self, mut request: Request<Body>) -> Result<Response, Infallible> {
         request.extensions_mut().insert(REPLY_RESET.get());
-        if let Self::GatewayAndGrpc(gateway, _) | Self::GatewayOnly(gateway) = &self
+        if let Self::Main { gateway, .. } | Self::GatewayOnly(gateway) = &self
             && let Some(origin) = gateway.endpoint_origin(&request)
         {
             return Ok(gateway.handle_http_request(origin, request).await);
@@ -89,16 +95,17 @@ impl ListenerService {
             .is_some_and(|content_type| content_type.as_bytes().starts_with(b"application/grpc"));
         match self {
             // A browser sends a CORS preflight request before a gRPC-Web call.
-            Self::GatewayAndGrpc(_, routes) if is_grpc || request.method() == Method::OPTIONS => {
-                routes.oneshot(request).await
+            Self::Main { grpc_routes, .. } if is_grpc || request.method() == Method::OPTIONS => {
+                grpc_routes.oneshot(request).await
             }
+            Self::Main { dashboard_routes, .. } => dashboard_routes.oneshot(request).await,
             Self::Telemetry(routes) => routes.oneshot(request).await,
             Self::TooManyConnections if is_grpc => Ok(Status::unavailable(TOO_MANY_CONNECTIONS_MESSAGE).into_http()),
             Self::TooManyConnections => {
                 let message = format!("Marshalyard: {TOO_MANY_CONNECTIONS_MESSAGE}\n");
                 Ok((StatusCode::SERVICE_UNAVAILABLE, message).into_response())
             }
-            _ => Ok((StatusCode::NOT_FOUND, NO_PAGE_MESSAGE).into_response()),
+            Self::GatewayOnly(_) => Ok((StatusCode::NOT_FOUND, NO_PAGE_MESSAGE).into_response()),
         }
     }
 }
@@ -166,17 +173,17 @@ impl PortListener {
             while connections.try_join_next().is_some() {}
             match accepted {
                 Ok(socket) if let Ok(slot) = connection_slots.clone().try_acquire_owned() => {
-                    let connection = self.transport.clone().serve_connection(socket, service.clone(), shutdown.clone());
-                    connections.spawn(async move {
-                        run_until_reply_reset(connection).await;
-                        drop(slot);
-                    });
+                    let slot = Some(ConnectionSlot { _permit: slot.into() });
+                    let connection =
+                        self.transport.clone().serve_connection(socket, service.clone(), slot, shutdown.clone());
+                    connections.spawn(run_until_reply_reset(connection));
                 }
                 Ok(socket) if refusals.len() < MAX_REFUSED_CONNECTIONS => {
                     tracing::debug!("refusing a connection: too many are open");
                     let connection = self.transport.clone().serve_connection(
                         socket,
                         ListenerService::TooManyConnections,
+                        None,
                         shutdown.clone(),
                     );
                     refusals.spawn(timeout(REFUSED_CONNECTION_TIMEOUT, run_until_reply_reset(connection)));
@@ -201,6 +208,7 @@ impl ConnectionTransport {
         self: Arc<Self>,
         socket: TcpStream,
         service: ListenerService,
+        slot: Option<ConnectionSlot>,
         shutdown: CancellationToken,
     ) -> Option<()> {
         let from = socket.peer_addr().ok()?.ip();
@@ -219,6 +227,9 @@ impl ConnectionTransport {
         let peer = Arc::new(peer);
         let handler = service_fn(move |mut request: Request<Incoming>| {
             request.extensions_mut().insert(peer.clone());
+            if let Some(slot) = &slot {
+                request.extensions_mut().insert(slot.clone());
+            }
             service.clone().handle_request(request.map(Body::new))
         });
         let mut connection = std::pin::pin!(self.http.serve_connection_with_upgrades(TokioIo::new(socket), handler));

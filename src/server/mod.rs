@@ -5,6 +5,7 @@
 //! has advanced, and of which a copy is kept outside the database.
 
 mod config;
+mod dashboard;
 mod data_dir;
 mod grpc_middleware;
 mod listener;
@@ -56,6 +57,7 @@ pub struct Server {
     store: Store,
     control: Controller,
     control_loops_task: AbortOnDropHandle<()>,
+    _session_renewal_task: AbortOnDropHandle<()>,
     /// The server's membership in the leader election, and the lock from `data_dir::record_address`. Both are released
     /// when the server is dropped.
     _held_locks: (LeaderElection, std::fs::File),
@@ -145,6 +147,11 @@ impl Server {
         let image_unless_local = |image: &String| (!is_local).then(|| image.clone());
         let fixed_capacity =
             launcher.capacity().borrow().as_ref().filter(|_| is_local).map(|capacity| capacity.nodes()[0].allocatable);
+        let session_renewal = {
+            let access = access.clone();
+            let store = store.system();
+            async move { access.renew_sessions(&store).await }
+        };
         let api = Api {
             explainer,
             store: store.clone(),
@@ -179,6 +186,7 @@ impl Server {
             store,
             control,
             control_loops_task,
+            _session_renewal_task: AbortOnDropHandle::new(tokio::spawn(session_renewal)),
             _held_locks: (election, address_lock),
         })
     }

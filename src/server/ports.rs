@@ -1,7 +1,7 @@
 //! Binds the server's ports, and decides what each port serves.
 //!
-//! The main port serves gRPC and the gateway, which is the HTTP proxy to tasks' web pages. The gateway may also have a
-//! port of its own, and the optional telemetry port serves metrics and health checks.
+//! The main port serves gRPC, the dashboard, and the gateway, which is the HTTP proxy to tasks' web pages. The gateway
+//! may also have a port of its own, and the optional telemetry port serves metrics and health checks.
 
 use std::sync::Arc;
 
@@ -10,7 +10,9 @@ use tokio::sync::Semaphore;
 use tonic_health::ServingStatus;
 
 use super::{
-    ServerSettings, grpc_middleware,
+    ServerSettings,
+    dashboard::dashboard_router,
+    grpc_middleware,
     grpc_middleware::GrpcHealth,
     listener::{ListenerService, PortListener},
     telemetry, tls,
@@ -62,10 +64,11 @@ impl ServerListeners {
         let telemetry_routes = health.router().route("/metrics", metrics).fallback(StatusCode::NOT_FOUND);
         let telemetry_slots = Arc::new(Semaphore::new(MAX_TELEMETRY_CONNECTIONS));
         let grpc_routes = grpc_middleware::grpc_router(&api, &config.grpc, &health);
+        let dashboard_routes = dashboard_router(grpc_routes.clone(), api.shutdown.clone());
         let ports = [
             (
                 Some(self.main),
-                ListenerService::GatewayAndGrpc(api.gateway.clone(), grpc_routes),
+                ListenerService::Main { gateway: api.gateway.clone(), grpc_routes, dashboard_routes },
                 connection_slots.clone(),
             ),
             (self.gateway, ListenerService::GatewayOnly(api.gateway.clone()), connection_slots),

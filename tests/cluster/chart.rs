@@ -221,6 +221,8 @@ async fn one_replica_keeps_sqlite_and_its_token_across_an_upgrade_and_trusts_a_r
     assert_contains(run_in_pod(&site, "by-oidc", "yard whoami").await, &user);
     kubectl(&["delete", "clusterrolebinding", site.namespace()]).await;
 
+    let first_path = "{{(index (index .spec.rules 0).http.paths 0).path}}";
+    assert_eq!(read_object(&site, "ingress/yard-websockets", first_path).await, "/stream");
     assert_eq!(read_object(&site, "ingress/yard-gateway", "{{(index .spec.rules 0).host}}").await, "*.apps.example");
     let id = upgraded_admin.submit(json!({"script": "sleep 300", "ports": [{"name": "web", "port": 80}]})).await;
     upgraded_admin.wait_for_ready_attempt(&id, 1).await;

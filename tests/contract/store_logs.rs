@@ -92,7 +92,7 @@ async fn a_tail_counts_lines_wherever_chunks_end() {
         written += piece;
         let lines: Vec<_> = written.split_inclusive('\n').collect();
         for count in 0..8 {
-            let start = log.store.log_tail_offset(&log.permit, &no_filter, count as i64).await.unwrap();
+            let start = log.store.log_tail_offset(&log.permit, &no_filter, count as i64, i64::MAX).await.unwrap();
             assert_eq!(
                 log.text(&no_filter, start).await,
                 lines[lines.len().saturating_sub(count)..].concat(),

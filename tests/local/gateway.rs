@@ -107,7 +107,8 @@ async fn links_and_cookies_expire_and_follow_the_configured_domain() {
 
     let at_localhost =
         HttpTestClient::anonymous(&site.server, &format!("http://web-{id}.localhost")).with_token_of(&ana);
-    assert_contains(&at_localhost.get("/").await.text, "this host has no pages");
+    // A host of another domain names no endpoint, and so gets the dashboard.
+    assert_contains(&at_localhost.get("/").await.text, "<title>Marshalyard</title>");
 
     let (site, _, ana, id) =
         start_with_web_job(json!({"https": true, "public_port": 8443, "cookie_lifetime": "1s"})).await;

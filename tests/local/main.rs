@@ -10,6 +10,7 @@ mod api;
 mod backup;
 mod cli;
 mod confinement;
+mod dashboard_sessions;
 mod docs;
 mod finding_tasks;
 mod gateway;

@@ -37,6 +37,31 @@ spec:
           - {path: /, pathType: Prefix, backend: {service: {name: {{ $.Release.Name | quote }}, port: {name: {{ $port }}}}}}
 {{- end }}
 {{- end }}
+{{- with .Values.ingress.grpc }}
+{{- if .host }}
+---
+# The dashboard's WebSockets need HTTP/1.1, so their paths must not have the annotations that ask for gRPC.
+apiVersion: networking.k8s.io/v1
+kind: Ingress
+metadata:
+  name: {{ printf "%s-websockets" $.Release.Name | quote }}
+  namespace: {{ $.Release.Namespace | quote }}
+  annotations: {{ toJson (.websocketAnnotations | default dict) }}
+spec:
+  {{- with $.Values.ingress.className }}
+  ingressClassName: {{ quote . }}
+  {{- end }}
+  {{- if .tlsSecretName }}
+  tls:
+    - {hosts: [{{ quote .host }}], secretName: {{ quote .tlsSecretName }}}
+  {{- end }}
+  rules:
+    - host: {{ quote .host }}
+      http:
+        paths:
+          - {path: /stream, pathType: Prefix, backend: {service: {name: {{ $.Release.Name | quote }}, port: {name: grpc}}}}
+{{- end }}
+{{- end }}
 {{- if .Values.networkPolicies }}
 {{- range $namespace := include "yard.taskNamespaces" . | fromJsonArray }}
 ---

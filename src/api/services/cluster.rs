@@ -18,6 +18,9 @@ use crate::{
     proto::{cluster_service_server::ClusterService, *},
 };
 
+/// The most intervals that ListUsage divides a period into.
+const MAX_USAGE_INTERVALS: i32 = 100;
+
 /// The handlers of ClusterService.
 pub struct ClusterApi(pub Arc<Api>);
 
@@ -159,15 +162,19 @@ impl ClusterService for ClusterApi {
     }
 
     async fn list_usage(&self, request: Request<ListUsageRequest>) -> RpcResult<ListUsageResponse> {
-        let (caller, ListUsageRequest { page_size, page_token, virtual_cluster, user, since, until }) =
+        let (caller, ListUsageRequest { page_size, page_token, virtual_cluster, user, since, until, intervals }) =
             caller_and_message(request)?;
+        require((0..=MAX_USAGE_INTERVALS).contains(&intervals), || format!("must be from 0 to {MAX_USAGE_INTERVALS}"))
+            .at_field("intervals")?;
+        require(intervals == 0 || (since.is_some() && until.is_some()), || "needs `since` and `until`".into())
+            .at_field("intervals")?;
         check_single_line(&user, 256).at_field("user")?;
         let since = parse_timestamp(since).at_field("since")?.unwrap_or(Timestamp::MIN);
         let until = parse_timestamp(until).at_field("until")?.unwrap_or(Timestamp::MAX);
         require(since < until, || "must be later than `since`".into()).at_field("until")?;
 
         let permit = caller.authorize_usage_report(&virtual_cluster)?;
-        let all_records = self.0.store.gpu_hours(&permit, &user, since, until).await?;
+        let all_records = self.0.store.gpu_hours(&permit, &user, since, until, intervals.into()).await?;
         let (records, next_page_token) = self.0.paginate(&all_records, page_size, &page_token)?;
         ok_response(ListUsageResponse { records, next_page_token })
     }
@@ -181,7 +188,8 @@ impl ClusterService for ClusterApi {
     async fn list_nodes(&self, request: Request<ListNodesRequest>) -> RpcResult<ListNodesResponse> {
         let (caller, request) = caller_and_message(request)?;
         let gpu_tasks = self.0.store.live_gpu_tasks(&caller.authorize_list_nodes()?).await?;
-        let nodes = usage::describe_nodes(self.capacity().nodes(), &gpu_tasks);
+        let all_gpu_tasks = self.0.store.live_gpu_tasks(&caller.authorize_free_gpu_count()?).await?;
+        let nodes = usage::describe_nodes_with_free_gpus(self.capacity().nodes(), &gpu_tasks, &all_gpu_tasks);
         let (nodes, next_page_token) = self.0.paginate(&nodes, request.page_size, &request.page_token)?;
         ok_response(ListNodesResponse { nodes, next_page_token })
     }

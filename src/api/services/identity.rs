@@ -182,6 +182,18 @@ impl IdentityService for IdentityApi {
         ok_response(CreateTokenResponse { token: Some(token), secret })
     }
 
+    async fn create_sign_in_link(
+        &self,
+        request: Request<CreateSignInLinkRequest>,
+    ) -> RpcResult<CreateSignInLinkResponse> {
+        let (caller, _) = caller_and_message(request)?;
+        let secret = auth::new_secret()?;
+        let id = auth::token_id(&secret);
+        let audit_entry = caller.audit_entry(format!("sign-in link {}", short_token_id(&id)));
+        let link = self.0.edit_directory(&caller, audit_entry, move |editor| editor.create_sign_in_link(id)).await?;
+        ok_response(CreateSignInLinkResponse { secret, expire_time: link.expire_time })
+    }
+
     async fn list_tokens(&self, request: Request<ListTokensRequest>) -> RpcResult<ListTokensResponse> {
         let (caller, request) = caller_and_message(request)?;
         let (tokens, next_page_token) =

@@ -7,7 +7,7 @@ use tonic::{Request, Streaming};
 use crate::{
     api::{
         Api, RpcResult, caller_and_message, ok_response, output_account,
-        streams::{ResponseStream, code_upload, events, exec_and_tunnel, files, logs, readiness},
+        streams::{ResponseStream, code_upload, events, exec_and_tunnel, files, log_search, logs, readiness},
     },
     domain::tenancy::access::TaskOperation,
     proto::{task_service_server::TaskService, *},
@@ -20,6 +20,7 @@ pub struct TaskApi(pub Arc<Api>);
 impl TaskService for TaskApi {
     type WatchEventsStream = ResponseStream<WatchEventsResponse>;
     type WatchReadinessStream = ResponseStream<WatchReadinessResponse>;
+    type SearchLogStream = ResponseStream<SearchLogResponse>;
     type StreamLogsStream = ResponseStream<StreamLogsResponse>;
     type DownloadFilesStream = ResponseStream<DownloadFilesResponse>;
     type ListFilesStream = ResponseStream<ListFilesResponse>;
@@ -38,6 +39,16 @@ impl TaskService for TaskApi {
         let (tasks, next_page_token) =
             self.0.list_tasks(&caller, None, filter.unwrap_or_default(), page_size, &page_token).await?;
         ok_response(ListTasksResponse { tasks, next_page_token })
+    }
+
+    async fn count_tasks(&self, request: Request<CountTasksRequest>) -> RpcResult<CountTasksResponse> {
+        let (caller, CountTasksRequest { filter }) = caller_and_message(request)?;
+        ok_response(CountTasksResponse { counts: self.0.count_tasks(&caller, filter.unwrap_or_default()).await? })
+    }
+
+    async fn list_queue(&self, request: Request<ListQueueRequest>) -> RpcResult<ListQueueResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(self.0.list_queue(&caller, &request.virtual_cluster).await?)
     }
 
     async fn explain_task(&self, request: Request<ExplainTaskRequest>) -> RpcResult<ExplainTaskResponse> {
@@ -132,6 +143,14 @@ impl TaskService for TaskApi {
         let task = self.0.access.resolve_task(&caller, None, "task_id", &request.task_id).await?;
         let chunks = logs::stream_logs(self.0.clone(), caller.authorize_read(&task)?, output.clone(), request).await?;
         ok_response(self.0.open_read_stream(&caller, output, Some(task), chunks)?)
+    }
+
+    async fn search_log(&self, request: Request<SearchLogRequest>) -> RpcResult<Self::SearchLogStream> {
+        let output = output_account(&request)?;
+        let (caller, request) = caller_and_message(request)?;
+        let task = self.0.access.resolve_task(&caller, None, "task_id", &request.task_id).await?;
+        let matches = log_search::search_log(self.0.clone(), caller.authorize_read(&task)?, request).await?;
+        ok_response(self.0.open_read_stream(&caller, output, Some(task), matches)?)
     }
 
     async fn exec(&self, request: Request<Streaming<ExecRequest>>) -> RpcResult<Self::ExecStream> {

@@ -48,11 +48,12 @@ pub async fn stream_logs(
     let requested_cursor = parse_cursor(&request.cursor).at_field("cursor")?;
     require(request.tail() >= 0, || "must not be negative".into()).at_field("tail")?;
 
-    check_single_line(&request.replica, 63).at_field("replica")?;
+    let end_cursor = parse_cursor(&request.end_cursor).at_field("end_cursor")?;
+    require(end_cursor.is_none() || !request.follow, || "cannot be combined with `follow`".into())
+        .at_field("end_cursor")?;
     let filter = LogFilter {
-        attempt: parse_attempt_number(request.attempt).at_field("attempt")?,
-        replica: Some(canonical_name(&request.replica)).filter(|replica| !replica.is_empty()),
         since: parse_timestamp(request.since).at_field("since")?.map(|since| since.as_millisecond()),
+        ..parse_log_filter(request.attempt, &request.replica)?
     };
 
     let mut log_appends = api.store.subscribe_to_log(&permit);
@@ -68,7 +69,9 @@ pub async fn stream_logs(
             )));
         }
         (Some(cursor), _) => cursor,
-        (None, Some(lines)) => api.store.log_tail_offset(&permit, &filter, lines).await?,
+        (None, Some(lines)) => {
+            api.store.log_tail_offset(&permit, &filter, lines, end_cursor.unwrap_or(i64::MAX)).await?
+        }
         (None, None) => 0,
     };
     if let Some(since) = filter.since {
@@ -80,14 +83,17 @@ pub async fn stream_logs(
         // All output is stored before its attempt ends. So once the stream has seen the attempt's end, reading the log
         // again misses nothing.
         let mut is_complete = is_log_complete(&task, &filter);
-        if request.follow && requested_cursor.is_none() && request.tail.is_some() {
+        if (request.follow || end_cursor.is_some()) && requested_cursor.is_none() && request.tail.is_some() {
             // The client needs a cursor to reconnect with, because `tail` would select other lines at a reconnect.
             yield heartbeat_at(cursor);
         }
 
         // Without `follow`, a job that writes faster than its client reads must not keep the stream open.
-        while request.follow || cursor < log_end {
-            let chunks = api.store.read_log(&permit, &filter, cursor).await?;
+        while request.follow || cursor < log_end.min(end_cursor.unwrap_or(i64::MAX)) {
+            let mut chunks = api.store.read_log(&permit, &filter, cursor).await?;
+            if let Some(end_cursor) = end_cursor {
+                chunks.retain_mut(|chunk| chunk.cut_at(end_cursor));
+            }
             if chunks.is_empty() {
                 if is_complete || !request.follow {
                     break;
@@ -129,6 +135,16 @@ pub async fn stream_logs(
                 cursor = end_offset;
             }
         }
+    })
+}
+
+/// Checks a request's attempt and replica, and returns the filter that selects their output.
+pub fn parse_log_filter(attempt: i32, replica: &str) -> Result<LogFilter> {
+    check_single_line(replica, 63).at_field("replica")?;
+    Ok(LogFilter {
+        attempt: parse_attempt_number(attempt).at_field("attempt")?,
+        replica: Some(canonical_name(replica)).filter(|replica| !replica.is_empty()),
+        since: None,
     })
 }
 

@@ -10,6 +10,7 @@ pub(crate) mod code_upload;
 pub(crate) mod events;
 pub(crate) mod exec_and_tunnel;
 pub(crate) mod files;
+pub(crate) mod log_search;
 pub(crate) mod logs;
 pub(crate) mod readiness;
 

@@ -1,7 +1,9 @@
 //! Holds the commands for logins, users, groups, tokens, personal secrets, ACLs and the audit log.
 
 pub(crate) mod acl;
+pub(crate) mod dashboard;
 pub(crate) mod login;
+mod provider_login;
 pub(crate) mod secrets;
 pub(crate) mod tokens;
 pub(crate) mod users_and_groups;

@@ -71,6 +71,7 @@ impl UsageArgs {
         let reply = all_pages!(
             client,
             cluster.list_usage(ListUsageRequest {
+                intervals: 0,
                 virtual_cluster: self.vc.clone().unwrap_or_default(),
                 user: self.user.clone().unwrap_or_default(),
                 since: self.since.map(time::to_proto),

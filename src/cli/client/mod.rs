@@ -198,6 +198,7 @@ impl ApiClient {
         tensorboards: tensorboard_service_client::TensorboardServiceClient,
         acl: acl_service_client::AclServiceClient,
         identity: identity_service_client::IdentityServiceClient,
+        sign_in: sign_in_service_client::SignInServiceClient,
         cluster: cluster_service_client::ClusterServiceClient,
         templates: template_service_client::TemplateServiceClient
     }

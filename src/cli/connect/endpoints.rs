@@ -9,6 +9,7 @@ use crate::{
     cli::{
         ApiClient, CliError, ExecutableSubcommand, GlobalFlags, Result,
         output::{
+            browser::open_in_browser,
             print,
             print::{abbreviate_id, format_table},
         },
@@ -66,14 +67,6 @@ impl OpenArgs {
     }
 }
 
-/// Returns whether a graphical browser can be opened. Without a desktop a text browser would start, and pages such as
-/// JupyterLab do not work in a text browser.
-fn has_browser() -> bool {
-    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
-    let has_desktop = cfg!(target_os = "macos") || is_set("DISPLAY") || is_set("WAYLAND_DISPLAY");
-    is_set("BROWSER") || (has_desktop && stdout().is_terminal())
-}
-
 /// Asks the server for a single-use link to an endpoint, and opens it in a browser. The link is printed instead if
 /// `print_only` is set, if the output is JSON, or if no browser can be opened.
 pub async fn open_or_print_link(
@@ -86,7 +79,7 @@ pub async fn open_or_print_link(
     let new_link_hint = format!("For a new link: yard open {} {endpoint}", abbreviate_id(&task_id));
     let link =
         client.check_reply(client.tasks().create_open_link(CreateOpenLinkRequest { task_id, endpoint }).await)?;
-    if !print_only && !global_flags.is_json() && has_browser() && webbrowser::open(&link.url).is_ok() {
+    if !print_only && !global_flags.is_json() && open_in_browser(&link.url) {
         print::stderr_line("Opened the link in your browser.");
         return Ok(ExitCode::SUCCESS);
     }

@@ -1,5 +1,6 @@
 //! Formats what the client prints: JSON, tables, charts, and logs with their progress bars collapsed.
 
+pub(crate) mod browser;
 pub(crate) mod chart;
 pub(crate) mod csv;
 pub(crate) mod log_view;

@@ -82,6 +82,7 @@ impl LogsArgs {
             replica: self.replica.clone().unwrap_or_default(),
             attempt: self.attempt.unwrap_or_default(),
             cursor: String::new(),
+            end_cursor: String::new(),
             timestamps: self.timestamps,
         };
 

@@ -4,5 +4,6 @@ pub mod checkpoints;
 pub mod code;
 pub mod early_stopping;
 pub mod log_folders;
+pub mod log_search;
 pub mod log_text;
 pub mod report;

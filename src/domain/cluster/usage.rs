@@ -137,8 +137,26 @@ pub fn describe_nodes<'a>(nodes: impl IntoIterator<Item = &'a ClusterNode>, hold
         memory: format_if_limited(node.allocatable.memory_bytes, format_bytes),
         ready: node.is_ready,
         cordoned: node.is_cordoned,
+        free_gpus: 0,
     };
     nodes.into_iter().map(describe).collect()
+}
+
+/// Works as `describe_nodes` does, and also counts each node's free GPUs. `all_holders` are the GPU tasks of every
+/// virtual cluster.
+pub fn describe_nodes_with_free_gpus(
+    nodes: &[ClusterNode],
+    holders: &[GpuHolder],
+    all_holders: &[GpuHolder],
+) -> Vec<proto::Node> {
+    let mut described = describe_nodes(nodes, holders);
+    for ((node, described), with_all_holders) in
+        nodes.iter().zip(&mut described).zip(describe_nodes(nodes, all_holders))
+    {
+        let held = with_all_holders.used_gpus.saturating_add(saturating_i64(node.used_by_other_pods.gpus));
+        described.free_gpus = if node.is_schedulable() { (described.gpus - held).max(0) } else { 0 };
+    }
+    described
 }
 
 #[cfg(test)]

@@ -23,6 +23,8 @@ use crate::{
 /// The default for how long a user keeps their browser sessions, and the groups that an OpenID Connect provider gave
 /// them, after they last presented valid credentials.
 pub const DEFAULT_SESSION_LIFETIME: Duration = Duration::from_secs(12 * 3600);
+/// How far an OpenID Connect provider's clock may differ from this server's.
+pub const CLOCK_SKEW_LEEWAY: Duration = Duration::from_secs(30);
 /// How far a user's stored expiry times may be off before they are rewritten, so that most calls write nothing. If a
 /// twentieth of the session lifetime is shorter, that applies instead.
 const MAX_EXPIRY_STALENESS: Duration = Duration::from_secs(5 * 60);

@@ -4,6 +4,7 @@
 //! what the task lacks, `start_estimate.rs` says when the task would start, and `remedies.rs` says which changes would
 //! start it sooner.
 
+mod queue_order;
 mod remedies;
 mod shortage;
 mod start_estimate;
@@ -23,7 +24,11 @@ use super::{
 };
 use crate::{
     domain::{
-        base::{amount::format_count, id::TaskId, time},
+        base::{
+            amount::format_count,
+            id::{TaskId, VcId},
+            time,
+        },
         tenancy::access::TaskIdentity,
     },
     proto::{Blocker, Explanation, Shortage, Wait},
@@ -33,12 +38,14 @@ use crate::{
 /// decisions are not returned until all answers are worked out.
 const MAX_DISTINCT_BRIEF_ANSWERS: usize = 32;
 
-/// The task to explain.
+/// What to explain.
 #[derive(Debug, Clone)]
 pub enum ExplainSubject {
     Existing(TaskId),
     /// A task that does not exist yet. It is explained as if it were submitted now.
     Proposed(WaitingTask),
+    /// The queue of a virtual cluster. The answer's blockers are the queue's first tasks, in order.
+    Queue(VcId),
 }
 
 /// How much an explanation says.
@@ -129,6 +136,7 @@ impl<'a> WaitExplainer<'_, 'a> {
         let cycle = self.0;
         let scheduler = cycle.scheduler;
         let (candidate, not_before) = match subject {
+            ExplainSubject::Queue(vc) => return Some(self.describe_queue(*vc)),
             ExplainSubject::Proposed(waiting) => (cycle.candidate_for_task(TaskId::default(), waiting), None),
             ExplainSubject::Existing(task) => match scheduler.task_locations.get(task) {
                 Some(TaskLocation::LiveTasks(..)) => return None,

@@ -1,6 +1,7 @@
 //! Serves a user's calls on single tasks: submit, find, read, change and delete.
 
 pub(in crate::store) mod commands;
+mod count;
 pub(in crate::store) mod dependencies;
 pub(in crate::store) mod events;
 pub(in crate::store) mod list;

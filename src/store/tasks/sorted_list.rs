@@ -24,9 +24,15 @@ use crate::{
     store::{Store, db::entities::task::Column},
 };
 
-/// A task's sort key: a number such as its count of GPUs (descending), its name, and its `seq` (newest first). An order
-/// uses either the number or the name, and the other is the same for all tasks.
-type SortKey = (Reverse<i64>, String, Reverse<i64>);
+/// A task's place in an order. An order uses either `number` or `name`, and the other is the same for all tasks.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct SortKey {
+    /// A number such as the task's count of GPUs. The highest comes first.
+    number: Reverse<i64>,
+    name: String,
+    /// The task's `seq`. The newest task comes first.
+    seq: Reverse<i64>,
+}
 
 /// Returns the number by which `order` sorts, or `None` for the order of names. A task that lacks the number gets -1.
 fn number_expression(order: TaskOrder) -> Option<Expr> {
@@ -58,7 +64,7 @@ impl Store {
         let row_limit = Ord::min(offset + query.max_rows + 1, i64::MAX.unsigned_abs());
         let sizes = self.load_sizes_by_sort_key(permit, &whole_list, order, row_limit).await?;
 
-        let following = Vec::from_iter(sizes.into_iter().skip(offset as usize).map(|(key, size)| (key.2.0, size)));
+        let following = Vec::from_iter(sizes.into_iter().skip(offset as usize).map(|(key, size)| (key.seq.0, size)));
         let count = count_fitting_tasks(query, following.iter().map(|(_, size)| *size));
         let seqs = Vec::from_iter(following[..count].iter().map(|(seq, _)| *seq));
         let mut tasks_by_seq = self.load_listed_tasks(query, &seqs).await?;
@@ -101,8 +107,8 @@ impl Store {
                 for row in readers.query_all(&select).await? {
                     let seq = Reverse(row.try_get_by_index(0)?);
                     let key = match number {
-                        Some(_) => (Reverse(row.try_get_by_index(2)?), String::new(), seq),
-                        None => (Reverse(0), row.try_get_by_index(2)?, seq),
+                        Some(_) => SortKey { number: Reverse(row.try_get_by_index(2)?), name: String::new(), seq },
+                        None => SortKey { number: Reverse(0), name: row.try_get_by_index(2)?, seq },
                     };
                     sizes.insert(key, row.try_get_by_index::<i64>(1)?.unsigned_abs());
                 }

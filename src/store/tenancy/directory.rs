@@ -4,7 +4,7 @@
 //! storages and templates. An edit runs on the newest directory under the store's write lock, so that, for example, two
 //! concurrent edits cannot together remove the last admin.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use sea_orm::{EntityTrait, IntoActiveModel, Set, sea_query::OnConflict};
 use tokio::sync::watch;
@@ -39,6 +39,11 @@ pub const DIRECTORY_MAX_AGE: Duration = Duration::from_millis(750);
 // An edit must take effect within two seconds. A stream may read the cache just before the cache expires, and not again
 // until `DIRECTORY_MAX_AGE` later, so the worst delay is twice that age.
 const _: () = assert!(2 * DIRECTORY_MAX_AGE.as_millis() < 2000);
+
+/// Keeps only the last of several rows for one entry, because PostgreSQL refuses to write a row twice in one statement.
+fn last_row_of_each_entry(rows: Vec<DirectoryRow>) -> Vec<DirectoryRow> {
+    BTreeMap::from_iter(rows.into_iter().map(|row| ((row.kind.clone(), row.key.clone()), row))).into_values().collect()
+}
 
 impl Store {
     /// Returns a directory that is at most `DIRECTORY_MAX_AGE` old. The database is asked at most once in that time,
@@ -97,7 +102,7 @@ impl Store {
     }
 
     /// Waits for this server's earlier edits, and then commits this edit.
-    async fn run_directory_edit<T: Send + 'static>(
+    pub(super) async fn run_directory_edit<T: Send + 'static>(
         &self,
         audit_entry: Option<AuditEntry>,
         apply_edit: impl FnOnce(&mut DirectoryEdit) -> Result<T> + Send + 'static,
@@ -136,6 +141,7 @@ impl Store {
         }
         let target = edit.audit_target().map(str::to_owned);
         let (rows, directory) = edit.finish()?;
+        let rows = last_row_of_each_entry(rows);
         // A new external user may make many calls at once, and each call tries to enrol (create) the user. Only the
         // call that changes the directory leaves an audit record.
         let audit_entry = audit_entry.filter(|audit_entry| !(rows.is_empty() && audit_entry.is_enrolment()));

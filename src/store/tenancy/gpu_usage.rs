@@ -1,7 +1,7 @@
 //! Reads the record of GPU time. The record has one row, called a span, for each ended attempt that held GPUs. A span
 //! is kept even after its task is deleted.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, ops::Range};
 
 use jiff::Timestamp;
 use prost::Message;
@@ -13,7 +13,14 @@ use sea_orm::{
 
 use crate::{
     clock,
-    domain::{Result, base::id::VcId, tenancy::access::Permit},
+    domain::{
+        Result,
+        base::id::VcId,
+        tenancy::{
+            access::Permit,
+            directory::{Directory, KeyedMessage},
+        },
+    },
     proto::{Task, TaskState, UsageRecord},
     scheduler::GpuUsageSpan,
     store::{
@@ -64,13 +71,15 @@ impl SystemStore {
 
 impl Store {
     /// Sums the GPU hours from `since` to `until` by virtual cluster, user and GPU type, including the attempts that
-    /// have not ended yet. An empty `user` means all users.
+    /// have not ended yet. An empty `user` means all users. With `intervals` above 0, each record also has the sum of
+    /// each of that many equal parts of the period.
     pub async fn gpu_hours(
         &self,
         permit: &Permit<Vec<VcId>>,
         user: &str,
         since: Timestamp,
         until: Timestamp,
+        intervals: i64,
     ) -> Result<Vec<UsageRecord>> {
         use gpu_usage_span::Column::*;
         let since = since.as_millisecond();
@@ -91,12 +100,20 @@ impl Store {
         };
         let snapshot = self.inner.readers.begin_with_options(options).await?;
 
-        let length = Expr::from(Func::least([Expr::col(EndTime), until.into()]))
-            .sub(Func::greatest([Expr::col(StartTime), since.into()]));
-        let mut sums: Vec<(i64, String, String, String, bool, i64)> = gpu_usage_span::Entity::find()
+        // The first period is the whole, and the intervals follow.
+        let boundary = |index: i64| since + (until - since) * index / intervals;
+        let parts = (0..intervals).map(|index| boundary(index)..boundary(index + 1));
+        let periods = Vec::from_iter(std::iter::once(since..until).chain(parts));
+        let sum_in_period = |period: &Range<i64>| {
+            let length = Expr::from(Func::least([Expr::col(EndTime), period.end.into()]))
+                .sub(Func::greatest([Expr::col(StartTime), period.start.into()]));
+            let overlap = Expr::from(Func::greatest([length, 0i64.into()]));
+            Expr::from(Func::sum(overlap.mul(Expr::col(Gpus)))).cast_as("bigint")
+        };
+        let query = gpu_usage_span::Entity::find()
             .select_only()
             .columns([Vc, VcName, Owner, GpuType, Preemptible])
-            .expr(Expr::from(Func::sum(length.mul(Expr::col(Gpus)))).cast_as("bigint"))
+            .exprs(periods.iter().map(sum_in_period))
             .filter(ColumnTrait::gt(&EndTime, since))
             .filter(ColumnTrait::lt(&StartTime, until))
             .apply_if(vcs.clone(), |query, vcs| query.filter(ColumnTrait::is_in(&Vc, vcs)))
@@ -106,9 +123,20 @@ impl Store {
             .group_by(Owner)
             .group_by(GpuType)
             .group_by(Preemptible)
-            .into_tuple()
-            .all(&snapshot)
-            .await?;
+            .into_query();
+        let mut sums = Vec::new();
+        for row in snapshot.query_all(&query).await? {
+            sums.push(UsageSum {
+                vc: VcId(row.try_get_by_index(0)?),
+                vc_name: row.try_get_by_index(1)?,
+                user: row.try_get_by_index(2)?,
+                gpu_type: row.try_get_by_index(3)?,
+                is_preemptible: row.try_get_by_index(4)?,
+                gpu_millis: (0..periods.len())
+                    .map(|index| row.try_get_by_index(5 + index))
+                    .collect::<Result<_, _>>()?,
+            });
+        }
 
         let live: Vec<(i64, bool, Vec<u8>)> = task::Entity::find()
             .select_only()
@@ -123,31 +151,54 @@ impl Store {
         for (vc, preemptible, status) in live {
             let task = Task::decode(&status[..]).unwrap_or_default();
             let Some(span) = gpu_usage_row(0, &task, VcId(vc), preemptible, now) else { continue };
-            let length = Ord::min(span.end_time, until) - Ord::max(span.start_time, since);
-            if length > 0 {
-                sums.push((vc, span.vc_name, span.owner, span.gpu_type, preemptible, span.gpus * length));
+            let overlap =
+                |period: &Range<i64>| Ord::min(span.end_time, period.end) - Ord::max(span.start_time, period.start);
+            let gpu_millis = Vec::from_iter(periods.iter().map(|period| span.gpus * Ord::max(overlap(period), 0)));
+            if gpu_millis[0] > 0 {
+                sums.push(UsageSum {
+                    vc: VcId(vc),
+                    vc_name: span.vc_name,
+                    user: span.owner,
+                    gpu_type: span.gpu_type,
+                    is_preemptible: preemptible,
+                    gpu_millis,
+                });
             }
         }
-
-        // Each total is a pair of GPU milliseconds: non-preemptible, then preemptible.
-        let mut totals = BTreeMap::<_, [i64; 2]>::new();
-        for (vc, vc_name, user, gpu_type, preemptible, millis) in sums {
-            let is_vc_deleted = directory.vc_by_id(VcId(vc)).is_none();
-            let total = totals.entry((vc_name, is_vc_deleted, user, gpu_type)).or_default();
-            total[usize::from(preemptible)] += millis;
-        }
-        let hours = |millis: i64| millis as f64 / MILLIS_PER_HOUR;
-        let mut records = Vec::new();
-        for ((virtual_cluster, virtual_cluster_deleted, user, gpu_type), [non_preemptible, preemptible]) in totals {
-            records.push(UsageRecord {
-                virtual_cluster,
-                virtual_cluster_deleted,
-                user,
-                gpu_type,
-                gpu_hours: hours(non_preemptible + preemptible),
-                preemptible_gpu_hours: hours(preemptible),
-            });
-        }
-        Ok(records)
+        Ok(merge_into_records(sums, &directory))
     }
+}
+
+/// The GPU time of some of one user's attempts.
+struct UsageSum {
+    vc: VcId,
+    vc_name: String,
+    user: String,
+    gpu_type: String,
+    is_preemptible: bool,
+    /// GPUs times milliseconds in the whole period, followed by the same for each interval.
+    gpu_millis: Vec<i64>,
+}
+
+/// Adds up the sums that have the same virtual cluster, user and GPU type.
+fn merge_into_records(sums: Vec<UsageSum>, directory: &Directory) -> Vec<UsageRecord> {
+    let mut records = BTreeMap::new();
+    for sum in sums {
+        let hours = Vec::from_iter(sum.gpu_millis.iter().map(|millis| *millis as f64 / MILLIS_PER_HOUR));
+        let empty_record = UsageRecord {
+            virtual_cluster: sum.vc_name,
+            virtual_cluster_deleted: directory.vc_by_id(sum.vc).is_none(),
+            user: sum.user,
+            gpu_type: sum.gpu_type,
+            interval_gpu_hours: vec![0.0; hours.len() - 1],
+            ..UsageRecord::default()
+        };
+        let record = records.entry(empty_record.key()).or_insert(empty_record);
+        record.gpu_hours += hours[0];
+        if sum.is_preemptible {
+            record.preemptible_gpu_hours += hours[0];
+        }
+        record.interval_gpu_hours.iter_mut().zip(&hours[1..]).for_each(|(total, hours)| *total += hours);
+    }
+    records.into_values().collect()
 }

@@ -7,3 +7,4 @@ pub(in crate::store) mod directory;
 pub(in crate::store) mod gpu_usage;
 pub(in crate::store) mod keys;
 pub(in crate::store) mod quota_usage;
+mod sessions;

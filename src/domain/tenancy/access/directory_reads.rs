@@ -29,7 +29,8 @@ impl Caller {
             groups: self.directory.groups_of(&self.user).map(str::to_owned).collect(),
             aces: self.directory.grants_for_user(&self.user).cloned().collect(),
             token: self.token.clone(),
-            expire_time: self.expiry.map(time::to_proto),
+            // A session's `expiry` is only the deadline for its next renewal.
+            expire_time: self.token.as_ref().map_or(self.expiry.map(time::to_proto), |token| token.expire_time),
         }
     }
 
@@ -141,6 +142,13 @@ impl Caller {
     pub fn authorize_list_nodes(&self) -> Result<Vec<Permit<VcId>>> {
         self.require_user_of_any_vc()?;
         Ok(self.usable_vcs().into_iter().map(|vc| self.issue_permit(vc.id())).collect())
+    }
+
+    /// Lets a user of any virtual cluster learn how many of each node's GPUs are free. The permits cover every virtual
+    /// cluster, so nothing but those counts may be shown.
+    pub fn authorize_free_gpu_count(&self) -> Result<Vec<Permit<VcId>>> {
+        self.require_user_of_any_vc()?;
+        Ok(self.directory.all_vcs().map(|vc| self.issue_permit(vc.id())).collect())
     }
 
     pub fn find_storage(&self, vc: &str, name: &str) -> Result<&Storage> {

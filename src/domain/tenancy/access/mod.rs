@@ -13,6 +13,7 @@
 mod directory_reads;
 mod explain;
 mod tasks;
+mod tokens;
 
 use std::sync::Arc;
 
@@ -31,7 +32,7 @@ use super::{
 };
 use crate::{
     domain::{Error, Result, base::time, quoted},
-    proto::{Level, Token},
+    proto::{Level, SessionKind, Token},
 };
 
 /// A user whose credentials have been verified, together with the snapshot of the directory (users, permissions and
@@ -74,22 +75,15 @@ impl<T> Permit<T> {
 }
 
 impl Caller {
-    /// Identifies the holder of the token with this id. Fails if the token is unknown, expired or suspended since the
-    /// database was restored from a backup, or if its user is disabled.
+    /// Identifies the holder of the token with this id. Fails if the token does not work, or if its user is disabled.
     pub fn from_token(directory: Arc<Directory>, id: &str, now: Timestamp) -> Result<Self> {
-        let unknown = Error::Unauthenticated("this server does not know that token, or it was revoked");
-        let token = directory.tokens.get(&[id]).ok_or(unknown)?.clone();
-        if time::from_proto(token.expire_time).is_some_and(|expiry| expiry <= now) {
-            return Err(Error::Unauthenticated("that token has expired; ask an admin for a new token"));
+        let (token, expiry) = directory.find_working_token(id, now)?;
+        if token.session_kind() == SessionKind::Link {
+            return Err(Error::Unauthenticated("that is the secret of a sign-in link, which only a browser can use"));
         }
-        if token.unconfirmed {
-            return Err(Error::Unauthenticated(
-                "the database was restored, so that token is refused until an admin runs `yard token confirm`",
-            ));
-        }
-
+        let token = token.clone();
         let caller = Self::from_user_name(directory, &token.user)?;
-        Ok(Self { expiry: time::from_proto(token.expire_time), token: Some(token), ..caller })
+        Ok(Self { expiry, token: Some(token), ..caller })
     }
 
     /// Identifies a user whom another identity system vouches for. The user must be in the directory already.
@@ -162,7 +156,7 @@ impl Caller {
         self.token.as_ref().map_or("", |token| &token.id)
     }
 
-    /// When the caller's credentials stop working, if ever.
+    /// When the caller's credentials stop working unless they are renewed, if ever.
     pub fn expiry(&self) -> Option<Timestamp> {
         self.expiry
     }

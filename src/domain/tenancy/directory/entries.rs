@@ -16,6 +16,29 @@ pub struct DirectoryRow {
     pub body: Option<Vec<u8>>,
 }
 
+/// The secret with which the server renews a session at its OpenID Connect provider. It is not part of the API's
+/// `Token`, so that no reply can contain it.
+#[derive(Clone, prost::Message)]
+#[prost(skip_debug)]
+pub struct RefreshToken {
+    /// The id of the session's token.
+    #[prost(string, tag = "1")]
+    pub token_id: String,
+    #[prost(string, tag = "2")]
+    pub secret: String,
+}
+
+impl std::fmt::Debug for RefreshToken {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.debug_struct("RefreshToken").field("token_id", &self.token_id).finish_non_exhaustive()
+    }
+}
+
+impl prost::Name for RefreshToken {
+    const NAME: &'static str = "RefreshToken";
+    const PACKAGE: &'static str = "marshalyard.store";
+}
+
 /// A protobuf message that has a key, either because the directory stores it or because the API lists it in pages.
 pub trait KeyedMessage: prost::Name + Clone {
     /// The key that identifies the entry among those of its kind. Lists are sorted by this key.
@@ -38,6 +61,7 @@ impl_keyed_message! {
     User: |user| [&user.name];
     Group: |group| [&group.name];
     Token: |token| [&token.id];
+    RefreshToken: |token| [&token.token_id];
     Secret: |secret| [&secret.user, &secret.name];
     SshKey: |key| [&key.user, &key.fingerprint];
     Ace: |ace| [ace.vc_and_task(), ace.user_and_group()].concat();

@@ -12,7 +12,7 @@ use std::collections::BTreeSet;
 
 use prost::{Message, Name};
 
-pub use self::entries::{DirectoryRow, KeyedMessage};
+pub use self::entries::{DirectoryRow, KeyedMessage, RefreshToken};
 use self::table::DirectoryTable;
 use super::{storage::StorageLocation, vc::Vc};
 use crate::{
@@ -29,6 +29,7 @@ pub struct Directory {
     pub(crate) users: DirectoryTable<User>,
     pub(crate) groups: DirectoryTable<Group>,
     pub(crate) tokens: DirectoryTable<Token>,
+    pub(crate) refresh_tokens: DirectoryTable<RefreshToken>,
     pub(crate) secrets: DirectoryTable<Secret>,
     pub(crate) ssh_keys: DirectoryTable<SshKey>,
     pub(crate) aces: DirectoryTable<Ace>,
@@ -75,6 +76,7 @@ impl Directory {
         match row.kind.as_str() {
             User::NAME => self.users.set(&row.key, decode_row(row)?),
             Token::NAME => self.set_token(&row.key, decode_row(row)?),
+            RefreshToken::NAME => self.refresh_tokens.set(&row.key, decode_row(row)?),
             Secret::NAME => self.secrets.set(&row.key, decode_row(row)?),
             SshKey::NAME => self.ssh_keys.set(&row.key, decode_row(row)?),
             Storage::NAME => self.set_storage(&row.key, decode_row(row)?),

@@ -7,6 +7,7 @@
 
 mod aces;
 mod secrets;
+mod sessions;
 mod ssh_keys;
 mod storages;
 mod templates;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
+pub use self::sessions::{NewSession, ProviderGrant, SessionRenewal};
 use super::{
     access::Caller,
     directory::{Directory, DirectoryRow, KeyedMessage},
@@ -71,6 +73,15 @@ impl DirectoryEdit {
     fn remove<'a, E: KeyedMessage + 'a>(&mut self, entries: impl IntoIterator<Item = &'a E>) {
         for entry in entries {
             self.rows.push(DirectoryRow { kind: E::NAME.into(), key: entry.key(), body: None });
+        }
+    }
+
+    /// Adds rows that delete `tokens`, and the refresh tokens of those that are sessions.
+    fn remove_tokens<'a>(&mut self, tokens: impl IntoIterator<Item = &'a Token>) {
+        let directory = self.directory.clone();
+        for token in tokens {
+            self.remove([token]);
+            self.remove(directory.refresh_tokens.get(&[&token.id]));
         }
     }
 

@@ -32,11 +32,16 @@ pub(super) fn check_user_is_internal(user: &str) -> Result<()> {
 
 impl DirectoryEdit {
     /// Suspends every token except `admin_token_id` until an admin confirms the tokens, because a token may have been
-    /// revoked after the restored backup was made. This checks no rights, and is only for the server itself.
+    /// revoked after the restored backup was made. Sessions end instead, because people can sign in again.
+    /// This checks no rights, and is only for the server itself.
     pub fn suspend_tokens(&mut self, admin_token_id: Option<&str>) -> Result<()> {
         let directory = self.directory.clone();
         for token in directory.tokens.values_under(&[]).filter(|token| Some(token.id.as_str()) != admin_token_id) {
-            self.put(Token { unconfirmed: true, ..token.clone() });
+            if token.session.is_some() {
+                self.remove_tokens([token]);
+            } else {
+                self.put(Token { unconfirmed: true, ..token.clone() });
+            }
         }
         Ok(())
     }
@@ -79,7 +84,7 @@ impl DirectoryEditor<'_> {
         let has_expired = |token: &&Token| time::from_proto(token.expire_time).is_some_and(|expiry| expiry <= now);
         let (expired, valid): (Vec<_>, Vec<_>) = self.caller.list_tokens(user)?.partition(has_expired);
         check_below_limit(valid.len(), MAX_TOKENS_PER_USER, "tokens for one user")?;
-        self.edit.remove(expired);
+        self.edit.remove_tokens(expired);
 
         Ok(self.edit.put(Token {
             id,
@@ -87,7 +92,7 @@ impl DirectoryEditor<'_> {
             note: request.note.clone(),
             create_time: self.edit.timestamp(),
             expire_time: expiry.map(time::to_proto),
-            unconfirmed: false,
+            ..Token::default()
         }))
     }
 
@@ -105,7 +110,7 @@ impl DirectoryEditor<'_> {
         require(matches.next().is_none(), || format!("several tokens start with {prefix}; give more of the id"))
             .at_field("id")?;
 
-        self.edit.remove([token]);
+        self.edit.remove_tokens([token]);
         self.edit.audit_target = Some(format!("token {} of user {}", short_token_id(&token.id), token.user));
         Ok(token.clone())
     }

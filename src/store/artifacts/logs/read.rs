@@ -50,6 +50,20 @@ pub struct DecodedLogChunk {
     pub times: Vec<(usize, i64)>,
 }
 
+impl DecodedLogChunk {
+    /// Removes the output after the offset `end`. Returns `false` if the whole chunk comes after that offset. A note
+    /// about missing output counts as lying at its end.
+    pub fn cut_at(&mut self, end: LogOffset) -> bool {
+        let Ok(excess @ 1..) = usize::try_from(self.end_offset - end) else { return true };
+        if self.is_gap || excess >= self.data.len() {
+            return false;
+        }
+        self.data.truncate(self.data.len() - excess);
+        self.end_offset = end;
+        true
+    }
+}
+
 impl Store {
     /// Returns a subscription that is notified when the task's log may have grown.
     pub fn subscribe_to_log(&self, permit: &Permit<TaskId>) -> Subscription<TaskId> {
@@ -109,20 +123,34 @@ impl Store {
         }
     }
 
-    /// Returns the offset at which the last `lines` lines begin. A last line with no line feed counts as a line.
-    pub async fn log_tail_offset(&self, permit: &Permit<TaskId>, filter: &LogFilter, lines: i64) -> Result<LogOffset> {
+    /// Returns the offset at which the last `lines` lines before the offset `before` begin. A last line with no line
+    /// feed counts as a line.
+    pub async fn log_tail_offset(
+        &self,
+        permit: &Permit<TaskId>,
+        filter: &LogFilter,
+        lines: i64,
+        before: LogOffset,
+    ) -> Result<LogOffset> {
         let readers = &self.inner.logs.pools.readers;
-        let newest_first = filtered_chunks_query(permit, filter)
-            .filter(Column::Kind.ne(LogChunkKind::Dropped))
-            .order_by_desc(Column::EndOffset);
-        let up_to = |end: i64| newest_first.clone().filter(Column::EndOffset.lte(end));
-        let Some(last) = up_to(i64::MAX).one(readers).await? else { return Ok(0) };
+        let kept_chunks = filtered_chunks_query(permit, filter).filter(Column::Kind.ne(LogChunkKind::Dropped));
+        let up_to = |end: i64| kept_chunks.clone().filter(Column::EndOffset.lte(end)).order_by_desc(Column::EndOffset);
+        let following = kept_chunks.clone().filter(Column::EndOffset.gt(before)).order_by_asc(Column::EndOffset);
+        let last = match following.one(readers).await?.filter(|row| row.end_offset - row.size < before) {
+            Some(cut_chunk) => Some(cut_chunk),
+            None => up_to(before).one(readers).await?,
+        };
+        let Some(last) = last else { return Ok(0) };
         if lines == 0 {
-            return Ok(last.end_offset);
+            return Ok(last.end_offset.min(before));
         }
 
-        // The tail begins after this many line feeds, counted back from the end of the log.
-        let mut feeds_to_pass = lines.saturating_add(chunk_text_or_empty(&last).data().ends_with(b"\n").into());
+        // The tail begins after this many line feeds, counted back from the end of the last chunk.
+        let last_text = chunk_text_or_empty(&last);
+        let excess = usize::try_from(last.end_offset - before).unwrap_or(0);
+        let (wanted, unwanted) = last_text.data().split_at(last_text.data().len().saturating_sub(excess));
+        let unwanted_feeds = memchr::memchr_iter(b'\n', unwanted).count() as i64;
+        let mut feeds_to_pass = lines.saturating_add(unwanted_feeds + i64::from(wanted.ends_with(b"\n")));
         let mut end = last.end_offset;
         loop {
             let page = up_to(end).select_only().columns([Column::EndOffset, Column::Lines]).limit(CHUNKS_PER_PAGE);

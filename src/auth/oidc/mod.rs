@@ -1,5 +1,8 @@
 //! Fetches an OpenID Connect provider's signing keys, and verifies the provider's tokens with them.
 
+mod sign_in_client;
+mod sign_in_settings;
+
 use std::{
     net::IpAddr,
     path::PathBuf,
@@ -17,6 +20,8 @@ use reqwest::{Certificate, Url};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 
+pub use self::sign_in_client::{FlowOutcome, SignInClient, SignInFlow};
+use self::sign_in_settings::SignInSettings;
 use crate::domain::{
     Error, Result,
     base::{
@@ -25,11 +30,9 @@ use crate::domain::{
     },
     quoted,
     spec::check_dns_label,
-    tenancy::external_identity::{ClaimNames, ExternalIdentity, timestamp_claim},
+    tenancy::external_identity::{CLOCK_SKEW_LEEWAY, ClaimNames, ExternalIdentity, timestamp_claim},
 };
 
-/// How far the provider's clock may differ from this server's.
-const CLOCK_SKEW_LEEWAY: Duration = Duration::from_secs(30);
 /// The shortest time between two fetches of the keys. Anyone can cause a fetch, by sending a token that names an
 /// unknown key.
 const MIN_KEY_FETCH_INTERVAL: Duration = Duration::from_secs(2);
@@ -47,10 +50,12 @@ pub struct OidcSettings {
     user_claim: String,
     groups_claim: String,
     #[serde(deserialize_with = "yaml::some_path")]
-    pub ca_file: Option<PathBuf>,
+    ca_file: Option<PathBuf>,
     /// How long fetched keys are cached, and so how long a key can work after the provider has withdrawn it.
     #[serde(deserialize_with = "yaml::duration")]
     key_lifetime: Duration,
+    /// Set if people can sign in with this provider, and not only present its tokens.
+    sign_in: Option<SignInSettings>,
 }
 
 impl Default for OidcSettings {
@@ -63,6 +68,7 @@ impl Default for OidcSettings {
             groups_claim: "groups".into(),
             ca_file: None,
             key_lifetime: Duration::from_secs(600),
+            sign_in: None,
         }
     }
 }
@@ -79,6 +85,15 @@ fn parse_secure_url(text: &str) -> Result<Url, String> {
 }
 
 impl OidcSettings {
+    /// The paths in the settings, which are relative to the configuration file.
+    pub fn file_paths_mut(&mut self) -> impl Iterator<Item = &mut PathBuf> {
+        self.ca_file.iter_mut().chain(self.sign_in.iter_mut().flat_map(|sign_in| &mut sign_in.client_secret_file))
+    }
+
+    fn client_id(&self) -> &str {
+        self.sign_in.as_ref().and_then(|sign_in| sign_in.client_id.as_deref()).unwrap_or(&self.audience)
+    }
+
     /// Checks the settings, and that no provider in `earlier` has the same name or issuer.
     pub fn validate(&self, earlier: &[Self]) -> Result<()> {
         check_dns_label(&self.name).at_field("name")?;
@@ -86,10 +101,25 @@ impl OidcSettings {
         require(!self.audience.is_empty(), || "give the client id that tokens are issued for".into())
             .at_field("audience")?;
 
+        self.sign_in.iter().try_for_each(SignInSettings::validate).map_err(|error| error.under_field("sign_in"))?;
+
         let duplicate = || "is already used by an earlier provider".into();
         require(earlier.iter().all(|other| other.name != self.name), duplicate).at_field("name")?;
         require(earlier.iter().all(|other| other.issuer != self.issuer), duplicate).at_field("issuer")
     }
+}
+
+/// The parts of a provider's discovery document that the server uses. A provider that only issues tokens to programs
+/// may name no endpoint but `jwks_uri`.
+#[derive(Deserialize)]
+struct DiscoveryDocument {
+    issuer: String,
+    jwks_uri: String,
+    #[serde(default)]
+    authorization_endpoint: String,
+    #[serde(default)]
+    token_endpoint: String,
+    device_authorization_endpoint: Option<String>,
 }
 
 /// A provider's signing keys, and the outcome of the last attempt to fetch them.
@@ -97,6 +127,8 @@ impl OidcSettings {
 struct SigningKeyCache {
     /// The keys with their ids. They are kept when a later fetch fails.
     signing_keys: Vec<(Option<String>, DecodingKey)>,
+    /// The document that pointed to the keys.
+    discovery: Option<Arc<DiscoveryDocument>>,
     /// When the last fetch ended, whether or not it succeeded.
     last_fetch_at: Option<Instant>,
     last_fetch_error: Option<Error>,
@@ -141,30 +173,44 @@ impl OidcProvider {
         &self.settings.issuer
     }
 
-    /// Verifies a token and returns its identity. The keys are fetched again if they are old, or if none of them signed
-    /// the token.
+    /// Verifies a token and returns its identity.
     pub async fn verify(self: &Arc<Self>, token: &str) -> Result<ExternalIdentity> {
-        let OidcSettings { name, user_claim, groups_claim, key_lifetime, .. } = &self.settings;
+        self.identity_from_claims(&self.verify_claims(token).await?)
+    }
+
+    /// Verifies a token and returns its claims. The keys are fetched again if they are old, or if none of them signed
+    /// the token.
+    async fn verify_claims(self: &Arc<Self>, token: &str) -> Result<Value> {
         let header = jsonwebtoken::decode_header(token).map_err(|_| Error::Unauthenticated(UNKNOWN_SIGNER_MESSAGE))?;
 
-        let mut keys = self.key_cache.lock().clone();
-        // While one call refreshes the keys, other calls use the cached keys and do not wait.
-        if keys.is_older_than(*key_lifetime) && (keys.signing_keys.is_empty() || self.fetch_lock.try_lock().is_ok()) {
-            keys = self.refresh_keys().await?;
+        let keys = self.current_keys().await?;
+        if let Some(claims) = self.decode_verified_claims(token, &header, &keys) {
+            return claims;
         }
+        let keys = self.refresh_keys().await?;
+        let failure = keys.last_fetch_error.clone().unwrap_or(Error::Unauthenticated(UNKNOWN_SIGNER_MESSAGE));
+        self.decode_verified_claims(token, &header, &keys).ok_or(failure)?
+    }
 
-        let claims = match self.decode_verified_claims(token, &header, &keys) {
-            Some(claims) => claims?,
-            None => {
-                let keys = self.refresh_keys().await?;
-                let failure = keys.last_fetch_error.clone().unwrap_or(Error::Unauthenticated(UNKNOWN_SIGNER_MESSAGE));
-                self.decode_verified_claims(token, &header, &keys).ok_or(failure)??
-            }
-        };
-
-        let expiry = timestamp_claim(&claims, "exp").map(|expiry| time::saturating_add(expiry, CLOCK_SKEW_LEEWAY));
+    fn identity_from_claims(&self, claims: &Value) -> Result<ExternalIdentity> {
+        let OidcSettings { name, user_claim, groups_claim, .. } = &self.settings;
+        let expiry = timestamp_claim(claims, "exp").map(|expiry| time::saturating_add(expiry, CLOCK_SKEW_LEEWAY));
         let claim_names = ClaimNames { user: user_claim, groups: groups_claim };
-        Ok(ExternalIdentity::from_oidc_claims(name, &claims, claim_names)?.with_expiry(expiry))
+        Ok(ExternalIdentity::from_oidc_claims(name, claims, claim_names)?.with_expiry(expiry))
+    }
+
+    /// Returns the cached keys, after fetching them again if they are old. While one call fetches the keys, other calls
+    /// use the cached keys and do not wait.
+    async fn current_keys(self: &Arc<Self>) -> Result<Arc<SigningKeyCache>> {
+        let keys = self.key_cache.lock().clone();
+        let is_due = keys.is_older_than(self.settings.key_lifetime) && self.fetch_lock.try_lock().is_ok();
+        if is_due || keys.discovery.is_none() { self.refresh_keys().await } else { Ok(keys) }
+    }
+
+    async fn discovery_document(self: &Arc<Self>) -> Result<Arc<DiscoveryDocument>> {
+        let keys = self.current_keys().await?;
+        let failure = || keys.last_fetch_error.clone().unwrap_or_else(|| Error::internal("no discovery document"));
+        keys.discovery.clone().ok_or_else(failure)
     }
 
     /// Checks a token's signature and claims. Returns `None` if none of `keys` signed the token.
@@ -173,7 +219,7 @@ impl OidcProvider {
         validation.leeway = CLOCK_SKEW_LEEWAY.as_secs();
         validation.validate_nbf = true;
         validation.set_issuer(&[&self.settings.issuer]);
-        validation.set_audience(&[&self.settings.audience]);
+        validation.set_audience(&[self.settings.audience.as_str(), self.settings.client_id()]);
         validation.set_required_spec_claims(&["exp", "iss", "aud"]);
 
         let candidate_keys = keys.signing_keys.iter().filter(|(id, _)| header.kid.is_none() || *id == header.kid);
@@ -211,27 +257,21 @@ impl OidcProvider {
             return cached;
         }
 
-        let (signing_keys, failure) = match self.fetch_signing_keys().await {
-            Ok(signing_keys) => (signing_keys, None),
-            Err(why) => {
-                tracing::warn!(issuer = self.issuer(), why, "cannot fetch an identity provider's keys");
-                (cached.signing_keys.clone(), Some(Error::IssuerUnavailable(why)))
+        let keys = Arc::new(self.fetch_signing_keys().await.unwrap_or_else(|why| {
+            tracing::warn!(issuer = self.issuer(), why, "cannot fetch an identity provider's keys");
+            SigningKeyCache {
+                signing_keys: cached.signing_keys.clone(),
+                discovery: cached.discovery.clone(),
+                last_fetch_at: Some(Instant::now()),
+                last_fetch_error: Some(Error::IssuerUnavailable(why)),
             }
-        };
-
-        let keys =
-            Arc::new(SigningKeyCache { signing_keys, last_fetch_at: Some(Instant::now()), last_fetch_error: failure });
+        }));
         *self.key_cache.lock() = keys.clone();
         keys
     }
 
-    /// Fetches the keys that the provider's discovery document points to, each with its id.
-    async fn fetch_signing_keys(&self) -> Result<Vec<(Option<String>, DecodingKey)>, String> {
-        #[derive(Deserialize)]
-        struct DiscoveryDocument {
-            issuer: String,
-            jwks_uri: String,
-        }
+    /// Fetches the provider's discovery document, and the keys that the document points to.
+    async fn fetch_signing_keys(&self) -> Result<SigningKeyCache, String> {
         #[derive(Deserialize)]
         struct JsonWebKeySet {
             keys: Vec<Value>,
@@ -248,22 +288,31 @@ impl OidcProvider {
         let signing = keys.filter(|key| key.common.public_key_use != Some(PublicKeyUse::Encryption));
         let usable = signing.filter_map(|key| Some((key.common.key_id.clone(), DecodingKey::from_jwk(&key).ok()?)));
         // An HMAC key is a shared secret. Once it is published, anyone can sign with it.
-        Ok(usable.filter(|(_, key)| key.family() != AlgorithmFamily::Hmac).collect())
+        let signing_keys = usable.filter(|(_, key)| key.family() != AlgorithmFamily::Hmac).collect();
+        Ok(SigningKeyCache {
+            signing_keys,
+            discovery: Some(discovery.into()),
+            last_fetch_at: Some(Instant::now()),
+            last_fetch_error: None,
+        })
     }
 
     async fn get_json<T: DeserializeOwned>(&self, url: &str) -> Result<T, String> {
-        let describe_error = |error: reqwest::Error| format_error_chain(&error);
-        let request = self.http_client.get(parse_secure_url(url)?);
-        let mut response =
-            request.send().await.and_then(reqwest::Response::error_for_status).map_err(describe_error)?;
-
-        let mut body = Vec::new();
-        while let Some(chunk) = response.chunk().await.map_err(describe_error)? {
-            body.extend(chunk);
-            require(body.len() <= MAX_DOCUMENT_BYTES, || format!("{url} is larger than the limit of 1Mi"))?;
-        }
-        serde_json::from_slice(&body).map_err(|error| format!("{url}: {error}"))
+        let response = self.http_client.get(parse_secure_url(url)?).send().await;
+        let response =
+            response.and_then(reqwest::Response::error_for_status).map_err(|error| format_error_chain(&error))?;
+        serde_json::from_slice(&read_limited_body(response).await?).map_err(|error| format!("{url}: {error}"))
     }
+}
+
+/// Reads the body of a provider's reply, up to `MAX_DOCUMENT_BYTES`.
+async fn read_limited_body(mut response: reqwest::Response) -> Result<Vec<u8>, String> {
+    let mut body = Vec::new();
+    while let Some(chunk) = response.chunk().await.map_err(|error| format_error_chain(&error))? {
+        body.extend(chunk);
+        require(body.len() <= MAX_DOCUMENT_BYTES, || format!("{} is larger than the limit of 1Mi", response.url()))?;
+    }
+    Ok(body)
 }
 
 /// Joins the messages of an error and of all its causes.

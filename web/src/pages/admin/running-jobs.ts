@@ -1,0 +1,14 @@
+// Tells an admin about the jobs that keep running although their owners have just lost access.
+
+import type { RunningJob } from "@proto/acl_pb";
+import { showNotice } from "../../ui/actions";
+import { formatCount } from "../../ui/format";
+
+export function warnOfRunningJobs({ runningJobs }: { runningJobs: RunningJob[] }): void {
+  if (runningJobs.length === 0) return;
+  const owners = [...new Set(runningJobs.map((job) => job.owner))].slice(0, 5).join(", ");
+  showNotice(
+    `This change leaves ${formatCount(runningJobs.length, "job")} of ${owners} running. You can kill jobs in the list of tasks.`,
+    "problem",
+  );
+}

@@ -1,0 +1,39 @@
+// Shows why a task waits, and what would start it.
+
+import { type Explanation, Wait } from "@proto/explanation_pb";
+import type { JSX } from "preact";
+import { formatCount, formatTime, shortId } from "../ui/format";
+
+export function ExplanationView({ explanation }: { explanation: Explanation }): JSX.Element {
+  const { wait, summary, position, queueLength, estimatedStartTime, remedies, blockers, otherBlockers } = explanation;
+  return (
+    <div class={`callout stack ${wait === Wait.NOTHING ? "done" : "waiting"}`}>
+      <p>
+        <strong>{summary}</strong>
+        {position > 0 && ` It is number ${position} of ${queueLength} in its team's queue.`}
+        {estimatedStartTime &&
+          wait !== Wait.NOTHING &&
+          ` If every task runs to its time limit, it starts at ${formatTime(estimatedStartTime)}.`}
+      </p>
+      {remedies.length > 0 && (
+        <ul aria-label="What would help">
+          {remedies.map((remedy) => (
+            <li key={remedy}>{remedy}</li>
+          ))}
+        </ul>
+      )}
+      {(blockers.length > 0 || otherBlockers > 0) && (
+        <p>
+          In its way:{" "}
+          {blockers.map(({ taskId, owner, gpus }, index) => (
+            <span key={taskId}>
+              {index > 0 && ", "}
+              <a href={`/tasks/${taskId}`}>{shortId(taskId)}</a> ({owner}, {formatCount(gpus, "GPU")})
+            </span>
+          ))}
+          {otherBlockers > 0 && `${blockers.length > 0 ? " and " : ""}${formatCount(otherBlockers, "other task")}`}.
+        </p>
+      )}
+    </div>
+  );
+}
