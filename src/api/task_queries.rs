@@ -72,7 +72,7 @@ impl Api {
         self.store.count_tasks(&caller.authorize_search(), &query).await
     }
 
-    /// Works as `query_from_filter` does, and also looks up the filter's sweep.
+    /// Checks a request's filter, looks up the filter's sweep, and returns the query.
     async fn task_query(
         &self,
         caller: &Caller,

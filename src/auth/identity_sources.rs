@@ -32,8 +32,8 @@ pub struct IdentitySettings {
     pub oidc: Vec<oidc::OidcSettings>,
     service_accounts: Option<service_accounts::ServiceAccountSettings>,
     mesh: Option<MeshSettings>,
-    /// How long a user's browser sessions, and the groups from an OIDC provider, stay valid after the user last
-    /// presented valid credentials.
+    /// How long a user's cookies for tasks' endpoints, and the groups from an OIDC provider, stay valid after the user
+    /// last presented valid credentials.
     #[serde(deserialize_with = "yaml::duration")]
     pub session_lifetime: Duration,
     /// How long a session of `yard login` or of the dashboard lasts at most.

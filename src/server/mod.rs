@@ -57,7 +57,7 @@ pub struct Server {
     store: Store,
     control: Controller,
     control_loops_task: AbortOnDropHandle<()>,
-    _session_renewal_task: AbortOnDropHandle<()>,
+    session_renewal_task: AbortOnDropHandle<()>,
     /// The server's membership in the leader election, and the lock from `data_dir::record_address`. Both are released
     /// when the server is dropped.
     _held_locks: (LeaderElection, std::fs::File),
@@ -150,7 +150,8 @@ impl Server {
         let session_renewal = {
             let access = access.clone();
             let store = store.system();
-            async move { access.renew_sessions(&store).await }
+            let shutdown = shutdown.clone();
+            async move { access.renew_sessions(&store, shutdown).await }
         };
         let api = Api {
             explainer,
@@ -186,7 +187,7 @@ impl Server {
             store,
             control,
             control_loops_task,
-            _session_renewal_task: AbortOnDropHandle::new(tokio::spawn(session_renewal)),
+            session_renewal_task: AbortOnDropHandle::new(tokio::spawn(session_renewal)),
             _held_locks: (election, address_lock),
         })
     }
@@ -195,7 +196,8 @@ impl Server {
     pub async fn stop(self) {
         self.shutdown.cancel();
         self.control_loops_task.abort();
-        let _ = tokio::time::timeout(SHUTDOWN_DRAIN_TIMEOUT, self.listeners_task).await;
+        let drained = futures::future::join(self.listeners_task, self.session_renewal_task);
+        let _ = tokio::time::timeout(SHUTDOWN_DRAIN_TIMEOUT, drained).await;
         let is_leader = self.control.store.watch_membership().borrow().term.is_some();
         if is_leader {
             let _ = tokio::time::timeout(HIGH_WATER_MARK_SAVE_TIMEOUT, self.control.raise_high_water_mark()).await;

@@ -121,6 +121,13 @@ async fn a_server_that_gets_no_notifications_sees_each_edit_at_once_and_catches_
         );
     }
 
+    // A browser's session that one server has started works on the other server.
+    let link = browser_sessions::create_link(&leader_client).await;
+    let set_cookie = browser_sessions::redeem_link(&follower, &link, "http://yard.example").await.unwrap();
+    let authorization = format!("Session {}", browser_sessions::PAGE_KEY);
+    let headers = [("cookie", set_cookie.split(';').next().unwrap()), ("authorization", &authorization)];
+    assert_eq!(browser_sessions::user_with_headers(&site.server, &headers).await.unwrap(), "admin");
+
     let run = follower.run_yard(&["run", "--", "sh", "-c", "echo a; sleep 1; echo b"]).await;
     assert_eq!(run.expect_success(), "a\nb\n");
 }

@@ -402,7 +402,8 @@ async fn column_for_role(role: (&str, &str, &str)) -> Vec<(&'static str, &'stati
             },
         };
 
-        if !only_reads && cell != "-" {
+        // A call to sign in has no caller to record.
+        if !only_reads && cell != "-" && rpc.parent_service().name() != "SignInService" {
             expected_audit.push(format!("caller {} {outcome}", rpc.name()));
         }
         cells.push((label, cell));

@@ -18,7 +18,8 @@ async fn masked_answers(client: &Client, id: &str, vc: &str) -> Vec<String> {
         ("ListAuditRecords", json!({"virtualCluster": vc})),
         ("ListAces", json!({"scope": {"virtualCluster": vc}})),
         ("CheckAccess", json!({"scope": {"virtualCluster": vc}})),
-        ("ListNodes", json!({})),
+        ("CountTasks", json!({"filter": {"allOwners": true}})),
+        ("ListQueue", json!({"virtualCluster": vc})),
     ];
 
     // Call every RPC that can name a task, with the whole id and with two prefixes.
@@ -89,6 +90,9 @@ async fn an_outsider_is_answered_the_same_whether_or_not_a_task_exists() {
     ana.wait_for_log_text(&id, "hidden").await;
     assert_eq!(masked_answers(&eve, &id, "vision").await, answers_without_task);
     assert_eq!(ana.get(&id).await.state(), TaskState::Running);
+    // Of a node, Eve learns only how many GPUs are free.
+    let node = json!({"name": "localhost", "gpus": "2", "freeGpus": "1", "ready": true});
+    assert_eq!(eve.call("ListNodes", json!({})).await, json!({"nodes": [node]}));
 
     // Eve's attempts are audited in `vision`, and the records that she can read do not reveal the id.
     assert!(!eve.call("ListAuditRecords", json!({"pageSize": 1000})).await.to_string().contains(&id[..13]));

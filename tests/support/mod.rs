@@ -2,6 +2,7 @@
 //! real server process, real clients, and waits with a deadline.
 
 mod authority;
+pub mod browser_sessions;
 mod calls;
 mod client;
 pub mod hostile;

@@ -18,7 +18,6 @@ async function startOnCluster(server: Server, namespace: string): Promise<void> 
   server.config.launcher = "kubernetes";
   server.config.kubernetes = { namespace, helper_image: "test/busybox:1", notebook_image: "test/ml:1" };
   await server.start();
-  await server.admin.run("kubectl", "create", "namespace", namespace);
   await server.admin.yard("vc", "create", "vision", "--gpus", "3", "--user-gpus", "2");
   await server.admin.yard("acl", "grant", "user", "--group", "oidc:corp:vision", "--vc", "vision");
   await server.admin.yard("acl", "grant", "admin", "--group", "oidc:corp:leads", "--vc", "vision");
@@ -58,10 +57,13 @@ test("a researcher, an admin and a plain member work for five token lifetimes on
     await expect(openButton).toBeVisible(POD_TIMEOUT);
     const [lab] = await Promise.all([page.context().waitForEvent("page"), openButton.click()]);
     await lab.locator('.jp-LauncherCard[data-category="Notebook"]').first().click(POD_TIMEOUT);
-    await expect(lab.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).toBeVisible(POD_TIMEOUT);
-    await lab.locator(".jp-Cell .cm-content").first().fill("6 * 7");
-    await lab.keyboard.press("Shift+Enter");
-    await expect(lab.locator(".jp-OutputArea-output")).toHaveText("42", POD_TIMEOUT);
+    await expect(lab.getByText("| Idle")).toBeVisible(POD_TIMEOUT);
+    // JupyterLab ignores a run while its kernel is still connecting.
+    await expect(async () => {
+      await lab.locator(".jp-Cell .cm-content").last().fill("6 * 7");
+      await lab.keyboard.press("Shift+Enter");
+      await expect(lab.locator(".jp-OutputArea-output").first()).toHaveText("42", { timeout: 10_000 });
+    }).toPass(POD_TIMEOUT);
     await lab.close();
     await clickAndConfirm(page, "Kill");
   });

@@ -26,7 +26,7 @@ async function checkPage(page: Page, name: string): Promise<void> {
 test("every page shows the example's data, passes axe in both themes, and fits a phone", async ({ page, server }) => {
   test.setTimeout(600_000);
   await page.goto(server.url);
-  await expect(page.getByLabel("Token")).toBeVisible();
+  await expect(page.getByLabel("Token", { exact: true })).toBeVisible();
   await checkPage(page, "sign-in");
 
   await server.admin.run(join(REPOSITORY, "examples/dashboard/fill"), join(server.folder, "homes"));
@@ -50,7 +50,7 @@ test("every page shows the example's data, passes axe in both themes, and fits a
     ["timeline", "/tasks/spirals-typo/timeline", "Attempt 2"],
     ["checkpoints", "/tasks/spirals-baseline/checkpoints", "epoch-60.json"],
     ["files", "/tasks/spirals-baseline/files", "train.py"],
-    ["terminal", "/tasks/spirals-long/terminal", "$"],
+    ["terminal", "/tasks/spirals-long/terminal", "/code"],
     ["spec", "/tasks/spirals-long/spec", "max_run_time"],
     ["sharing", "/tasks/spirals-long/sharing", "shared with nobody"],
     ["waiting", "/tasks/evaluate-long", "The task has written nothing"],
@@ -63,6 +63,8 @@ test("every page shows the example's data, passes axe in both themes, and fits a
     ["account", "/account", "This browser"],
   ]);
 
+  await page.getByRole("button", { name: "Sign out" }).click();
+  await expect(page.getByLabel("Token", { exact: true })).toBeVisible();
   await openDashboard(page, server.admin);
   await visit([
     ["first-job", "/", "Run your first job"],

@@ -81,10 +81,10 @@ test("without a browser, yard login uses the device flow, says that groups are m
 test("a token signs in, and a session can be revoked from another browser", async ({ page, server, newProfile }) => {
   const ana = await server.addMember("ana");
   await page.goto(`${server.url}/tasks`);
-  await page.getByLabel("Token").fill("yard_wrong");
+  await page.getByLabel("Token", { exact: true }).fill("yard_wrong");
   await page.keyboard.press("Enter");
   await expect(page.getByRole("alert")).toContainText("does not know that token");
-  await page.getByLabel("Token").fill(` ${ana.env.YARD_TOKEN} `);
+  await page.getByLabel("Token", { exact: true }).fill(` ${ana.env.YARD_TOKEN} `);
   await page.keyboard.press("Enter");
   await expect(page.getByRole("heading", { name: "Tasks" })).toBeVisible();
 
@@ -92,10 +92,10 @@ test("a token signs in, and a session can be revoked from another browser", asyn
   await openDashboard(other, ana, "/account");
   await other.getByRole("row").filter({ hasText: "dashboard", hasNotText: "This browser" }).getByRole("button").click();
   await other.getByRole("dialog").getByRole("button", { name: "Revoke" }).click();
-  await expect(page.getByLabel("Token")).toBeVisible();
+  await expect(page.getByLabel("Token", { exact: true })).toBeVisible();
 
   await other.getByRole("button", { name: "Sign out" }).click();
-  await expect(other.getByLabel("Token")).toBeVisible();
+  await expect(other.getByLabel("Token", { exact: true })).toBeVisible();
 });
 
 test("a task's page can neither read, use nor replace the dashboard's session", async ({ page, server }) => {
@@ -131,7 +131,12 @@ test("a task's page can neither read, use nor replace the dashboard's session", 
   await page.reload();
   await expect(page.getByRole("link", { name: "ana", exact: true })).toBeVisible();
 
-  await openDashboard(page, server.admin, `/tasks/${id}`);
+  // A link that no page started, such as one in an email, does not replace another user's session unasked either.
+  await page.goto(adminLink);
+  await expect(page.getByRole("alert")).toContainText("signed in as ana");
+  await page.getByRole("button", { name: "Sign in with this link" }).click();
+  await expect(page.getByRole("link", { name: "admin", exact: true })).toBeVisible();
+  await page.goto(`${server.url}/tasks/${id}`);
   const [endpointPage] = await Promise.all([
     page.context().waitForEvent("page"),
     page.getByRole("button", { name: "Open web" }).click(),

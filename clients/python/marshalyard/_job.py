@@ -19,7 +19,7 @@ from .v1.task_pb2 import TASK_STATE_FAILED, TASK_STATE_KILLED, TASK_STATE_SUCCEE
 
 FINAL_STATES = {TASK_STATE_SUCCEEDED, TASK_STATE_FAILED, TASK_STATE_KILLED}
 
-# A report's object has objects only one level deep. A report that is not closed reaches to the end of its line.
+# These patterns match JSON that is nested one level deep. A report that is not closed reaches to the end of its line.
 _STRING_OR_CHARACTER = r""""[^"\\]*(?:\\.[^"\\]*)*"|'[^'\\]*(?:\\.[^'\\]*)*'|[^{}"']"""
 _REPORT_OBJECT = rf"\{{(?:{_STRING_OR_CHARACTER}|\{{(?:{_STRING_OR_CHARACTER})*\}})*\}}"
 _REPORT = re.compile(rf"YARD_(?:REPORT|RESULT)[ \t:]{{0,4}}(?:{_REPORT_OBJECT}|\{{.*)")

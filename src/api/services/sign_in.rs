@@ -27,9 +27,8 @@ impl SignInService for SignInApi {
     }
 
     async fn finish_sign_in(&self, request: Request<FinishSignInRequest>) -> RpcResult<FinishSignInResponse> {
-        // The page's origin is right even if a proxy has terminated TLS.
-        let is_https = request.metadata().get("origin").is_some_and(|origin| origin.as_bytes().starts_with(b"https:"));
-        let finished = self.0.access.finish_sign_in(request.into_inner(), is_https).await?;
+        let (metadata, _, request) = request.into_parts();
+        let finished = self.0.access.finish_sign_in(request, &metadata.into_headers()).await?;
 
         let mut response = Response::new(finished.reply);
         if let Some(cookie) = finished.set_cookie {

@@ -10,9 +10,7 @@ use openidconnect::{
     EndpointNotSet, EndpointSet, ErrorResponse, HttpRequest, HttpResponse, IssuerUrl, JsonWebKeySet, Nonce,
     OAuth2TokenResponse, PkceCodeChallenge, PkceCodeVerifier, RedirectUrl, RefreshToken, RequestTokenError, Scope,
     TokenResponse, TokenUrl,
-    core::{
-        CoreAuthenticationFlow, CoreClient, CoreDeviceAuthorizationResponse, CoreErrorResponseType, CoreTokenResponse,
-    },
+    core::{CoreAuthenticationFlow, CoreClient, CoreDeviceAuthorizationResponse, CoreTokenResponse},
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -31,11 +29,16 @@ use crate::{
 /// How long a renewal is trusted if the provider gives neither an ID token nor a lifetime.
 const FALLBACK_GRANT_LIFETIME: Duration = Duration::from_secs(300);
 
+/// The errors with which a provider says that a user must sign in again, or may no longer sign in.
+const USER_REFUSALS: [&str; 5] =
+    ["invalid_grant", "access_denied", "login_required", "interaction_required", "consent_required"];
+
 /// The library's client, with an authorization endpoint and a token endpoint.
 type LibraryClient =
     CoreClient<EndpointSet, EndpointNotSet, EndpointNotSet, EndpointNotSet, EndpointSet, EndpointNotSet>;
 
-/// What a client keeps between StartSignIn and FinishSignIn. A client that changes it only spoils its own sign-in.
+/// What a client keeps between StartSignIn and FinishSignIn. The value is not signed, because changing it can only
+/// make that client's own sign-in fail.
 #[derive(Serialize, Deserialize)]
 pub struct SignInFlow {
     pub provider: String,
@@ -210,7 +213,8 @@ impl SignInClient {
                 (request.request_async(&self.http).await.map_err(convert_request_error)?, Some(nonce))
             }
             FlowSecrets::Device(details) => {
-                // The library polls until the person has finished. Its first wish to sleep ends this call instead.
+                // The library polls until the person has finished. When the library asks to sleep, this call returns
+                // `Pending` instead, so that the client does the polling.
                 let (delay_sender, mut delays) = tokio::sync::mpsc::unbounded_channel();
                 let report_delay = move |delay| {
                     let _ = delay_sender.send(delay);
@@ -240,15 +244,21 @@ impl SignInClient {
         let client = self.library_client().await?;
         let refresh_token = RefreshToken::new(refresh_token);
         let reply = match client.exchange_refresh_token(&refresh_token).request_async(&self.http).await {
-            // A wrong client secret says nothing about the user, and an admin can put it right.
-            Err(RequestTokenError::ServerResponse(answer))
-                if *answer.error() == CoreErrorResponseType::InvalidClient =>
-            {
+            // Any other error, such as a wrong client secret, says nothing about the user, and an admin can put it
+            // right.
+            Err(RequestTokenError::ServerResponse(answer)) if !USER_REFUSALS.contains(&answer.error().as_ref()) => {
                 return Err(Error::IssuerUnavailable(answer.to_string()));
             }
             outcome => outcome.map_err(convert_request_error)?,
         };
-        self.build_grant(&reply, self.verify_id_token(&reply).await?.as_ref())
+
+        // The old refresh token may be spent, so the new one must be kept even if the provider's keys cannot be
+        // fetched. The reply itself came from the provider, and so counts as a renewal without an ID token.
+        let claims = self.verify_id_token(&reply).await.unwrap_or_else(|error| {
+            tracing::warn!(%error, provider = self.name(), "ignoring the ID token of a renewal");
+            None
+        });
+        self.build_grant(&reply, claims.as_ref())
     }
 
     /// Returns the verified claims of the reply's ID token, if the reply has one.
@@ -278,7 +288,7 @@ impl SignInClient {
                     .into(),
             );
         }
-        // Microsoft Entra ID leaves such a mark in place of more than 200 groups.
+        // For a user in more than 200 groups, Microsoft Entra ID sends one of these claims instead of the groups.
         if claims["_claim_names"].get(&self.provider.settings.groups_claim).is_some() || claims["hasgroups"] == true {
             notices.push(
                 "You have too many groups for the identity provider to list, so your groups give you no access. Ask an \

@@ -3,8 +3,8 @@
 //! A cookie alone would be unsafe here, because tasks serve their owners' pages on sibling hosts, and sometimes on
 //! other ports of the dashboard's own host. A browser sends a cookie to every port of a host, and with the requests
 //! that a sibling's page makes. Without TLS, a sibling can also set a cookie for the dashboard's host. So half of the
-//! token is the page key, which the dashboard keeps in its origin's local storage, and sends in a header. The other half
-//! is an HttpOnly cookie, which no script can read. Neither half is of any use without the other.
+//! token is the page key, which the dashboard keeps in its origin's local storage, and sends in a header. The other
+//! half is an HttpOnly cookie, which no script can read. Neither half is of any use without the other.
 
 use std::time::Duration;
 
@@ -59,7 +59,7 @@ impl SessionCookie {
     }
 }
 
-/// Returns the token id that each of the request's cookies for `page_key` stands for. There can be several such
+/// Returns one token id for each of the request's cookies whose name matches `page_key`. There can be several such
 /// cookies, because a sibling host may have set one too.
 pub fn candidate_token_ids(headers: &HeaderMap, page_key: &str) -> Vec<String> {
     let name = cookie_name(page_key);

@@ -8,7 +8,7 @@
 mod cookie;
 mod renewal;
 
-use http::HeaderMap;
+use http::{HeaderMap, header::ORIGIN};
 use jiff::Timestamp;
 
 use self::cookie::SessionCookie;
@@ -42,9 +42,11 @@ impl AccessControl {
         }
     }
 
-    /// Implements FinishSignIn. `is_https` says whether the calling page was loaded over TLS.
-    pub async fn finish_sign_in(&self, request: FinishSignInRequest, is_https: bool) -> Result<FinishedSignIn> {
-        let FinishSignInRequest { flow, code, link_secret, page_key } = request;
+    /// Implements FinishSignIn. `headers` are the request's headers, which say what page is calling.
+    pub async fn finish_sign_in(&self, request: FinishSignInRequest, headers: &HeaderMap) -> Result<FinishedSignIn> {
+        let FinishSignInRequest { flow, code, link_secret, page_key, replace_other_user } = request;
+        // The page's origin has the right scheme even if a proxy has terminated TLS.
+        let is_https = headers.get(ORIGIN).is_some_and(|origin| origin.as_bytes().starts_with(b"https:"));
         let is_browser = !page_key.is_empty() || !link_secret.is_empty();
         let cookie = is_browser.then(|| SessionCookie::generate(&page_key)).transpose()?;
         let secret = if is_browser { String::new() } else { new_token()? };
@@ -70,7 +72,18 @@ impl AccessControl {
                 }
             }
         } else {
-            self.store.redeem_sign_in_link(token_id(&link_secret), session).await?
+            let link_id = token_id(&link_secret);
+            if !replace_other_user && let Ok(current) = self.authenticate_browser(&page_key, headers).await {
+                let link = current.directory().find_sign_in_link(&link_id, Timestamp::now())?;
+                if link.user != current.user() {
+                    return Err(Error::refused(format!(
+                        "this browser is signed in as {}, and the link is for {}",
+                        current.user(),
+                        link.user
+                    )));
+                }
+            }
+            self.store.redeem_sign_in_link(link_id, session).await?
         };
 
         Ok(FinishedSignIn {

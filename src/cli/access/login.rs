@@ -32,8 +32,8 @@ pub struct LoginArgs {
     /// The server's address, as HOST:PORT or a URL [default: the server that other commands would use]
     #[arg(value_name = "ADDRESS")]
     server: Option<String>,
-    /// Your token. Other users of this machine can see a command line, so prefer YARD_TOKEN or standard input. With `-`,
-    /// a prompt asks for the token [default: sign in with the server's identity provider, or else ask for a token]
+    /// Your token. Other users of this machine can see a command line, so prefer YARD_TOKEN or standard input. With
+    /// `-`, a prompt asks for the token [default: sign in with the server's identity provider, or else ask for a token]
     #[arg(long, conflicts_with_all = ["provider", "device", "browser"])]
     token: Option<String>,
     /// The identity provider to sign in with [default: the server's first]
@@ -42,7 +42,7 @@ pub struct LoginArgs {
     /// Sign in on another device, with a code. This is the default on a machine with no browser
     #[arg(long, conflicts_with = "browser")]
     device: bool,
-    /// Sign in with a browser that can reach this machine's loopback, even if `yard` cannot open one
+    /// Sign in with a browser even if `yard` cannot open one, such as over `ssh -L`
     #[arg(long)]
     browser: bool,
     #[command(flatten)]
@@ -135,7 +135,9 @@ pub async fn logout() -> Result<ExitCode> {
     // A damaged login file gives no address whose SSH token could be deleted, but the file itself is still removed.
     if let Ok(Some(login)) = load_saved_login() {
         if !matches!(tokio::time::timeout(SIGN_OUT_TIMEOUT, end_session(&login)).await, Ok(Ok(()))) {
-            print::stderr_line("The server did not answer, so a session stays in `yard token list` until it expires.");
+            print::stderr_line(
+                "The server could not be told. If the login was a session, that session lasts until it expires or is revoked.",
+            );
         }
         delete_saved_ssh_token(&login.address)?;
     }

@@ -1,5 +1,6 @@
 //! Finds the server's address and the user's token, and builds gRPC clients that send the token with every call.
 
+pub(crate) mod metric_series;
 pub(crate) mod rate_limit_retry;
 pub(crate) mod relay;
 pub(crate) mod resumable_streams;

@@ -5,14 +5,14 @@ use std::{process::ExitCode, time::Duration};
 
 use console::Term;
 
-use super::{
-    metric_series::{fetch_metric_series, unknown_metric_error},
-    ranking::{Ranking, RankingFlags},
-};
+use super::ranking::{Ranking, RankingFlags};
 use crate::{
     cli::{
         ApiClient, CliError, GlobalFlags, Result,
-        client::is_retryable,
+        client::{
+            is_retryable,
+            metric_series::{fetch_metric_series, unknown_metric_error},
+        },
         output::{
             chart::{MAX_CHART_LINES, draw_chart, format_metric_value},
             csv::{escape_for_spreadsheet, print_csv},

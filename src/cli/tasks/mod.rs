@@ -7,5 +7,6 @@ pub(crate) mod kill;
 pub(crate) mod list;
 pub(crate) mod logs;
 pub(crate) mod manage;
+mod search_metric;
 pub(crate) mod sweep;
 pub(crate) mod update;

@@ -4,6 +4,7 @@
 
 use std::{process::ExitCode, time::Duration};
 
+use super::search_metric::warn_if_no_trial_reported_metric;
 use crate::{
     cli::{
         ApiClient, CliError, GlobalFlags, Result, all_pages,
@@ -12,7 +13,6 @@ use crate::{
             print,
             print::{FULL_TIME_FORMAT, abbreviate_id, format_local_time},
         },
-        reports::search_metric::warn_if_no_trial_reported_metric,
     },
     domain::{
         base::time::{self, backoff},

@@ -131,7 +131,7 @@ impl Error {
             }
             Self::DatabaseUnavailable(_) => "the database is unavailable; call again".into(),
             Self::IssuerUnavailable(_) => {
-                "the issuer of that token is out of reach; the server's log has the details".into()
+                "the identity provider is out of reach; the server's log has the details".into()
             }
             Self::DiskFull(_) => {
                 "the database's disk is full; delete ended tasks, or ask an admin to free space".into()

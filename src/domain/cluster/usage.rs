@@ -142,14 +142,14 @@ pub fn describe_nodes<'a>(nodes: impl IntoIterator<Item = &'a ClusterNode>, hold
     nodes.into_iter().map(describe).collect()
 }
 
-/// Works as `describe_nodes` does, and also counts each node's free GPUs. `all_holders` are the GPU tasks of every
-/// virtual cluster.
+/// Converts nodes to their API messages, each with the GPUs that `visible_holders` use on it, and with its free GPUs.
+/// `all_holders` are the GPU tasks of every virtual cluster.
 pub fn describe_nodes_with_free_gpus(
     nodes: &[ClusterNode],
-    holders: &[GpuHolder],
+    visible_holders: &[GpuHolder],
     all_holders: &[GpuHolder],
 ) -> Vec<proto::Node> {
-    let mut described = describe_nodes(nodes, holders);
+    let mut described = describe_nodes(nodes, visible_holders);
     for ((node, described), with_all_holders) in
         nodes.iter().zip(&mut described).zip(describe_nodes(nodes, all_holders))
     {

@@ -17,7 +17,6 @@ use super::{
     },
     inputs::{InputEntry, LocalInputs},
     ports::claim_free_ports,
-    replica_folder::ReplicaFolder,
 };
 use crate::{
     domain::{
@@ -260,7 +259,7 @@ impl<'a> AttemptFolders<'a> {
 pub fn define_processes(
     plan: &AttemptPlan,
     data_dir: &Path,
-    replica_folder: impl Fn(&ReplicaHandle) -> ReplicaFolder,
+    inputs_path_of: impl Fn(&ReplicaHandle) -> PathBuf,
     secret_files: &PersonalSecretFiles,
     private_paths: &[PathBuf],
 ) -> ReplicaDefinitions {
@@ -294,7 +293,7 @@ pub fn define_processes(
             ReplicaProgram::Script(script) => script.command(&script_path),
         };
         let handle = ReplicaHandle { attempt: plan.attempt, replica: replica.name(), namespace: String::new() };
-        let inputs = LocalInputs::locate(plan, data_dir, &folders.mappings, &replica_folder(&handle).inputs_path());
+        let inputs = LocalInputs::locate(plan, data_dir, &folders.mappings, &inputs_path_of(&handle));
         let confinement = build_confinement(plan, &folders.own, &folders.mappings, &inputs, private_paths);
         let setup_path = folders.own.join(format!(".yard-setup-{}", replica.name()));
         // A later value of a variable replaces an earlier one. GPUs are assigned only when the replica starts.

@@ -1,4 +1,5 @@
-//! Gives a local replica the folders of its `inputs`, so that the replica cannot change them.
+//! Gives a local replica the folders of its `inputs`, so that the replica cannot change them through the inputs'
+//! paths.
 //!
 //! Landlock can only add rights, so it cannot protect a folder inside a folder that the replica may write to, such as
 //! its owner's home. The replica of a cluster admin is not confined at all. In both cases the replica gets a copy of

@@ -283,11 +283,11 @@ impl ReplicaDefiner for LocalLauncher {
     }
 
     fn define_replicas(&self, plan: &AttemptPlan) -> ReplicaDefinitions {
-        let replica_folder = |replica: &ReplicaHandle| self.replica_folder(replica);
+        let inputs_path_of = |replica: &ReplicaHandle| self.replica_folder(replica).inputs_path();
         definition::define_processes(
             plan,
             &self.0.data_dir,
-            replica_folder,
+            inputs_path_of,
             &self.0.secret_files,
             &self.0.private_paths,
         )

@@ -9,8 +9,8 @@ use crate::{
     scheduler::cycle::{AdmissionStage, Candidate},
 };
 
-/// How many tasks of a queue are listed.
-const MAX_LISTED_TASKS: usize = 1000;
+/// How many tasks count as the front of a queue.
+const FRONT_LENGTH: usize = 1000;
 
 impl WaitExplainer<'_, '_> {
     /// Returns an answer whose blockers are the first tasks of the queue, and whose explanation has the queue's length.
@@ -35,8 +35,8 @@ impl WaitExplainer<'_, '_> {
             for candidate in candidates.filter(|candidate| !just_admitted.contains(&candidate.task)) {
                 let key = candidate.fair_share_key();
                 front.insert(key, candidate);
-                // A class is sorted, so once one of its tasks does not fit, none of its later tasks does.
-                if front.len() > MAX_LISTED_TASKS && front.pop_last().is_some_and(|(last_key, _)| last_key == key) {
+                // A class is sorted, so once one of its tasks falls outside the front, its later tasks do too.
+                if front.len() > FRONT_LENGTH && front.pop_last().is_some_and(|(last_key, _)| last_key == key) {
                     break;
                 }
             }

@@ -11,7 +11,8 @@ use http::{HeaderMap, HeaderValue, StatusCode, header};
 
 use crate::auth::new_secret;
 
-/// The built dashboard. A debug build reads these files from the checkout, so that it needs no rebuild when they change.
+/// The built dashboard. A debug build reads these files from the checkout, so that it needs no rebuild when they
+/// change.
 #[derive(rust_embed::Embed)]
 #[folder = "web/dist"]
 struct BuiltFiles;
@@ -50,7 +51,8 @@ pub async fn serve_page(request_headers: HeaderMap) -> Response {
     (headers, page).into_response()
 }
 
-/// Serves a script, a style sheet or an image. An asset's name has a hash of its contents, so it can be cached for ever.
+/// Serves a script, a style sheet or an image. An asset's name has a hash of its contents, so it can be cached for
+/// ever.
 pub async fn serve_asset(Path(name): Path<String>, request_headers: HeaderMap) -> Response {
     let content_type = match name.rsplit('.').next() {
         Some("js") => "text/javascript; charset=utf-8",

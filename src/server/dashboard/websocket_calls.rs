@@ -102,7 +102,13 @@ async fn run_call(upgrade: OnUpgrade, head: Parts, grpc_routes: Router) -> Optio
     let body = Body::from_stream(body.map(Ok::<_, Infallible>));
     let request = build_grpc_request(head, credentials.to_text().ok()?, body)?;
     let respond = async {
-        let Ok(response) = grpc_routes.oneshot(request).await;
+        let mut call = std::pin::pin!(grpc_routes.oneshot(request));
+        let response = loop {
+            match timeout(KEEPALIVE_INTERVAL, &mut call).await {
+                Ok(Ok(response)) => break response,
+                Err(_) => outgoing.send(Message::Binary(Bytes::new())).await.ok()?,
+            }
+        };
         let status = send_response_body(response, &mut outgoing).await?;
         let status = serde_json::json!({"code": status.code() as i32, "message": status.message()});
         outgoing.send(Message::text(status.to_string())).await.ok()?;

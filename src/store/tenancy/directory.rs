@@ -52,8 +52,8 @@ impl Store {
         self.directory_with_max_age(DIRECTORY_MAX_AGE).await
     }
 
-    /// Returns a directory with every edit that any server has acknowledged. A load balancer may send a client's edit to
-    /// one server, and the client's next call to another. The only server of a database needs no query for this.
+    /// Returns a directory with every edit that any server has acknowledged. A load balancer may send a client's edit
+    /// to one server, and the client's next call to another. A server that is alone uses its cache.
     pub async fn directory_for_call(&self) -> Result<Arc<Directory>> {
         let is_only_server = self.inner.membership.borrow().servers.len() == 1;
         if is_only_server { self.directory().await } else { self.newest_directory().await }

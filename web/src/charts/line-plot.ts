@@ -14,6 +14,9 @@ const AXIS = {
   ticks: { show: false },
 };
 
+/** Steps are whole numbers, so the ticks of their axis are too. */
+const STEP_INCREMENTS = Array.from({ length: 16 }, (_, power) => [1, 2, 5].map((digit) => digit * 10 ** power)).flat();
+
 export interface Curve {
   name: string;
   points: { step: bigint; value: number }[];
@@ -43,7 +46,7 @@ export function createLinePlot(
     cursor: { y: false },
     scales: { x: { time: false }, y: { distr: isLogarithmic ? 3 : 1 } },
     axes: [
-      { ...AXIS, size: 28 },
+      { ...AXIS, size: 28, incrs: STEP_INCREMENTS },
       { ...AXIS, size: 56, values: formatTicks },
     ],
     series: [

@@ -4,8 +4,8 @@ import type { JSX } from "preact";
 import { formatValue } from "../ui/format";
 
 const WIDTH = 320;
-const HEIGHT = 180;
-const LEFT = 52;
+const HEIGHT = 260;
+const LEFT = 64;
 const BOTTOM = 24;
 const PADDING = 14;
 const MAX_CATEGORY_LABELS = 6;
@@ -22,6 +22,7 @@ export interface ScatterPoint {
 interface Scale<Value> {
   position: (value: Value) => number;
   ticks: Value[];
+  isLogarithmic?: boolean;
 }
 
 /** Positive numbers that span more than a factor of 50, such as learning rates, get a logarithmic scale. */
@@ -32,6 +33,7 @@ function numericScale(values: number[]): Scale<number> {
   const isLogarithmic = low > 0 && high / low > 50;
   const transform = isLogarithmic ? Math.log : (value: number): number => value;
   return {
+    isLogarithmic,
     position: (value) => (transform(value) - transform(low)) / (transform(high) - transform(low)),
     ticks: [low, isLogarithmic ? Math.sqrt(low * high) : (low + high) / 2, high],
   };
@@ -42,7 +44,7 @@ function parameterScale(values: string[]): Scale<string> {
   const areNumbers = distinct.every((value) => value !== "" && Number.isFinite(Number(value)));
   if (areNumbers && distinct.length > MAX_CATEGORY_LABELS) {
     const scale = numericScale(distinct.map(Number));
-    return { position: (value) => scale.position(Number(value)), ticks: scale.ticks.map(formatValue) };
+    return { ...scale, position: (value) => scale.position(Number(value)), ticks: scale.ticks.map(formatValue) };
   }
   distinct.sort((left, right) => (areNumbers ? Number(left) - Number(right) : left.localeCompare(right)));
   const labelStep = Math.ceil(distinct.length / MAX_CATEGORY_LABELS);
@@ -68,6 +70,11 @@ export function ScatterChart({
   return (
     <figure>
       <svg class="chart" viewBox={`0 0 ${WIDTH} ${HEIGHT}`} role="img" aria-label={`${metric} against ${parameter}`}>
+        {vertical.isLogarithmic && (
+          <text x={0} y={HEIGHT - 8}>
+            log scale
+          </text>
+        )}
         {vertical.ticks.map((tick) => (
           <g key={tick}>
             <line x1={LEFT} x2={WIDTH} y1={y(tick)} y2={y(tick)} />
@@ -78,7 +85,7 @@ export function ScatterChart({
         ))}
         {horizontal.ticks.map((tick) => (
           <text key={tick} x={x(tick)} y={HEIGHT - 8} text-anchor="middle">
-            {tick.slice(0, 10)}
+            {tick.slice(0, 10) || "not set"}
           </text>
         ))}
         {points.map((point, index) => (
@@ -93,7 +100,9 @@ export function ScatterChart({
           </circle>
         ))}
       </svg>
-      <figcaption class="muted">{parameter}</figcaption>
+      <figcaption>
+        {parameter} <span class="muted">{horizontal.isLogarithmic && "(log scale)"}</span>
+      </figcaption>
     </figure>
   );
 }

@@ -21,6 +21,10 @@ export interface QueryOptions<Data = unknown> {
   task?: string | false;
   /** The longest time between two loads, or a function that chooses that time by the data. */
   pollMs?: number | ((data: Data) => number | undefined);
+  /** The shortest time between two loads. */
+  minPauseMs?: number;
+  /** Whether the first successful load is also the last, because loading is expensive. */
+  loadsOnce?: boolean;
   /** Whether to show the data of the previous key until the new data has come. */
   keepsPreviousData?: boolean;
 }
@@ -40,8 +44,8 @@ export function useQuery<Data>(
     const lifetime = new AbortController();
     const { signal } = lifetime;
     // This is aborted when the data may have changed since the last load began.
-    let freshness = new AbortController();
-    const markStale = (): void => freshness.abort();
+    let staleTrigger = new AbortController();
+    const markStale = (): void => staleTrigger.abort();
     const unsubscribe = changes.subscribe((task) => {
       if (task === undefined || (latest.current.options.task ?? task) === task) markStale();
     });
@@ -50,7 +54,7 @@ export function useQuery<Data>(
     const keepCurrent = async (): Promise<void> => {
       let data: Data | undefined;
       while (!signal.aborted) {
-        freshness = new AbortController();
+        staleTrigger = new AbortController();
         const started = performance.now();
         let error: unknown;
         try {
@@ -63,11 +67,19 @@ export function useQuery<Data>(
         if (error !== undefined && !isTransient(error)) data = undefined;
         setState({ keyText, data, error: data === undefined ? error : undefined });
 
+        if (latest.current.options.loadsOnce && !isTransient(error)) return;
+
         // A slow query pauses for longer, so that an open page cannot keep the server busy.
-        await delay(Math.max(MIN_PAUSE_MS, Math.min(4 * (performance.now() - started), DEFAULT_POLL_MS)), signal);
+        await delay(
+          Math.max(
+            latest.current.options.minPauseMs ?? MIN_PAUSE_MS,
+            Math.min(4 * (performance.now() - started), DEFAULT_POLL_MS),
+          ),
+          signal,
+        );
         const { pollMs } = latest.current.options;
         const chosenPollMs = typeof pollMs === "function" ? (data === undefined ? undefined : pollMs(data)) : pollMs;
-        await delay(isTransient(error) ? RETRY_MS : (chosenPollMs ?? DEFAULT_POLL_MS), freshness.signal);
+        await delay(isTransient(error) ? RETRY_MS : (chosenPollMs ?? DEFAULT_POLL_MS), staleTrigger.signal);
       }
     };
     void keepCurrent();

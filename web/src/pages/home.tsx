@@ -14,24 +14,24 @@ import { TeamQuotas } from "./cluster/quotas";
 
 const ROWS_PER_LIST = 8;
 
-const { name, state, kind, gpus, runTime, status, submitted } = taskColumns;
+const COLUMNS = [taskColumns.name, taskColumns.state, taskColumns.gpus, taskColumns.runTime, taskColumns.status];
 const SECTIONS = [
   {
     title: "Running",
     states: LIVE_STATES,
-    columns: [name, state, kind, gpus, runTime],
+
     empty: "Nothing of yours is running.",
   },
   {
     title: "Waiting",
     states: WAITING_STATES,
-    columns: [name, state, gpus, status],
+
     empty: "Nothing of yours is waiting.",
   },
   {
     title: "Ended",
     states: [TaskState.SUCCEEDED, TaskState.FAILED, TaskState.KILLED],
-    columns: [name, state, submitted, runTime, status],
+
     empty: "Nothing of yours has ended yet.",
   },
 ];
@@ -61,7 +61,7 @@ function OwnTasks(): JSX.Element {
         listings.every(({ items }) => items.length === 0) ? (
           <FirstJob />
         ) : (
-          SECTIONS.map(({ title, columns, empty }, index) => (
+          SECTIONS.map(({ title, empty }, index) => (
             <Card
               key={title}
               title={title}
@@ -71,7 +71,7 @@ function OwnTasks(): JSX.Element {
                 label={title}
                 rows={listings[index]?.items ?? []}
                 keyOf={(task) => task.id}
-                columns={columns}
+                columns={COLUMNS}
                 empty={empty}
               />
             </Card>
@@ -101,7 +101,7 @@ export function HomePage(): JSX.Element {
     <>
       <PageHeader title="Home" />
       <div class="with-sidebar">
-        <div class="stack">
+        <div class="stack aligned-tables">
           <OwnTasks />
         </div>
         <div class="stack">

@@ -12,9 +12,9 @@ import { listNodes } from "../api/lists";
 import { randomHex } from "../api/page-key";
 import { readPages } from "../api/pages";
 import { navigate, setUrlParameters, useUrl } from "../live/location";
-import { useSettledText } from "../live/use-clock";
+import { useDebouncedText } from "../live/timers";
 import { useQuery } from "../live/use-query";
-import { ExplanationView } from "../tasks/explanation";
+import { DRY_RUN_PAUSE_MS, ExplanationView } from "../tasks/explanation";
 import { kindTitle } from "../tasks/facts";
 import { type Field, type FieldValues, Fields, choicesOf, optionalNumber } from "../ui/fields";
 import { Card, Empty, Facts, Loaded, PageHeader, Problem } from "../ui/layout";
@@ -85,14 +85,18 @@ function fieldsFor(kind: TaskKind, teams: string[], templates: string[], gpuType
     { name: "cpu", label: "CPU cores", placeholder: "Such as 4 or 0.5" },
     { name: "memory", label: "Memory", placeholder: "Such as 16Gi" },
     { name: "timeLimit", label: "Time limit", placeholder: "Such as 90m or 2d" },
-    { name: "preemptible", label: "Borrow idle GPUs, and stop when their team needs them", type: "checkbox" },
+    {
+      name: "preemptible",
+      label: "Preemptible: use other teams' idle GPUs, and stop when they are needed",
+      type: "checkbox",
+    },
   ];
   return fields.filter((field) => field !== false);
 }
 
 /** Says what the task would get, and what it would wait for. */
 function Preview({ kind, values }: { kind: TaskKind; values: FieldValues }): JSX.Element {
-  const settled = JSON.parse(useSettledText(JSON.stringify(values))) as FieldValues;
+  const settled = JSON.parse(useDebouncedText(JSON.stringify(values))) as FieldValues;
   const spec = specFrom(kind, settled);
   let missing = "";
   if (!/^\d{0,9}$/.test(settled.gpus?.trim() ?? "")) missing = "Write the number of GPUs as a whole number.";
@@ -101,7 +105,7 @@ function Preview({ kind, values }: { kind: TaskKind; values: FieldValues }): JSX
   const load = async (signal: AbortSignal) => ({
     task: missing ? undefined : await launch(kind, { spec, validateOnly: true }, signal),
   });
-  const preview = useQuery([kind, spec, missing], load);
+  const preview = useQuery([kind, spec, missing], load, { minPauseMs: DRY_RUN_PAUSE_MS });
   if (missing) return <Empty>{missing}</Empty>;
 
   return (

@@ -7,7 +7,7 @@ import { useAccount } from "../account";
 import { api } from "../api/clients";
 import { type TaskFilterFields, listTasks } from "../api/lists";
 import { setUrlParameters, useUrl } from "../live/location";
-import { useSettledText } from "../live/use-clock";
+import { useDebouncedText } from "../live/timers";
 import { useQuery } from "../live/use-query";
 import { TaskButtons } from "../tasks/buttons";
 import { taskColumns } from "../tasks/columns";
@@ -103,7 +103,7 @@ function SelectionBar({ tasks }: { tasks: Task[] }): JSX.Element {
 export function TasksPage(): JSX.Element {
   const { virtualClusters } = useAccount();
   const values: FieldValues = Object.fromEntries(useUrl().searchParams);
-  const filter = filterFrom({ ...values, search: useSettledText(values.search ?? "") });
+  const filter = filterFrom({ ...values, search: useDebouncedText(values.search ?? "") });
   const [rowLimit, setRowLimit] = useState(ROWS_PER_STEP);
   const [selectedIds, setSelectedIds] = useState<string[]>([]);
   const listing = useQuery([filter, rowLimit], (signal) => listTasks(filter, rowLimit, signal), {

@@ -24,7 +24,10 @@ function currentViewPath(): string {
   return location.pathname.startsWith("/sign-in") ? "/" : location.pathname + location.search;
 }
 
-async function finish(request: { flow: string; code: string } | { linkSecret: string }, path: string): Promise<void> {
+async function finish(
+  request: { flow: string; code: string } | { linkSecret: string; replaceOtherUser: boolean },
+  path: string,
+): Promise<void> {
   const { notices } = await anonymousApi.signIn.finishSignIn({ ...request, pageKey: pageKey() });
   notices.forEach((notice) => showNotice(notice, "problem"));
   signIns.postMessage("signed in");
@@ -54,8 +57,9 @@ export async function finishProviderSignIn(query: URLSearchParams): Promise<void
   await finish({ flow: pending.flow, code }, pending.returnPath);
 }
 
-export function signInWithLink(linkSecret: string): Promise<void> {
-  return finish({ linkSecret }, currentViewPath());
+/** Uses a link. If this browser is signed in as another user, the call fails unless `replaceOtherUser` is set. */
+export function signInWithLink(linkSecret: string, replaceOtherUser: boolean): Promise<void> {
+  return finish({ linkSecret, replaceOtherUser }, currentViewPath());
 }
 
 /** Exchanges a token for a session. The page does not keep the token. */
@@ -63,5 +67,5 @@ export async function signInWithToken(token: string): Promise<void> {
   if (!/^[\x21-\x7e]+$/.test(token))
     throw new Error("a token has only letters, digits and punctuation; paste it again");
   const link = await anonymousApi.identity.createSignInLink({}, { headers: { authorization: `Bearer ${token}` } });
-  await signInWithLink(link.secret);
+  await signInWithLink(link.secret, true);
 }

@@ -1,9 +1,10 @@
 // Shows the ways to sign in, and finishes a sign-in that the URL carries.
 
+import { Code } from "@connectrpc/connect";
 import type { JSX } from "preact";
 import { useEffect, useState } from "preact/hooks";
 import { anonymousApi } from "../api/clients";
-import { describeError } from "../api/errors";
+import { describeError, hasCode } from "../api/errors";
 import { navigate, useTitle } from "../live/location";
 import { useQuery } from "../live/use-query";
 import { Loaded, Loading, Problem } from "../ui/layout";
@@ -64,7 +65,11 @@ export function SignInPage(): JSX.Element {
     if (arrival.pathname === CALLBACK_PATH) {
       attempt(finishProviderSignIn(arrival.searchParams));
     } else if (document.documentElement.dataset.isOpenedByUser === "true") {
-      attempt(signInWithLink(arrival.hash.slice(1)));
+      const askIfOtherUser = (error: unknown): never => {
+        if (hasCode(error, Code.FailedPrecondition)) setUnconfirmedLink(arrival.hash.slice(1));
+        throw error;
+      };
+      attempt(signInWithLink(arrival.hash.slice(1), false).catch(askIfOtherUser));
     } else {
       // Another page may have sent the browser here, to make the user work in someone else's account.
       setUnconfirmedLink(arrival.hash.slice(1));
@@ -85,7 +90,7 @@ export function SignInPage(): JSX.Element {
             This link signs you in as the person who made it. Go on only if you have just run{" "}
             <code>yard dashboard</code> yourself.
           </p>
-          <button class="primary" onClick={() => attempt(signInWithLink(unconfirmedLink))}>
+          <button class="primary" onClick={() => attempt(signInWithLink(unconfirmedLink, true))}>
             Sign in with this link
           </button>
           <a href="/">Do not use the link</a>

@@ -5,7 +5,7 @@ import type { JSX } from "preact";
 import { useAccount } from "../account";
 import { api } from "../api/clients";
 import { describeError } from "../api/errors";
-import { ActionButton, AskButton } from "../ui/actions";
+import { ActionButton, DialogButton } from "../ui/actions";
 import { formatCount } from "../ui/format";
 import { hasEnded, taskTitle } from "./facts";
 
@@ -61,11 +61,11 @@ export function KillButton({ tasks }: { tasks: Task[] }): JSX.Element | null {
   };
   const text = "A killed task cannot be resumed. Its child tasks are killed too.";
   return (
-    <AskButton
+    <DialogButton
       question={{ title: `Kill ${describeTasks(active)}?`, text, actionLabel: "Kill", isDestructive: true, action }}
     >
       Kill
-    </AskButton>
+    </DialogButton>
   );
 }
 
@@ -87,7 +87,7 @@ export function TaskButtons({ tasks }: { tasks: Task[] }): JSX.Element {
           Resume
         </ActionButton>
       )}
-      {pausable.length > 0 && <AskButton question={pauseQuestion}>Pause</AskButton>}
+      {pausable.length > 0 && <DialogButton question={pauseQuestion}>Pause</DialogButton>}
       <KillButton tasks={tasks} />
     </>
   );

@@ -2,8 +2,8 @@
 
 import { Reason, type Task, TaskState } from "@proto/task_pb";
 import type { JSX } from "preact";
-import { useNow } from "../live/use-clock";
-import { formatDuration, formatEnumName, formatTime, shortId } from "../ui/format";
+import { useNow } from "../live/timers";
+import { ID_PATTERN, formatDuration, formatEnumName, formatTime, shortId } from "../ui/format";
 import type { Column } from "../ui/table";
 import { WAITING_STATES, kindTitle, runTimeMs, taskGpus, taskTitle } from "./facts";
 
@@ -28,7 +28,7 @@ export function RunTime({ task }: { task: Task }): JSX.Element {
 /** Returns why a task waits or has failed. The state says enough about any other task. */
 function statusText(task: Task): string {
   const needsText = [...WAITING_STATES, TaskState.STARTING, TaskState.FAILED].includes(task.state);
-  return needsText ? task.explanation?.summary || task.message : "";
+  return needsText ? (task.explanation?.summary || task.message).replace(ID_PATTERN, shortId) : "";
 }
 
 export const taskColumns = {
@@ -43,7 +43,7 @@ export const taskColumns = {
   submitted: { title: "Submitted", style: "number detail", cell: (task) => formatTime(task.createTime) },
   runTime: { title: "Run time", style: "number detail", cell: (task) => <RunTime task={task} /> },
   status: {
-    title: "Why",
+    title: "Details",
     style: "text detail",
     cell: (task) => (
       <span class="muted one-line" title={statusText(task)}>

@@ -2,14 +2,36 @@
 
 import { type Explanation, Wait } from "@proto/explanation_pb";
 import type { JSX } from "preact";
-import { formatCount, formatTime, shortId } from "../ui/format";
+import { ID_PATTERN, formatCount, formatTime, shortId } from "../ui/format";
+
+/** The pause between two explanations, each of which may cost the server a dry run on Kubernetes. */
+export const DRY_RUN_PAUSE_MS = 5000;
+
+/** Shows a message from the server, in which each id becomes a link. */
+export function LinkedMessage({ text }: { text: string }): JSX.Element {
+  return (
+    <>
+      {text.split(ID_PATTERN).map((part, index) =>
+        index % 2 === 0 ? (
+          part
+        ) : (
+          <a key={index} href={`/tasks/${part}`}>
+            {shortId(part)}
+          </a>
+        ),
+      )}
+    </>
+  );
+}
 
 export function ExplanationView({ explanation }: { explanation: Explanation }): JSX.Element {
   const { wait, summary, position, queueLength, estimatedStartTime, remedies, blockers, otherBlockers } = explanation;
   return (
     <div class={`callout stack ${wait === Wait.NOTHING ? "done" : "waiting"}`}>
       <p>
-        <strong>{summary}</strong>
+        <strong>
+          <LinkedMessage text={summary} />
+        </strong>
         {position > 0 && ` It is number ${position} of ${queueLength} in its team's queue.`}
         {estimatedStartTime &&
           wait !== Wait.NOTHING &&

@@ -83,7 +83,7 @@ export function ActionButton({
 }
 
 /** A button that asks a question before its action runs. */
-export function AskButton({ question, children }: { question: Question; children: ComponentChildren }): JSX.Element {
+export function DialogButton({ question, children }: { question: Question; children: ComponentChildren }): JSX.Element {
   return (
     <button type="button" class={question.isDestructive ? "destructive" : ""} onClick={() => ask(question)}>
       {children}
@@ -109,9 +109,9 @@ function QuestionDialog({ question }: { question: Question }): JSX.Element {
       .finally(() => setIsBusy(false));
   };
   // The action may have opened the next question already.
-  const forget = (): void => void (openQuestion.value === question && openQuestion.set(undefined));
+  const clearIfCurrent = (): void => void (openQuestion.value === question && openQuestion.set(undefined));
   return (
-    <dialog ref={dialog} class="card" aria-labelledby="question-title" onClose={forget}>
+    <dialog ref={dialog} class="card" aria-labelledby="question-title" onClose={clearIfCurrent}>
       <form class="stack" onSubmit={submit}>
         <h2 id="question-title">{question.title}</h2>
         {question.text && <div>{question.text}</div>}

@@ -71,7 +71,7 @@ export function FieldControl({
       <input
         {...common}
         inputMode="numeric"
-        pattern="[0-9]{1,9}"
+        pattern="[0-9]{1,10}"
         title="A whole number"
         placeholder={field.placeholder}
       />

@@ -2,6 +2,9 @@
 
 import { type Timestamp, timestampMs } from "@bufbuild/protobuf/wkt";
 
+/** Matches the id of a task or a sweep within a message. */
+export const ID_PATTERN = /([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})/g;
+
 export function shortId(id: string): string {
   return id.slice(0, 8);
 }
@@ -16,6 +19,7 @@ export function formatDuration(milliseconds: number): string {
   const seconds = Math.max(0, Math.round(milliseconds / 1000));
   const minutes = Math.floor(seconds / 60);
   const hours = Math.floor(minutes / 60);
+  if (milliseconds < 1000) return "<1s";
   if (minutes === 0) return `${seconds}s`;
   if (hours === 0) return `${minutes}m ${seconds % 60}s`;
   return hours < 24 ? `${hours}h ${minutes % 60}m` : `${Math.floor(hours / 24)}d ${hours % 24}h`;

@@ -16,5 +16,5 @@ export function useModule<Module>(load: () => Promise<Module>): Query<Module> {
       throw ConnectError.from(error, Code.Unknown);
     }
   };
-  return useQuery("module", loadOrReload, { task: false });
+  return useQuery("module", loadOrReload, { loadsOnce: true });
 }

@@ -4,7 +4,7 @@ import { type ChildProcessWithoutNullStreams, execFile, spawn } from "node:child
 import { once } from "node:events";
 import { existsSync, mkdtempSync, openSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { createServer } from "node:net";
-import { tmpdir } from "node:os";
+import { homedir, tmpdir } from "node:os";
 import { join, resolve } from "node:path";
 import { promisify } from "node:util";
 import { expect } from "@playwright/test";
@@ -12,6 +12,9 @@ import { expect } from "@playwright/test";
 export const REPOSITORY = resolve(import.meta.dirname, "../../..");
 const BINARY_FOLDER =
   process.env.YARD_BINARY_FOLDER ?? resolve(REPOSITORY, process.env.CARGO_TARGET_DIR ?? "target", "debug");
+
+/** A confined task cannot run a program from the real home folder, such as a version manager's `python3`. */
+const SYSTEM_PATH = process.env.PATH?.split(":").filter((folder) => !folder.startsWith(homedir()));
 
 /** Returns a free port below the range that the system hands out, so that the port stays free while a server restarts. */
 export async function freePort(): Promise<number> {
@@ -54,7 +57,7 @@ export class Shell {
     settings: NodeJS.ProcessEnv,
   ) {
     this.env = {
-      PATH: `${BINARY_FOLDER}:${process.env.PATH}`,
+      PATH: `${BINARY_FOLDER}:${SYSTEM_PATH?.join(":")}`,
       HOME: home,
       KUBECONFIG: process.env.KUBECONFIG,
       ...settings,

@@ -21,11 +21,11 @@ use crate::{
     proto::{Session, SessionKind, Token},
 };
 
-/// When a user starts one session more than this, their oldest session ends.
+/// The most sessions that a user can have. A further sign-in ends the oldest.
 const MAX_SESSIONS_PER_USER: usize = 100;
 const LINK_LIFETIME: Duration = Duration::from_secs(2 * 60);
-/// The longest time between two renewals, and so the longest that a user whom the provider has deleted keeps a session
-/// while the provider answers.
+/// The longest time between two renewals. If the provider is reachable, a deleted user loses a session within this
+/// time.
 const MAX_RENEWAL_INTERVAL: Duration = Duration::from_secs(15 * 60);
 
 /// A session that is about to be stored.
@@ -50,13 +50,13 @@ pub struct ProviderGrant {
 }
 
 impl ProviderGrant {
-    /// Sets how long the user's groups outlast this grant's presentation.
+    /// Sets how long the user keeps the provider's groups after this sign-in or renewal.
     pub fn with_session_lifetime(self, lifetime: Duration) -> Self {
         Self { identity: self.identity.map(|identity| identity.with_session_lifetime(lifetime)), ..self }
     }
 
-    /// Returns the details of a session that this grant has verified. The session is renewed after two thirds of the
-    /// grant's time, which leaves room for more tries.
+    /// Builds the `Session` for this grant. Renewal is due after two thirds of the grant's lifetime, so that a failed
+    /// renewal can be retried.
     fn verified_session(&self, kind: SessionKind, now: Timestamp) -> Session {
         let renewal_delay = (time::duration_until(self.expiry, now) / 3 * 2).min(MAX_RENEWAL_INTERVAL);
         Session {
@@ -69,7 +69,7 @@ impl ProviderGrant {
     }
 }
 
-/// The next thing that must happen to a session that has a refresh token.
+/// The next renewal of a session that has a refresh token.
 #[derive(PartialEq)]
 pub struct SessionRenewal {
     pub token_id: String,
@@ -77,7 +77,7 @@ pub struct SessionRenewal {
     pub refresh_token: String,
     pub time: Timestamp,
     /// Whether the session reaches the end of its lifetime at `time`, so that it is removed and not renewed.
-    pub is_end: bool,
+    pub is_removal: bool,
 }
 
 impl Directory {
@@ -100,7 +100,7 @@ impl Directory {
             provider: session.provider.clone(),
             refresh_token: self.refresh_tokens.get(&[token_id])?.secret.clone(),
             time: renew_time.min(expiry),
-            is_end: expiry <= renew_time,
+            is_removal: expiry <= renew_time,
         })
     }
 
@@ -114,8 +114,8 @@ impl Directory {
 }
 
 impl DirectoryEdit {
-    /// Starts a session for the user whom `grant` names. This checks no rights, because the provider has vouched for the
-    /// user.
+    /// Starts a session for the user whom `grant` names. This checks no rights, because the provider has vouched for
+    /// the user.
     pub fn start_provider_session(&mut self, grant: ProviderGrant, new: NewSession) -> Result<Token> {
         let identity = grant.identity.as_ref().ok_or_else(|| Error::internal("a sign-in has no identity"))?;
         self.enrol_external_user(identity)?;
@@ -161,12 +161,15 @@ impl DirectoryEdit {
         let parent_id = link.session.as_ref().map(|session| session.parent_id.clone()).unwrap_or_default();
 
         // A link without a parent was created with credentials from another identity system, such as a certificate.
-        let creator_expiry = match directory.tokens.get(&[&parent_id]) {
-            Some(parent) => parent.expire_time,
-            None => directory.user(&link.user).and_then(|user| user.session_expire_time),
+        let creator_expiries = match directory.tokens.get(&[&parent_id]) {
+            Some(parent) => [parent.expire_time, None],
+            None => [
+                link.session.as_ref().and_then(|session| session.verified_until),
+                directory.user(&link.user).and_then(|user| user.session_expire_time),
+            ],
         };
         let longest_expiry = time::saturating_add(self.now, new.lifetime);
-        let expiry = time::from_proto(creator_expiry).map_or(longest_expiry, |expiry| expiry.min(longest_expiry));
+        let expiry = creator_expiries.into_iter().filter_map(time::from_proto).fold(longest_expiry, Timestamp::min);
 
         let session = Session { kind: new.kind.into(), parent_id, ..Session::default() };
         let token = self.put_session(new.id, &link.user, session, expiry);
@@ -178,12 +181,13 @@ impl DirectoryEdit {
     /// too many.
     fn put_session(&mut self, id: String, user: &str, session: Session, expiry: Timestamp) -> Token {
         let directory = self.directory.clone();
-        let is_over =
+        let has_ended =
             |token: &&Token| directory.find_working_token(&token.id, self.now).is_err_and(|error| error.is_refusal());
         let sessions = directory.tokens_by_user.values_under(&[user]).filter(|token| token.session.is_some());
-        let (over, working): (Vec<_>, Vec<_>) = sessions.partition(is_over);
-        let oldest = working.iter().copied().min_by_key(|token| time::from_proto(token.create_time));
-        self.remove_tokens(over.into_iter().chain(oldest.filter(|_| working.len() >= MAX_SESSIONS_PER_USER)));
+        let (ended, working): (Vec<_>, Vec<_>) = sessions.partition(has_ended);
+        let removable = working.iter().copied().filter(|token| token.id != session.parent_id);
+        let oldest = removable.min_by_key(|token| time::from_proto(token.create_time));
+        self.remove_tokens(ended.into_iter().chain(oldest.filter(|_| working.len() >= MAX_SESSIONS_PER_USER)));
 
         let note = match session.kind() {
             SessionKind::Browser => "a session of the dashboard",
@@ -209,7 +213,106 @@ impl DirectoryEditor<'_> {
         if self.directory.tokens.get(&[&parent_id]).is_some_and(|token| token.session_kind() == SessionKind::Browser) {
             return Err(Error::PermissionDenied("a browser's session cannot sign another browser in".into()));
         }
-        let session = Session { kind: SessionKind::Link.into(), parent_id, ..Session::default() };
+        // Credentials from another identity system are not stored, so the link records when they expire.
+        let verified_until = self.caller.expiry().filter(|_| parent_id.is_empty()).map(time::to_proto);
+        let session = Session { kind: SessionKind::Link.into(), parent_id, verified_until, ..Session::default() };
         Ok(self.edit.put_session(id, self.caller.user(), session, time::saturating_add(self.edit.now, LINK_LIFETIME)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use serde_json::json;
+
+    use super::*;
+    use crate::domain::{fixtures::DirectoryFixture, tenancy::external_identity::ClaimNames};
+
+    const HOUR: Duration = Duration::from_secs(3600);
+
+    fn at(seconds: i64) -> Timestamp {
+        Timestamp::from_second(1_800_000_000 + seconds).unwrap()
+    }
+
+    fn grant(user: &str, expiry: i64, refresh_token: Option<&str>) -> ProviderGrant {
+        let claim_names = ClaimNames { user: "sub", groups: "groups" };
+        ProviderGrant {
+            provider: "corp".into(),
+            identity: ExternalIdentity::from_oidc_claims("corp", &json!({"sub": user}), claim_names).ok(),
+            expiry: at(expiry),
+            refresh_token: refresh_token.map(String::from),
+        }
+    }
+
+    fn apply<T>(
+        directory: &mut Arc<Directory>,
+        now: i64,
+        rule: impl FnOnce(&mut DirectoryEdit) -> Result<T>,
+    ) -> Result<T> {
+        let mut edit = DirectoryEdit::new(directory.clone(), at(now));
+        let outcome = rule(&mut edit)?;
+        *directory = edit.finish()?.1.into();
+        Ok(outcome)
+    }
+
+    fn start_session(directory: &mut Arc<Directory>, now: i64, id: &str, grant: ProviderGrant) {
+        let session = NewSession { id: id.into(), kind: SessionKind::Program, lifetime: HOUR };
+        apply(directory, now, |edit| edit.start_provider_session(grant, session)).unwrap();
+    }
+
+    fn outcome_of_call(directory: &Arc<Directory>, id: &str, now: i64) -> &'static str {
+        Caller::from_token(directory.clone(), id, at(now)).map_or_else(|error| error.grpc_code_name(), |_| "OK")
+    }
+
+    #[test]
+    fn a_session_works_while_it_is_renewed_for_the_same_user_and_until_its_lifetime_ends() {
+        let mut directory = DirectoryFixture::default().directory;
+        start_session(&mut directory, 0, "a", grant("ana", 60, Some("first")));
+        assert_eq!(directory.session_renewals()[0].time, at(40));
+        assert_eq!([89, 90].map(|now| outcome_of_call(&directory, "a", now)), ["OK", "UNAVAILABLE"]);
+
+        assert!(apply(&mut directory, 100, |edit| edit.renew_session("a", grant("ben", 160, None))).is_err());
+        apply(&mut directory, 3000, |edit| edit.renew_session("a", grant("ana", 9000, None))).unwrap();
+        let renewal = &directory.session_renewals()[0];
+        assert_eq!((renewal.refresh_token.as_str(), renewal.time, renewal.is_removal), ("first", at(3600), true));
+        assert_eq!([3599, 3600].map(|now| outcome_of_call(&directory, "a", now)), ["OK", "UNAUTHENTICATED"]);
+    }
+
+    #[test]
+    fn a_link_from_a_providers_token_gives_a_session_that_ends_with_that_token() {
+        let mut directory = DirectoryFixture::default().directory;
+        let identity = grant("ana", 60, None).identity.unwrap().with_expiry(Some(at(60)));
+        apply(&mut directory, 0, |edit| edit.enrol_external_user(&identity)).unwrap();
+        let caller = Caller::from_external_identity(directory.clone(), &identity, at(0)).unwrap();
+        apply(&mut directory, 0, |edit| {
+            DirectoryEditor::run(&caller, edit, |editor| editor.create_sign_in_link("link".into()))
+        })
+        .unwrap();
+
+        let session = NewSession { id: "a".into(), kind: SessionKind::Browser, lifetime: HOUR };
+        apply(&mut directory, 1, |edit| edit.redeem_sign_in_link("link", session)).unwrap();
+        assert_eq!([59, 60].map(|now| outcome_of_call(&directory, "a", now)), ["OK", "UNAUTHENTICATED"]);
+    }
+
+    #[test]
+    fn a_session_without_a_refresh_token_ends_with_its_id_token() {
+        let mut directory = DirectoryFixture::default().directory;
+        start_session(&mut directory, 0, "a", grant("ana", 60, None));
+        assert!(directory.session_renewals().is_empty());
+        assert_eq!([59, 60].map(|now| outcome_of_call(&directory, "a", now)), ["OK", "UNAUTHENTICATED"]);
+    }
+
+    #[test]
+    fn one_session_too_many_ends_the_oldest_and_a_restore_ends_all_with_their_refresh_tokens() {
+        let mut directory = DirectoryFixture::default().directory;
+        for number in 0..=MAX_SESSIONS_PER_USER {
+            start_session(&mut directory, number as i64, &number.to_string(), grant("ana", 3000, Some("secret")));
+        }
+        assert_eq!(["0", "1"].map(|id| outcome_of_call(&directory, id, 200)), ["UNAUTHENTICATED", "OK"]);
+        assert_eq!(directory.refresh_tokens.values_under(&[]).count(), MAX_SESSIONS_PER_USER);
+
+        apply(&mut directory, 200, |edit| edit.suspend_tokens(None)).unwrap();
+        assert!(!directory.has_token("1") && directory.refresh_tokens.values_under(&[]).next().is_none());
     }
 }

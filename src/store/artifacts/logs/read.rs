@@ -52,7 +52,7 @@ pub struct DecodedLogChunk {
 
 impl DecodedLogChunk {
     /// Removes the output after the offset `end`. Returns `false` if the whole chunk comes after that offset. A note
-    /// about missing output counts as lying at its end.
+    /// about missing output is never cut, and is dropped if it ends after that offset.
     pub fn cut_at(&mut self, end: LogOffset) -> bool {
         let Ok(excess @ 1..) = usize::try_from(self.end_offset - end) else { return true };
         if self.is_gap || excess >= self.data.len() {

@@ -5,7 +5,7 @@ import type { JSX } from "preact";
 import { api } from "../../api/clients";
 import { readPages } from "../../api/pages";
 import { useQuery } from "../../live/use-query";
-import { AskButton, type Question } from "../../ui/actions";
+import { DialogButton, type Question } from "../../ui/actions";
 import type { Choice, Field } from "../../ui/fields";
 import { formatEnumName, formatTime } from "../../ui/format";
 import { Card, Loaded } from "../../ui/layout";
@@ -21,11 +21,11 @@ interface ScopeFields {
 const TEAM_LEVELS: Choice[] = [
   [`${Level.USER}`, "User: runs their own tasks"],
   [`${Level.COLLABORATOR}`, "Collaborator: also sees everyone's tasks"],
-  [`${Level.ADMIN}`, "Admin: also approves, enters and kills tasks, and edits members"],
+  [`${Level.ADMIN}`, "Admin: also manages all tasks and the members"],
 ];
 const TASK_LEVELS: Choice[] = [
   [`${Level.COLLABORATOR}`, "Collaborator: sees the task and its log"],
-  [`${Level.ADMIN}`, "Admin: also enters the task as you, and kills it"],
+  [`${Level.ADMIN}`, "Admin: also runs commands as its owner, and kills it"],
 ];
 
 function principalName({ principal }: Ace): string {
@@ -61,7 +61,9 @@ function grantQuestion(scope: ScopeFields, existing?: Ace): Question {
 function removeQuestion(ace: Ace): Question {
   return {
     title: `Remove the access of ${principalName(ace)}?`,
-    text: ace.scope?.taskId ? undefined : "Whoever loses the team has their notebooks paused and their shells ended.",
+    text: ace.scope?.taskId
+      ? undefined
+      : "If a user loses all access to the team, their notebooks pause and their shells end.",
     actionLabel: "Remove",
     isDestructive: true,
     action: () => api.acl.deleteAce({ principal: ace.principal, scope: ace.scope }).then(warnOfRunningJobs),
@@ -87,7 +89,7 @@ export function AccessEntries({
     { task: false },
   );
   return (
-    <Card title={title} tools={<AskButton question={grantQuestion(scope)}>Give access</AskButton>}>
+    <Card title={title} tools={<DialogButton question={grantQuestion(scope)}>Give access</DialogButton>}>
       <Loaded query={entries}>
         {({ items }) => (
           <Table
@@ -112,8 +114,8 @@ export function AccessEntries({
                 style: "actions",
                 cell: (ace) => (
                   <>
-                    <AskButton question={grantQuestion(scope, ace)}>Change</AskButton>{" "}
-                    <AskButton question={removeQuestion(ace)}>Remove</AskButton>
+                    <DialogButton question={grantQuestion(scope, ace)}>Change</DialogButton>{" "}
+                    <DialogButton question={removeQuestion(ace)}>Remove</DialogButton>
                   </>
                 ),
               },

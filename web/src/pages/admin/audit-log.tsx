@@ -7,7 +7,7 @@ import { useAccount } from "../../account";
 import { api } from "../../api/clients";
 import { readPages } from "../../api/pages";
 import { setUrlParameters, useUrl } from "../../live/location";
-import { useSettledText } from "../../live/use-clock";
+import { useDebouncedText } from "../../live/timers";
 import { useQuery } from "../../live/use-query";
 import { type Field, Fields, choicesOf } from "../../ui/fields";
 import { formatEnumName, formatTime } from "../../ui/format";
@@ -29,7 +29,7 @@ function outcomeCell({ outcome, message }: AuditRecord): JSX.Element {
 export function AuditLog(): JSX.Element {
   const { administered } = useAccount();
   const values = Object.fromEntries(useUrl().searchParams);
-  const filter = { user: useSettledText(values.user ?? ""), virtualCluster: values.team };
+  const filter = { user: useDebouncedText(values.user ?? ""), virtualCluster: values.team };
   const [rowLimit, setRowLimit] = useState(ROWS_PER_STEP);
   const load = (signal: AbortSignal) =>
     readPages(

@@ -5,7 +5,7 @@ import type { JSX } from "preact";
 import { api } from "../../api/clients";
 import { readPages } from "../../api/pages";
 import { useQuery } from "../../live/use-query";
-import { AskButton, type Question } from "../../ui/actions";
+import { DialogButton, type Question } from "../../ui/actions";
 import type { Field } from "../../ui/fields";
 import { Card, Loaded } from "../../ui/layout";
 import { Table } from "../../ui/table";
@@ -49,7 +49,7 @@ function RowButtons({ group: { name, members } }: { group: Group }): JSX.Element
   };
   return (
     <>
-      <AskButton question={edit}>Edit</AskButton> <AskButton question={remove}>Delete</AskButton>
+      <DialogButton question={edit}>Edit</DialogButton> <DialogButton question={remove}>Delete</DialogButton>
     </>
   );
 }
@@ -65,7 +65,7 @@ export function Groups(): JSX.Element {
     { task: false },
   );
   return (
-    <Card title="Groups" tools={<AskButton question={CREATE_QUESTION}>Create</AskButton>}>
+    <Card title="Groups" tools={<DialogButton question={CREATE_QUESTION}>Create</DialogButton>}>
       <Loaded query={groups}>
         {({ items }) => (
           <Table

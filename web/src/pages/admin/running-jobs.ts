@@ -8,7 +8,7 @@ export function warnOfRunningJobs({ runningJobs }: { runningJobs: RunningJob[] }
   if (runningJobs.length === 0) return;
   const owners = [...new Set(runningJobs.map((job) => job.owner))].slice(0, 5).join(", ");
   showNotice(
-    `This change leaves ${formatCount(runningJobs.length, "job")} of ${owners} running. You can kill jobs in the list of tasks.`,
+    `Access was removed from ${owners}, whose jobs keep running (${formatCount(runningJobs.length, "job")}). You can kill jobs in the list of tasks.`,
     "problem",
   );
 }

@@ -8,7 +8,7 @@ import { api } from "../../api/clients";
 import { readPages } from "../../api/pages";
 import { navigate } from "../../live/location";
 import { useQuery } from "../../live/use-query";
-import { ActionButton, AskButton, type Question } from "../../ui/actions";
+import { ActionButton, DialogButton, type Question } from "../../ui/actions";
 import { type Field, type FieldValues, choicesOf } from "../../ui/fields";
 import { Card, Loaded } from "../../ui/layout";
 import { Table } from "../../ui/table";
@@ -86,8 +86,8 @@ function RowButtons({ storage }: { storage: Storage }): JSX.Element {
   const probe = async (): Promise<void> => navigate(`/tasks/${(await api.cluster.probeStorage(key)).task?.id}`);
   return (
     <>
-      <ActionButton action={probe}>Test</ActionButton> <AskButton question={edit}>Edit</AskButton>{" "}
-      <AskButton question={remove}>Remove</AskButton>
+      <ActionButton action={probe}>Test</ActionButton> <DialogButton question={edit}>Edit</DialogButton>{" "}
+      <DialogButton question={remove}>Remove</DialogButton>
     </>
   );
 }
@@ -115,7 +115,7 @@ export function Storages(): JSX.Element {
     action: (values) => api.cluster.createStorage({ storage: fromValues(values) }),
   };
   return (
-    <Card title="Storages" tools={isClusterAdmin && <AskButton question={add}>Add</AskButton>}>
+    <Card title="Storages" tools={isClusterAdmin && <DialogButton question={add}>Add</DialogButton>}>
       <Loaded query={storages}>
         {({ items }) => (
           <Table

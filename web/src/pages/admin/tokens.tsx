@@ -6,7 +6,7 @@ import { useAccount } from "../../account";
 import { api } from "../../api/clients";
 import { readPages } from "../../api/pages";
 import { useQuery } from "../../live/use-query";
-import { AskButton, type Question, ask } from "../../ui/actions";
+import { DialogButton, type Question, ask } from "../../ui/actions";
 import { formatTime } from "../../ui/format";
 import { Card, CodeBlock, Loaded } from "../../ui/layout";
 import { Table } from "../../ui/table";
@@ -19,8 +19,8 @@ function createQuestion(user: string, isOwn: boolean): Question {
     title: `Create a token for ${user}`,
     text: isOwn && (
       <>
-        A token for yourself ends with this session at the latest. For a longer life, use <code>yard token create</code>
-        .
+        A token for yourself expires when this session would, and keeps working if you sign out. For a longer life, use{" "}
+        <code>yard token create</code>.
       </>
     ),
     fields: [
@@ -58,7 +58,7 @@ export function Tokens({ user }: { user: string }): JSX.Element {
     { task: false },
   );
   const createButton = !EXTERNAL_NAME.test(user) && (
-    <AskButton question={createQuestion(user, user === account.name)}>Create a token</AskButton>
+    <DialogButton question={createQuestion(user, user === account.name)}>Create a token</DialogButton>
   );
   return (
     <Card title={`Sessions and tokens of ${user}`} tools={createButton}>
@@ -86,7 +86,7 @@ export function Tokens({ user }: { user: string }): JSX.Element {
               {
                 title: "Actions",
                 style: "actions",
-                cell: (token) => <AskButton question={revokeQuestion(token)}>Revoke</AskButton>,
+                cell: (token) => <DialogButton question={revokeQuestion(token)}>Revoke</DialogButton>,
               },
             ]}
           />

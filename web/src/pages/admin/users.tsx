@@ -7,7 +7,7 @@ import { api } from "../../api/clients";
 import { readPages } from "../../api/pages";
 import { useUrl } from "../../live/location";
 import { useQuery } from "../../live/use-query";
-import { ActionButton, AskButton, type Question } from "../../ui/actions";
+import { ActionButton, DialogButton, type Question } from "../../ui/actions";
 import { type Field, FieldControl, type FieldValues } from "../../ui/fields";
 import { Card, Loaded } from "../../ui/layout";
 import { ShowMore, Table } from "../../ui/table";
@@ -59,11 +59,11 @@ function RowButtons({ user: { name, uid, gid, disabled } }: { user: User }): JSX
       <a class="button" href={`/admin/users?${new URLSearchParams({ user: name }).toString()}`}>
         Tokens
       </a>{" "}
-      <AskButton question={edit}>Edit</AskButton>{" "}
+      <DialogButton question={edit}>Edit</DialogButton>{" "}
       {disabled ? (
         <ActionButton action={() => setDisabled(false)}>Enable</ActionButton>
       ) : (
-        <AskButton question={disable}>Disable</AskButton>
+        <DialogButton question={disable}>Disable</DialogButton>
       )}
     </>
   );
@@ -86,7 +86,7 @@ export function Users(): JSX.Element {
   const tools = (
     <>
       <FieldControl field={{ name: "search", label: "Search", type: "search" }} value={search} onChange={setSearch} />
-      <AskButton question={CREATE_QUESTION}>Create</AskButton>
+      <DialogButton question={CREATE_QUESTION}>Create</DialogButton>
     </>
   );
   return (

@@ -5,7 +5,7 @@ import type { VirtualCluster, VirtualClusterSchema } from "@proto/virtual_cluste
 import type { JSX } from "preact";
 import { useAccount } from "../../account";
 import { api } from "../../api/clients";
-import { AskButton, type Question } from "../../ui/actions";
+import { DialogButton, type Question } from "../../ui/actions";
 import { type Field, type FieldValues, optionalNumber } from "../../ui/fields";
 import { Card } from "../../ui/layout";
 import { Table } from "../../ui/table";
@@ -104,14 +104,14 @@ function RowButtons({ vc }: { vc: VirtualCluster }): JSX.Element {
   };
   return (
     <>
-      <AskButton question={edit}>Edit</AskButton> <AskButton question={remove}>Delete</AskButton>
+      <DialogButton question={edit}>Edit</DialogButton> <DialogButton question={remove}>Delete</DialogButton>
     </>
   );
 }
 
 export function VirtualClusters(): JSX.Element {
   return (
-    <Card title="Virtual clusters" tools={<AskButton question={CREATE_QUESTION}>Create</AskButton>}>
+    <Card title="Virtual clusters" tools={<DialogButton question={CREATE_QUESTION}>Create</DialogButton>}>
       <Table
         label="Virtual clusters"
         rows={useAccount().virtualClusters}

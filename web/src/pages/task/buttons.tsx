@@ -7,7 +7,7 @@ import { randomHex } from "../../api/page-key";
 import { navigate } from "../../live/location";
 import { TaskButtons } from "../../tasks/buttons";
 import { hasEnded, taskTitle } from "../../tasks/facts";
-import { ActionButton, AskButton, type Question } from "../../ui/actions";
+import { ActionButton, DialogButton, type Question } from "../../ui/actions";
 
 /** Opens an endpoint in a new tab. Without a name, it opens JupyterLab or TensorBoard. */
 async function openEndpoint(task: Task, endpoint: string): Promise<void> {
@@ -74,9 +74,9 @@ export function TaskPageButtons({ task, canManage }: { task: Task; canManage: bo
           </ActionButton>
         ))}
       {task.tensorboardId && <ActionButton action={() => showTensorboard(task)}>TensorBoard</ActionButton>}
-      {canManage && task.kind === TaskKind.JOB && <AskButton question={rerunQuestion(task)}>Rerun</AskButton>}
+      {canManage && task.kind === TaskKind.JOB && <DialogButton question={rerunQuestion(task)}>Rerun</DialogButton>}
       {canManage && <TaskButtons tasks={[task]} />}
-      {canManage && hasEnded(task.state) && <AskButton question={deleteQuestion(task)}>Delete</AskButton>}
+      {canManage && hasEnded(task.state) && <DialogButton question={deleteQuestion(task)}>Delete</DialogButton>}
     </>
   );
 }

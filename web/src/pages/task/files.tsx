@@ -14,8 +14,6 @@ import { ShowMore, Table } from "../../ui/table";
 import { download } from "./download";
 
 const ROWS_PER_STEP = 200;
-/** Listing the files of a task that has ended may start a pod, so it is seldom repeated. */
-const POLL_MS = 5 * 60_000;
 
 /** Returns a folder's entries, with its folders first. */
 async function listFolder(taskId: string, path: string, signal: AbortSignal): Promise<FileEntry[]> {
@@ -29,9 +27,10 @@ export function FilesTab({ task }: { task: Task }): JSX.Element {
   const url = useUrl();
   const path = url.searchParams.get("path") ?? ".";
   const [rowLimit, setRowLimit] = useState(ROWS_PER_STEP);
-  const entries = useQuery([task.id, path], (signal) => listFolder(task.id, path, signal), {
-    task: task.id,
-    pollMs: POLL_MS,
+  const [refreshCount, setRefreshCount] = useState(0);
+  // Listing the files of a task that has ended may start a pod, so the list is not kept current.
+  const entries = useQuery([task.id, task.state, path, refreshCount], (signal) => listFolder(task.id, path, signal), {
+    loadsOnce: true,
   });
 
   const linkTo = (folder: string): string => `${url.pathname}?${new URLSearchParams({ path: folder }).toString()}`;
@@ -48,7 +47,14 @@ export function FilesTab({ task }: { task: Task }): JSX.Element {
       </ActionButton>
     );
   return (
-    <Card title={path === "." ? "The folder that the task starts in" : path} tools={upLink}>
+    <Card
+      title={path === "." ? "The folder that the task starts in" : path}
+      tools={
+        <>
+          {upLink} <button onClick={() => setRefreshCount(refreshCount + 1)}>Refresh</button>
+        </>
+      }
+    >
       <Loaded query={entries}>
         {(rows) => (
           <>

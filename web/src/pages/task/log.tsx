@@ -6,7 +6,7 @@ import type { JSX } from "preact";
 import { api } from "../../api/clients";
 import type { Listing } from "../../api/pages";
 import { setUrlParameters, useUrl } from "../../live/location";
-import { useSettledText } from "../../live/use-clock";
+import { useDebouncedText } from "../../live/timers";
 import { useQuery } from "../../live/use-query";
 import { ColouredText } from "../../log/coloured-text";
 import type { LogLine } from "../../log/lines";
@@ -34,7 +34,7 @@ function SearchResults({
   text: string;
   markedCursor?: number;
 }): JSX.Element {
-  const found = useQuery([selection, text], (signal) => searchLog(selection, text, signal), { task: selection.taskId });
+  const found = useQuery([selection, text], (signal) => searchLog(selection, text, signal), { loadsOnce: true });
   return (
     <Loaded query={found}>
       {({ items, hasMore }) => (
@@ -64,7 +64,7 @@ function SearchResults({
 
 export function LogTab({ task }: { task: Task }): JSX.Element {
   const values = Object.fromEntries(useUrl().searchParams);
-  const searchText = useSettledText(values.search ?? "");
+  const searchText = useDebouncedText(values.search ?? "");
   const selection = { taskId: task.id, replica: values.replica ?? "", attempt: optionalNumber(values.attempt) || 0 };
   const markedCursor = optionalNumber(values.line);
 

@@ -67,10 +67,10 @@ export function CheckpointsTab({ task }: { task: Task }): JSX.Element {
               {
                 title: "Attempt",
                 style: "number detail",
-                cell: ({ attempt }) => (attempt > 0 ? attempt : "An earlier job's"),
+                cell: ({ attempt }) => (attempt > 0 ? attempt : "From an earlier job"),
               },
               {
-                title: "Used to resume",
+                title: "Can be resumed from",
                 style: "detail",
                 cell: ({ reported, fromStateFile }) => (reported || fromStateFile ? "Yes" : "No, it was not reported"),
               },

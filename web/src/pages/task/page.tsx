@@ -1,12 +1,15 @@
 // Shows one task: its state, why it waits, its buttons, and the tab that the URL names.
 
+import { Code } from "@connectrpc/connect";
 import { Level } from "@proto/acl_pb";
 import { type Task, TaskKind, TaskState } from "@proto/task_pb";
 import type { JSX } from "preact";
 import { api } from "../../api/clients";
+import { hasCode } from "../../api/errors";
+import { navigate } from "../../live/location";
 import { useQuery } from "../../live/use-query";
 import { RunTime, StateBadge } from "../../tasks/columns";
-import { ExplanationView } from "../../tasks/explanation";
+import { DRY_RUN_PAUSE_MS, ExplanationView, LinkedMessage } from "../../tasks/explanation";
 import { WAITING_STATES, kindTitle, taskGpus, taskTitle } from "../../tasks/facts";
 import { formatTime, shortId } from "../../ui/format";
 import { Empty, Facts, Loaded, PageHeader, Tabs } from "../../ui/layout";
@@ -50,14 +53,23 @@ const TABS: TaskTab[] = [
 ];
 
 async function loadTask(id: string, signal: AbortSignal): Promise<{ task: Task; canManage: boolean }> {
-  const { task } = await api.tasks.getTask({ id }, { signal });
+  const { task } = await api.tasks.getTask({ id }, { signal }).catch(async (error: unknown) => {
+    // An id in a message may be a sweep's.
+    const found = hasCode(error, Code.NotFound) && (await api.jobs.getSweep({ id }, { signal }).catch(() => undefined));
+    if (found) navigate(`/sweeps/${found.sweep?.id}`, "replace");
+    throw error;
+  });
   if (!task) throw new Error("the server sent no task");
   const access = await api.acl.checkAccess({ scope: { taskId: task.id }, level: Level.ADMIN }, { signal });
   return { task, canManage: access.allowed };
 }
 
 function WhyItWaits({ task }: { task: Task }): JSX.Element {
-  const reply = useQuery([task.id, task.state], (signal) => api.tasks.explainTask({ id: task.id }, { signal }));
+  const reply = useQuery(
+    [task.id, task.state, task.reason],
+    (signal) => api.tasks.explainTask({ id: task.id }, { signal }),
+    { minPauseMs: DRY_RUN_PAUSE_MS },
+  );
   return (
     <Loaded query={reply}>{({ explanation }) => explanation && <ExplanationView explanation={explanation} />}</Loaded>
   );
@@ -66,7 +78,11 @@ function WhyItWaits({ task }: { task: Task }): JSX.Element {
 function Status({ task }: { task: Task }): JSX.Element | null {
   if (WAITING_STATES.includes(task.state)) return <WhyItWaits task={task} />;
   if (task.ready || task.state === TaskState.SUCCEEDED) return null;
-  return <p class={`callout ${task.state === TaskState.FAILED ? "problem" : ""}`}>{task.message}</p>;
+  return (
+    <p class={`callout ${task.state === TaskState.FAILED ? "problem" : ""}`}>
+      <LinkedMessage text={task.message} />
+    </p>
+  );
 }
 
 function TaskFacts({ task }: { task: Task }): JSX.Element {
@@ -128,7 +144,7 @@ export function TaskPage({ id, tab }: { id: string; tab: string }): JSX.Element 
         </p>
       ))}
       <Tabs basePath={`/tasks/${id}`} tabs={tabs} current={tab} />
-      {View ? <View task={task} /> : <Empty>This task has no such part, or you may not see it.</Empty>}
+      {View ? <View task={task} /> : <Empty>This task has no such tab, or you may not see it.</Empty>}
     </>
   );
 }

@@ -33,7 +33,7 @@ function Shell({ run, taskId, replica }: { run: typeof runTerminal; taskId: stri
       <div class="terminal-frame">
         <div ref={container} />
       </div>
-      <p class="muted">Shift+Tab leaves the terminal. The shell ends when you leave this tab.</p>
+      <p class="muted">Shift+Tab moves the focus out of the terminal. The shell ends when you open another view.</p>
     </>
   );
 }

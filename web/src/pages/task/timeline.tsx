@@ -6,7 +6,7 @@ import { type Attempt, Reason, ReplicaState, type Task } from "@proto/task_pb";
 import type { JSX } from "preact";
 import { useState } from "preact/hooks";
 import { api } from "../../api/clients";
-import { useNow } from "../../live/use-clock";
+import { useNow } from "../../live/timers";
 import { useQuery } from "../../live/use-query";
 import { StateBadge } from "../../tasks/columns";
 import { formatDuration, formatEnumName, formatTime } from "../../ui/format";
@@ -67,7 +67,14 @@ function Attempts({ task, events }: { task: Task; events: Event[] }): JSX.Elemen
   );
 
   return (
-    <Card title="Attempts">
+    <Card
+      title="Attempts"
+      tools={
+        <span class="muted">
+          <span class="swatch starting" /> Starting <span class="swatch running" /> Running
+        </span>
+      }
+    >
       <Table
         label="Attempts and replicas"
         rows={task.attempts.flatMap((attempt) => rowsOf(attempt, events, maxReplicas))}
@@ -81,7 +88,7 @@ function Attempts({ task, events }: { task: Task; events: Event[] }): JSX.Elemen
           { title: `${formatDuration(length)} since the submission`, style: "text", cell: bar },
           {
             title: "Ran for",
-            style: "number",
+            style: "number detail",
             cell: ({ started, ended }) => started && formatDuration(millis(ended) - millis(started)),
           },
           { title: "Node", style: "detail", cell: (row) => row.node },

@@ -8,7 +8,7 @@ import { readPages } from "../../api/pages";
 import { navigate, useUrl } from "../../live/location";
 import { useQuery } from "../../live/use-query";
 import { taskTitle } from "../../tasks/facts";
-import { AskButton, type Question } from "../../ui/actions";
+import { DialogButton, type Question } from "../../ui/actions";
 import { formatCount, formatTime, shortId } from "../../ui/format";
 import { Facts, Loaded, PageHeader } from "../../ui/layout";
 import { describeOutcomes, endedJobCount } from "./sweeps";
@@ -55,8 +55,8 @@ function SweepButtons({ sweep }: { sweep: Sweep }): JSX.Element {
       <a class="button" href={`/tasks?sweep=${sweep.id}`}>
         List as tasks
       </a>
-      {sweep.failed > 0 && <AskButton question={rerunFailed}>Rerun failed</AskButton>}
-      {endedJobCount(sweep) < sweep.count && <AskButton question={kill}>Kill</AskButton>}
+      {sweep.failed > 0 && <DialogButton question={rerunFailed}>Rerun failed</DialogButton>}
+      {endedJobCount(sweep) < sweep.count && <DialogButton question={kill}>Kill</DialogButton>}
     </>
   );
 }

@@ -7,7 +7,7 @@ import { api } from "../../api/clients";
 import { readPages } from "../../api/pages";
 import { Meter } from "../../charts/meter";
 import { setUrlParameters, useUrl } from "../../live/location";
-import { useSettledText } from "../../live/use-clock";
+import { useDebouncedText } from "../../live/timers";
 import { useQuery } from "../../live/use-query";
 import { taskTitle } from "../../tasks/facts";
 import { type Field, Fields } from "../../ui/fields";
@@ -50,7 +50,7 @@ export function describeOutcomes(sweep: Sweep): string {
 
 export function SweepsPage(): JSX.Element {
   const values = Object.fromEntries(useUrl().searchParams);
-  const filter = { nameContains: useSettledText(values.search ?? ""), allOwners: values.owner === "*" };
+  const filter = { nameContains: useDebouncedText(values.search ?? ""), allOwners: values.owner === "*" };
   const [rowLimit, setRowLimit] = useState(ROWS_PER_STEP);
   const load = (signal: AbortSignal) =>
     readPages(

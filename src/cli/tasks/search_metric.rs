@@ -1,9 +1,8 @@
 //! Warns of a search whose `metric` no trial has reported. The name is then probably misspelt, and the search has
 //! neither ranked nor stopped any trial.
 
-use super::metric_series::unknown_metric_error;
 use crate::{
-    cli::{ApiClient, CliError, Result, all_pages, output::print},
+    cli::{ApiClient, CliError, Result, all_pages, client::metric_series::unknown_metric_error, output::print},
     proto::{ListTrialsRequest, Sweep},
 };
 

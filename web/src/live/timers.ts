@@ -13,7 +13,7 @@ export function useNow(): number {
 }
 
 /** Returns `text` once it has stopped changing, so that typing does not cause a call for each key. */
-export function useSettledText(text: string): string {
+export function useDebouncedText(text: string): string {
   const [settled, setSettled] = useState(text);
   useEffect(() => {
     const timer = setTimeout(() => setSettled(text), 250);
