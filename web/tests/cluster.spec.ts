@@ -41,6 +41,8 @@ test("a researcher, an admin and a plain member work for five token lifetimes on
   const loginTime = Date.now();
   const ticker = await ben.submit(
     "n=0; while sleep 1; do n=$((n + 1)); echo tick $n; done",
+    "--name",
+    "ticker",
     "--set",
     "grace_period=1s",
   );
@@ -111,7 +113,7 @@ test("a researcher, an admin and a plain member work for five token lifetimes on
 
     const memberPage = await newProfile();
     await signInToDashboard(memberPage, server, "ben", "/tasks?owner=*");
-    await expect(memberPage.locator("tbody a")).toHaveText(["bens-secret-work", ticker.slice(0, 8)]);
+    await expect(memberPage.locator("tbody a")).toHaveText(["bens-secret-work", "ticker"]);
     await memberPage.getByRole("link", { name: "Cluster" }).click();
     await expect(memberPage.getByText("2 × work that you cannot see")).toBeVisible();
     await expect(memberPage.getByText("Only tasks that you cannot see are queued")).toBeVisible();
