@@ -41,7 +41,10 @@ fn describe_rpc_error(status: &Status, address: &str) -> String {
             format!("{address} refused the login: {}. {hint}", status.message())
         }
         Code::Unauthenticated => {
-            format!("{address} refused the login: {}. Check YARD_TOKEN, or use `yard login`", status.message())
+            format!(
+                "{address} refused the login: {}. Use `yard login`, or check YARD_TOKEN if it is set",
+                status.message()
+            )
         }
         // A status that has a source error comes from the client's own transport, and not from the server.
         _ if status.source().is_some() => {
@@ -50,7 +53,7 @@ fn describe_rpc_error(status: &Status, address: &str) -> String {
             let hint = if address.starts_with("https://") {
                 tls_hint(&cause)
             } else if is_connect_error(status) {
-                "Start one with `yard serve`, or set YARD_ADDRESS"
+                "Start one with `yard serve`, or name another with `yard login ADDRESS` or YARD_ADDRESS"
             } else {
                 "If the server uses TLS, write https:// before the address"
             };

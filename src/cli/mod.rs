@@ -118,11 +118,11 @@ pub enum ClientCommand {
     Audit(access::acl::AuditArgs),
     /// Check the database, the server's permissions, the GPUs, the storages and the tasks, and say what to fix
     Doctor(GlobalFlags),
-    /// Check your token, and save it with the server's address for later commands
+    /// Sign in with your company's account or with a token, and save the login for later commands
     Login(access::login::LoginArgs),
     /// Open the dashboard in a browser, signed in as you
     Dashboard(access::dashboard::DashboardArgs),
-    /// Forget the saved login. The token itself stays valid
+    /// Forget the saved login, and end its session. A token that you gave stays valid
     Logout,
     /// Show which user you are logged in as, and what access you have
     Whoami(GlobalFlags),

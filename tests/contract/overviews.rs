@@ -36,7 +36,9 @@ async fn a_queue_is_listed_in_the_schedulers_order_and_a_member_sees_only_their_
 
     let places = async |client: &Client| {
         let queue = client.call("ListQueue", json!({})).await;
-        let describe = |task: &Value| format!("{}/{} {}", task["position"], queue["length"], task["name"]).replace('"', "");
+        let describe = |task: &Value| {
+let place = format!("{}/{} {}", task["position"], queue["length"], task["name"]);
+place.replace('"', "") };
         Vec::from_iter(queue["tasks"].as_array().into_iter().flatten().map(describe))
     };
     let expected = ["1/3 urgent", "2/3 of-a-user-who-has-used-less", "3/3 older"];

@@ -1,7 +1,7 @@
 // Chooses between the sign-in page and the signed-in views, and picks the view that the URL names.
 
 import type { JSX } from "preact";
-import { useEffect } from "preact/hooks";
+import { useEffect, useRef } from "preact/hooks";
 import { AccountContext, loadAccount } from "./account";
 import { isSignedOut } from "./api/clients";
 import { followChanges } from "./live/changes";
@@ -23,8 +23,17 @@ import { ActionDialog, Notices } from "./ui/actions";
 import { Empty, Loaded, PageHeader } from "./ui/layout";
 import { ConnectionBanner, Navigation } from "./ui/navigation";
 
+/** Decodes a segment of a path. A segment that is not validly encoded stands for itself. */
+function decodeSegment(segment: string): string {
+  try {
+    return decodeURIComponent(segment);
+  } catch {
+    return segment;
+  }
+}
+
 function viewFor(path: string): JSX.Element {
-  const [, section = "", id = "", tab = ""] = path.split("/");
+  const [, section = "", id = "", tab = ""] = path.split("/").map(decodeSegment);
   switch (section) {
     case "":
       return <HomePage />;
@@ -54,9 +63,10 @@ function viewFor(path: string): JSX.Element {
   }
 }
 
-function SignedInApp(): JSX.Element {
+function SignedInApp({ onLoaded }: { onLoaded: () => void }): JSX.Element {
   const path = useUrl().pathname;
   const account = useQuery("account", loadAccount, { task: false });
+  if (account.data) onLoaded();
   useEffect(() => {
     const lifetime = new AbortController();
     void followChanges(lifetime.signal);
@@ -79,5 +89,14 @@ function SignedInApp(): JSX.Element {
 export function App(): JSX.Element {
   const isSigningIn = useUrl().pathname.startsWith("/sign-in");
   const hasNoSession = useObservable(isSignedOut);
-  return <div onClick={followInternalLink}>{isSigningIn || hasNoSession ? <SignInPage /> : <SignedInApp />}</div>;
+  const hadSession = useRef(false);
+  return (
+    <div onClick={followInternalLink}>
+      {isSigningIn || hasNoSession ? (
+        <SignInPage hadSession={hadSession.current} />
+      ) : (
+        <SignedInApp onLoaded={() => (hadSession.current = true)} />
+      )}
+    </div>
+  );
 }

@@ -19,6 +19,8 @@ test("a task's name, label, log and file names stay text, and a file downloads u
   const flags = ["--name", MARKUP, "--label", `note=${MARKUP}`, "--env", `NAME=${fileName}`];
   const id = await server.admin.submit(`echo "$NAME"; seq 20000 >"$NAME"; sleep 300`, ...flags);
   await openDashboard(page, server.admin, "/tasks");
+  await page.getByLabel("Search").fill(id.slice(0, 8));
+  await page.reload();
   await page.getByRole("link", { name: MARKUP }).click();
   await expect(page.getByRole("heading", { name: MARKUP })).toBeVisible();
   await expect(page.getByText(`note=${MARKUP}`)).toBeVisible();
@@ -101,12 +103,13 @@ test("an admin sets up a team, whose new member starts a shell from a template a
   await openDashboard(anasPage, ana, "/start?kind=shell");
   await anasPage.getByLabel("Template").selectOption("two-gpus");
   await anasPage.getByLabel("Memory").fill("16GB");
-  await expect(anasPage.getByRole("alert")).toContainText("16Gi");
+  await expect(anasPage.getByRole("alert")).toContainText(/^Memory: .*16Gi/);
   await anasPage.getByLabel("Memory").clear();
+  await anasPage.getByLabel("Variables").fill("GREETING = a=b\n");
   await anasPage.getByRole("button", { name: "Start the shell" }).click();
   await expect(anasPage.locator(".xterm-rows")).toContainText(/[$#]/);
-  await anasPage.keyboard.type("echo gpus=$CUDA_VISIBLE_DEVICES; exit 3\n");
-  await expect(anasPage.locator(".xterm-rows")).toContainText("gpus=0,1");
+  await anasPage.keyboard.type("echo gpus=$CUDA_VISIBLE_DEVICES $GREETING; exit 3\n");
+  await expect(anasPage.locator(".xterm-rows")).toContainText("gpus=0,1 a=b");
   await expect(anasPage.getByText("The shell exited with code 3")).toBeVisible();
 
   const ben = await server.addMember("ben");

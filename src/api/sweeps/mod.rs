@@ -145,7 +145,7 @@ impl Api {
             let limit = MAX_TENSORBOARD_SOURCES;
             let too_many = || {
                 format!(
-                    "the sweep's jobs ({count}) pass the limit of {limit} sources; name some of them, or their folder"
+                    "the sweep has {count} jobs, and the limit is {limit} sources; name some of them, or their folder"
                 )
             };
             require(tensorboard.sources.len() + count <= limit, too_many).at_field(&field)?;
@@ -162,8 +162,9 @@ impl Api {
 
             let left_out = count - jobs.len();
             if left_out > 0 {
-                notices
-                    .push(format!("It leaves out {left_out} of the sweep's {count} jobs, which have no logs so far."));
+                notices.push(format!(
+                    "The TensorBoard leaves out {left_out} of the sweep's {count} jobs, which have no logs so far."
+                ));
             }
             let job_sources = jobs.into_iter().rev().map(|job| LogSource { job: Some(job.id), ..LogSource::default() });
             tensorboard.sources.extend(job_sources);

@@ -55,6 +55,7 @@ pub struct OidcSettings {
     #[serde(deserialize_with = "yaml::duration")]
     key_lifetime: Duration,
     /// Set if people can sign in with this provider, and not only present its tokens.
+    #[serde(deserialize_with = "SignInSettings::deserialize_present")]
     sign_in: Option<SignInSettings>,
 }
 

@@ -94,7 +94,13 @@ impl HttpAdapter {
 fn convert_request_error<T: ErrorResponse>(error: RequestTokenError<std::io::Error, T>) -> Error {
     match error {
         RequestTokenError::ServerResponse(answer) => {
-            Error::refused(format!("the identity provider refused: {}", excerpt(&answer.to_string(), 400)))
+            let why = excerpt(&answer.to_string(), 400).to_string();
+            if !USER_REFUSALS.iter().chain(&["expired_token"]).any(|refusal| why.starts_with(refusal)) {
+                tracing::warn!(why, "an identity provider refused this server's client");
+                let advice = "Ask an admin to check the client's id, its secret and its grant types";
+                return Error::refused(format!("the identity provider refused this server: {why}. {advice}"));
+            }
+            Error::refused(format!("the identity provider refused: {why}"))
         }
         error => {
             let why = format_error_chain(&error);
@@ -282,11 +288,13 @@ impl SignInClient {
     fn notices_for(&self, grant: &ProviderGrant, claims: &Value) -> Vec<String> {
         let mut notices = Vec::new();
         if grant.refresh_token.is_none() {
-            notices.push(
-                "The identity provider gave no refresh token, so this session cannot be renewed. Ask an admin to allow \
-                 refresh tokens for Marshalyard."
-                    .into(),
-            );
+            tracing::warn!(provider = self.name(), "a sign-in gave no refresh token; check `scopes` and `parameters`");
+            let lifetime = Duration::from_secs(time::duration_until(grant.expiry, Timestamp::now()).as_secs() + 1);
+            notices.push(format!(
+                "The identity provider gave no refresh token, so this session ends in {}. Ask an admin to check the \
+                 `scopes` and `parameters` under `sign_in` in the server's configuration.",
+                time::format_duration(lifetime)
+            ));
         }
         // For a user in more than 200 groups, Microsoft Entra ID sends one of these claims instead of the groups.
         if claims["_claim_names"].get(&self.provider.settings.groups_claim).is_some() || claims["hasgroups"] == true {

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, path::PathBuf};
 
 use reqwest::Url;
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 use crate::domain::{
     Result,
@@ -44,6 +44,11 @@ impl Default for SignInSettings {
 }
 
 impl SignInSettings {
+    /// Reads the value of a `sign_in` key. A key with no value stands for the default settings.
+    pub fn deserialize_present<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<Self>, D::Error> {
+        Ok(Some(Option::deserialize(deserializer)?.unwrap_or_default()))
+    }
+
     pub fn validate(&self) -> Result<()> {
         let is_loopback =
             |url: Url| url.scheme() == "http" && matches!(url.host_str(), Some("localhost" | "127.0.0.1"));

@@ -134,7 +134,9 @@ async fn await_authorization_code(listener: TcpListener, state: String) -> Resul
         let answer = move |request: Request<_>| {
             let outcome = read_redirect(request.uri().query().unwrap_or_default(), &state);
             let (status, text) = match outcome {
-                Some(_) => (StatusCode::OK, "You can close this page, and go back to `yard login`.\n"),
+                Some(_) => {
+                    (StatusCode::OK, "`yard login` now shows whether you are signed in. You can close this page.\n")
+                }
                 None => (StatusCode::NOT_FOUND, "This request is not part of the running `yard login`.\n"),
             };
             outcome.into_iter().for_each(|outcome| drop(outcome_sender.send(outcome)));

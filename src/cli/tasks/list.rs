@@ -90,7 +90,7 @@ impl ListArgs {
         };
 
         if !next_page_token.is_empty() && !self.global_flags.is_json() {
-            print::stderr_line("The list goes on; raise --limit, or add a filter such as --state or --name.");
+            print::stderr_line("More tasks match; raise --limit, or add a filter such as --state or --name.");
         }
         Ok(ExitCode::SUCCESS)
     }

@@ -16,7 +16,8 @@ export function hasCode(error: unknown, code: Code): boolean {
 export function describeError(error: unknown): string {
   if (hasCode(error, Code.Unknown)) return "The server cannot be reached.";
   const message = ConnectError.from(error).rawMessage.replace(/^spec\./, "");
-  // A message that starts with the name of a field keeps the field's spelling.
-  const text = /^[\w.[\]]+:/.test(message) ? message : message.charAt(0).toUpperCase() + message.slice(1);
+  // A message that starts with the name of a field or of a task keeps that name's spelling.
+  const startsWithWord = /^[a-z]+ (?!is a )/.test(message);
+  const text = startsWithWord ? message.charAt(0).toUpperCase() + message.slice(1) : message;
   return text.endsWith(".") ? text : `${text}.`;
 }

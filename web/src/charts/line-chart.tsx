@@ -47,9 +47,11 @@ export function LineChart({ metric, curves }: { metric: string; curves: Curve[] 
   );
   return (
     <Card title={metric} tools={scaleSwitch}>
-      <Loaded query={library}>
-        {() => <div ref={container} class="plot" role="img" aria-label={`The curve of ${metric}`} />}
-      </Loaded>
+      <div class="plot">
+        <Loaded query={library}>
+          {() => <div ref={container} role="img" aria-label={`The curve of ${metric}`} />}
+        </Loaded>
+      </div>
       <Legend entries={entries} />
     </Card>
   );

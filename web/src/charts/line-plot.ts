@@ -28,7 +28,9 @@ export interface LinePlot {
   destroy(): void;
 }
 
-/** Creates a chart in `container`. `onPointer` gets the step under the pointer, or `undefined` when the pointer leaves. */
+/**
+ * Creates a chart in `container`. `onPointer` gets the step under the pointer, or `undefined` when the pointer leaves.
+ */
 export function createLinePlot(
   container: HTMLElement,
   curveCount: number,

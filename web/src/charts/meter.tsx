@@ -2,7 +2,9 @@
 
 import type { JSX } from "preact";
 
-/** A bar for `used` of `capacity`, followed by a striped bar for `borrowed`. The text beside it must give the numbers. */
+/**
+ * A bar for `used` of `capacity`, followed by a striped bar for `borrowed`. The text beside it must give the numbers.
+ */
 export function Meter({
   used,
   borrowed = 0,

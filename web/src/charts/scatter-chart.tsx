@@ -71,8 +71,8 @@ export function ScatterChart({
     <figure>
       <svg class="chart" viewBox={`0 0 ${WIDTH} ${HEIGHT}`} role="img" aria-label={`${metric} against ${parameter}`}>
         {vertical.isLogarithmic && (
-          <text x={0} y={HEIGHT - 8}>
-            log scale
+          <text x={LEFT - 6} y={PADDING + 17} text-anchor="end">
+            (log scale)
           </text>
         )}
         {vertical.ticks.map((tick) => (

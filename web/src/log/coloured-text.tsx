@@ -6,7 +6,9 @@ import type { JSX } from "preact";
 /** Matches a report whose JSON is nested at most one level deep. Any other report reaches to the end of its line. */
 const REPORT =
   /YARD_(?:REPORT|RESULT)[ \t:]{0,4}(?:\{(?:"(?:[^"\\]|\\.)*"|'[^']*'|[^{}"']|\{(?:"(?:[^"\\]|\\.)*"|'[^']*'|[^{}"'])*\})*\}|\{.*)/g;
-/** The codes with which a program sets a terminal's title or marks a link, and the control characters that show nothing. */
+/**
+ * The codes with which a program sets a terminal's title or marks a link, and the control characters that show nothing.
+ */
 const INVISIBLE = /\x1b\][^\x07\x1b]*(?:\x07|\x1b\\)|[\x00-\x08\x0b-\x1a\x1c-\x1f]/g;
 
 /** Returns the line without its reports of metrics, or `undefined` if it has nothing else. */

@@ -1,8 +1,8 @@
 // Holds the part of a log that is on the page, so that a log of any length scrolls in bounded memory.
 //
-// The window has at most `MAX_LINES` lines. To move, it reads its lines afresh from another cursor, and replaces the old
-// lines only when the new lines are complete. At the end of the log it follows new output, and resumes from its cursor
-// after a lost connection.
+// The window has at most `MAX_LINES` lines. To move, it reads its lines afresh from another cursor, and replaces the
+// old lines only when the new lines are complete. At the end of the log it follows new output, and resumes from its
+// cursor after a lost connection.
 
 import { api } from "../api/clients";
 import { isTransient } from "../api/errors";

@@ -40,6 +40,38 @@ async function launch(
   }
 }
 
+/** The labels of the form's fields, by the names that the server's messages use. */
+const FIELD_LABELS: Record<string, string> = {
+  name: "Name",
+  image: "Image",
+  script: "Script",
+  env: "Variables",
+  "resources.gpus": "GPUs",
+  "resources.cpu": "CPU cores",
+  "resources.memory": "Memory",
+  max_run_time: "Time limit",
+};
+
+function describeSpecError(error: unknown): string {
+  return describeError(error).replace(/^[\w.]+(?=:)/, (field) => FIELD_LABELS[field] ?? field);
+}
+
+/** Reads lines of the form NAME=VALUE. */
+function parseVariables(text = ""): Record<string, string> {
+  const parseLine = (line: string): [string, string] => {
+    const [, name, value = ""] = /^([^=]+?)\s*=\s*(.*)$/.exec(line) ?? [];
+    if (name === undefined) throw new Error(`env: write NAME=VALUE in place of "${line}"`);
+    return [name, value];
+  };
+  return Object.fromEntries(
+    text
+      .split("\n")
+      .map((line) => line.trim())
+      .filter(Boolean)
+      .map(parseLine),
+  );
+}
+
 /** Builds the spec. An empty field is left out, so that the template or the team's defaults fill it in. */
 function specFrom(kind: TaskKind, values: FieldValues): SpecFields {
   const text = (name: string): string | undefined => values[name]?.trim() || undefined;
@@ -50,6 +82,7 @@ function specFrom(kind: TaskKind, values: FieldValues): SpecFields {
     template: text("template"),
     name: text("name"),
     image: text("image"),
+    env: parseVariables(values.env),
     maxRunTime: text("timeLimit"),
     preemptible: values.preemptible ? true : undefined,
     resources: { cpu: text("cpu"), memory: text("memory"), ...gpuFields },
@@ -79,6 +112,7 @@ function fieldsFor(kind: TaskKind, teams: string[], templates: string[], gpuType
       isRequired: true,
       hint: "Their names or ids, with spaces between",
     },
+    { name: "env", label: "Variables", type: "lines", rows: 2, placeholder: "One NAME=VALUE on each line" },
     hasGpus && { name: "gpus", label: "GPUs", type: "number" },
     hasGpus &&
       gpuTypes.length > 1 && { name: "gpuType", label: "GPU type", choices: [["", "Any"], ...choicesOf(gpuTypes)] },
@@ -97,16 +131,18 @@ function fieldsFor(kind: TaskKind, teams: string[], templates: string[], gpuType
 /** Says what the task would get, and what it would wait for. */
 function Preview({ kind, values }: { kind: TaskKind; values: FieldValues }): JSX.Element {
   const settled = JSON.parse(useDebouncedText(JSON.stringify(values))) as FieldValues;
-  const spec = specFrom(kind, settled);
+
   let missing = "";
   if (!/^\d{0,9}$/.test(settled.gpus?.trim() ?? "")) missing = "Write the number of GPUs as a whole number.";
-  else if (kind === TaskKind.JOB && !spec.script && !spec.template) missing = "Write a script, or choose a template.";
+  else if (kind === TaskKind.JOB && !settled.script?.trim() && !settled.template)
+    missing = "Write a script, or choose a template.";
   else if (kind === TaskKind.TENSORBOARD && !settled.jobs?.trim()) missing = "Name the jobs to show.";
   const load = async (signal: AbortSignal) => ({
-    task: missing ? undefined : await launch(kind, { spec, validateOnly: true }, signal),
+    task: missing ? undefined : await launch(kind, { spec: specFrom(kind, settled), validateOnly: true }, signal),
   });
-  const preview = useQuery([kind, spec, missing], load, { minPauseMs: DRY_RUN_PAUSE_MS });
+  const preview = useQuery([kind, settled], load, { minPauseMs: DRY_RUN_PAUSE_MS });
   if (missing) return <Empty>{missing}</Empty>;
+  if (preview.error !== undefined) return <Problem>{describeSpecError(preview.error)}</Problem>;
 
   return (
     <Loaded query={preview}>
@@ -155,9 +191,10 @@ export function StartPage(): JSX.Element {
 
   const submit = (event: Event): void => {
     event.preventDefault();
-    launch(kind, { spec: specFrom(kind, values), requestId })
+    const start = async () => launch(kind, { spec: specFrom(kind, values), requestId });
+    start()
       .then((task) => navigate(`/tasks/${task?.id}${kind === TaskKind.SHELL ? "/terminal" : ""}`))
-      .catch((error: unknown) => setProblem(describeError(error)));
+      .catch((error: unknown) => setProblem(describeSpecError(error)));
   };
   const change = (changed: FieldValues): void => {
     setProblem("");
@@ -182,7 +219,7 @@ export function StartPage(): JSX.Element {
           <div class="form-grid">
             <Fields fields={fields} values={values} onChange={change} />
           </div>
-          {problem && <Problem>{problem}</Problem>}
+
           <p>
             <button class="primary">
               Start the {kind === TaskKind.TENSORBOARD ? "TensorBoard" : kindTitle(kind).toLowerCase()}
@@ -192,7 +229,7 @@ export function StartPage(): JSX.Element {
         </form>
         <Card title="Would it start now?">
           <div aria-live="polite">
-            <Preview kind={kind} values={values} />
+            {problem ? <Problem>{problem}</Problem> : <Preview kind={kind} values={values} />}
           </div>
         </Card>
       </div>

@@ -6,6 +6,7 @@ import { useState } from "preact/hooks";
 import { useAccount } from "../account";
 import { api } from "../api/clients";
 import { type TaskFilterFields, listTasks } from "../api/lists";
+import type { Listing } from "../api/pages";
 import { setUrlParameters, useUrl } from "../live/location";
 import { useDebouncedText } from "../live/timers";
 import { useQuery } from "../live/use-query";
@@ -38,7 +39,10 @@ const ORDERS: Record<string, TaskOrder> = {
   time: TaskOrder.DURATION,
 };
 
-/** Reads the filters from the URL's parameters. In the search, `owner:NAME` selects an owner, and `label:KEY=VALUE` a label. */
+/**
+ * Reads the filters from the URL's parameters. In the search, `owner:NAME` selects an owner, and `label:KEY=VALUE` a
+ * label.
+ */
 function filterFrom({ search = "", state = "", kind, team, owner, sweep, order = "" }: FieldValues): TaskFilterFields {
   const filter = { labels: {} as Record<string, string>, owner: "" };
   const nameWords = [];
@@ -58,6 +62,19 @@ function filterFrom({ search = "", state = "", kind, team, owner, sweep, order =
     sweepId: sweep,
     order: Object.hasOwn(ORDERS, order) ? ORDERS[order] : undefined,
   };
+}
+
+/** Lists the tasks that match. A search that looks like the start of an id also finds the task with that id. */
+async function findTasks(filter: TaskFilterFields, limit: number, signal: AbortSignal): Promise<Listing<Task>> {
+  const id = /^[0-9a-f]{4}[0-9a-f-]*$/.exec(filter.nameContains ?? "")?.[0];
+  const [listing, byId] = await Promise.all([
+    listTasks(filter, limit, signal),
+    id === undefined ? undefined : api.tasks.getTask({ id }, { signal }).catch(() => undefined),
+  ]);
+  const task = byId?.task;
+  return task && !listing.items.some((other) => other.id === task.id)
+    ? { ...listing, items: [task, ...listing.items] }
+    : listing;
 }
 
 /** Shows a button for each group of states. Only tasks that have not ended are counted, because those are few. */
@@ -106,13 +123,13 @@ export function TasksPage(): JSX.Element {
   const filter = filterFrom({ ...values, search: useDebouncedText(values.search ?? "") });
   const [rowLimit, setRowLimit] = useState(ROWS_PER_STEP);
   const [selectedIds, setSelectedIds] = useState<string[]>([]);
-  const listing = useQuery([filter, rowLimit], (signal) => listTasks(filter, rowLimit, signal), {
+  const listing = useQuery([filter, rowLimit], (signal) => findTasks(filter, rowLimit, signal), {
     keepsPreviousData: true,
   });
   const selected = listing.data?.items.filter((task) => selectedIds.includes(task.id)) ?? [];
 
   const fields: Field[] = [
-    { name: "search", label: "Search", type: "search", placeholder: "A name, owner:ana or label:key=value" },
+    { name: "search", label: "Search", type: "search", placeholder: "A name, an id, owner:ana or label:key=value" },
     {
       name: "owner",
       label: "Owner",

@@ -45,7 +45,8 @@ function TokenForm({ onSubmit }: { onSubmit: (token: string) => void }): JSX.Ele
   );
 }
 
-export function SignInPage(): JSX.Element {
+/** `hadSession` says that this page was signed in until now. */
+export function SignInPage({ hadSession }: { hadSession: boolean }): JSX.Element {
   useTitle("Sign in");
   const [arrival] = useState(() => new URL(location.href));
   const [unconfirmedLink, setUnconfirmedLink] = useState("");
@@ -82,6 +83,7 @@ export function SignInPage(): JSX.Element {
       <h1>
         <Logo /> Marshalyard
       </h1>
+      {hadSession && <p class="callout">Your session has ended. Sign in again to go on where you were.</p>}
       {problem && <Problem>{problem}</Problem>}
       {isBusy && <Loading />}
       {unconfirmedLink && (

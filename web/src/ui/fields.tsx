@@ -12,6 +12,8 @@ export interface Field {
   isRequired?: boolean;
   /** A checkbox has the value "true" or "". A number is a whole number that is not negative. */
   type?: "number" | "checkbox" | "lines" | "search";
+  /** The height of a field of the type `lines`. */
+  rows?: number;
   choices?: Choice[];
 }
 
@@ -65,7 +67,7 @@ export function FieldControl({
       />
     );
   } else if (field.type === "lines") {
-    control = <textarea {...common} rows={5} spellcheck={false} placeholder={field.placeholder} />;
+    control = <textarea {...common} rows={field.rows ?? 5} spellcheck={false} placeholder={field.placeholder} />;
   } else if (field.type === "number") {
     control = (
       <input

@@ -25,7 +25,9 @@ export function formatDuration(milliseconds: number): string {
   return hours < 24 ? `${hours}h ${minutes % 60}m` : `${Math.floor(hours / 24)}d ${hours % 24}h`;
 }
 
-/** Writes a time in the browser's time zone. The date is left out if it is today's, and the year if it is this year's. */
+/**
+ * Writes a time in the browser's time zone. The date is left out if it is today's, and the year if it is this year's.
+ */
 export function formatTime(time: Timestamp | undefined): string {
   if (!time) return "";
   const date = new Date(timestampMs(time));

@@ -9,8 +9,8 @@ export function useModule<Module>(load: () => Promise<Module>): Query<Module> {
     try {
       return await load();
     } catch (error) {
-      // A browser remembers a failed import, and an upgraded server no longer has this version's files. Loading the page
-      // again mends both, and loses nothing, because the URL holds the view.
+      // A browser remembers a failed import, and an upgraded server no longer has this version's files. Loading the
+      // page again mends both, and loses nothing, because the URL holds the view.
       const page = await fetch("/", { signal }).catch(() => undefined);
       if (page?.ok && performance.now() > 10_000) location.reload();
       throw ConnectError.from(error, Code.Unknown);

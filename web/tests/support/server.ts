@@ -16,7 +16,9 @@ const BINARY_FOLDER =
 /** A confined task cannot run a program from the real home folder, such as a version manager's `python3`. */
 const SYSTEM_PATH = process.env.PATH?.split(":").filter((folder) => !folder.startsWith(homedir()));
 
-/** Returns a free port below the range that the system hands out, so that the port stays free while a server restarts. */
+/**
+ * Returns a free port below the range that the system hands out, so that the port stays free while a server restarts.
+ */
 export async function freePort(): Promise<number> {
   for (;;) {
     const port = 20_000 + Math.floor(Math.random() * 10_000);

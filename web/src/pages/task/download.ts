@@ -22,7 +22,9 @@ async function fetchArchive(taskId: string, path: string): Promise<Blob> {
   return new Blob([...parts, ...chunks]);
 }
 
-/** Returns the contents of the first regular file in a tar archive. Entries that hold a long name may come before it. */
+/**
+ * Returns the contents of the first regular file in a tar archive. Entries that hold a long name may come before it.
+ */
 async function firstFileIn(archive: Blob): Promise<Blob> {
   for (let offset = 0; offset + TAR_BLOCK_BYTES <= archive.size;) {
     const header = new Uint8Array(await archive.slice(offset, offset + TAR_BLOCK_BYTES).arrayBuffer());

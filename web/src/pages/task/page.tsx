@@ -114,7 +114,7 @@ function TaskFacts({ task }: { task: Task }): JSX.Element {
 
 export function TaskPage({ id, tab }: { id: string; tab: string }): JSX.Element {
   // Events name a task by its whole id. For a name or a prefix, every event counts.
-  const loaded = useQuery(id, (signal) => loadTask(decodeURIComponent(id), signal), {
+  const loaded = useQuery(id, (signal) => loadTask(id, signal), {
     task: id.length === 36 ? id : undefined,
   });
   if (!loaded.data) {
@@ -143,7 +143,7 @@ export function TaskPage({ id, tab }: { id: string; tab: string }): JSX.Element 
           {notice}
         </p>
       ))}
-      <Tabs basePath={`/tasks/${id}`} tabs={tabs} current={tab} />
+      <Tabs basePath={`/tasks/${encodeURIComponent(id)}`} tabs={tabs} current={tab} />
       {View ? <View task={task} /> : <Empty>This task has no such tab, or you may not see it.</Empty>}
     </>
   );

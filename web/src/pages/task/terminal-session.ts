@@ -13,7 +13,9 @@ const MAX_INPUT_BYTES = 16 << 10;
 
 type ExecRequest = MessageInitShape<typeof ExecRequestSchema>;
 
-/** Opens the terminal. xterm.js creates style elements, which the page's Content-Security-Policy allows only by nonce. */
+/**
+ * Opens the terminal. xterm.js creates style elements, which the page's Content-Security-Policy allows only by nonce.
+ */
 function openWithStyleNonce(terminal: Terminal, container: HTMLElement): void {
   const createElement = document.createElement.bind(document);
   document.createElement = (tag: string) =>

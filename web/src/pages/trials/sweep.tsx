@@ -64,7 +64,7 @@ function SweepButtons({ sweep }: { sweep: Sweep }): JSX.Element {
 export function SweepPage({ id }: { id: string }): JSX.Element {
   const metric = useUrl().searchParams.get("metric") ?? "";
   const load = async (signal: AbortSignal) => {
-    const { sweep } = await api.jobs.getSweep({ id: decodeURIComponent(id) }, { signal });
+    const { sweep } = await api.jobs.getSweep({ id }, { signal });
     if (!sweep) throw new Error("the server sent no sweep");
     return { sweep, comparison: await loadTrials(sweep.id, metric, signal) };
   };

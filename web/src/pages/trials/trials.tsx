@@ -20,6 +20,8 @@ const ROWS_PER_STEP = 50;
 const POINTS_PER_CURVE = 200;
 const DEFAULT_CURVE_COUNT = 5;
 const MAX_SCATTER_POINTS = 1000;
+/** When the user chooses a metric with such a name, the highest value is offered as the best. */
+const RISING_METRIC_NAME = /acc(uracy)?\b|accuracy|auc|f1|precision|recall|reward|score|bleu|iou/i;
 const PARAMETER_PREFIX = "parameter:";
 
 /** A job with its parameters, and the last point of the metric that is compared. */
@@ -78,8 +80,13 @@ function Curves({ jobs, metric }: { jobs: ComparedJob[]; metric: string }): JSX.
         <Empty>Select jobs in the table to see their curves.</Empty>
       </Card>
     );
+  if (curves.data?.length) return <LineChart metric={metric} curves={curves.data} />;
   return (
-    <Loaded query={curves}>{(loaded) => loaded.length > 0 && <LineChart metric={metric} curves={loaded} />}</Loaded>
+    <Card title={metric}>
+      <div class="plot">
+        <Loaded query={curves}>{() => null}</Loaded>
+      </div>
+    </Card>
   );
 }
 
@@ -187,10 +194,15 @@ export function ComparisonView({
     },
   ];
 
+  const change = (changed: Record<string, string>): void => {
+    const guessedBest = changed.metric && { best: RISING_METRIC_NAME.test(changed.metric) ? "highest" : "lowest" };
+    setUrlParameters({ ...changed, ...guessedBest });
+  };
+
   return (
     <>
       <div class="filters">
-        <Fields fields={fields} values={{ metric, best }} onChange={setUrlParameters} />
+        <Fields fields={fields} values={{ metric, best }} onChange={change} />
       </div>
       {jobs.some((job) => job.lastPoint) ? (
         <div class="grid">
