@@ -51,7 +51,8 @@ async fn a_quota_that_refuses_the_third_of_four_pods_requeues_the_whole_job_with
 
     let id = client.submit(json!({"script": "echo ran", "pytorch": {"nodes": 4}})).await;
     let task = wait_for_clean_requeue(&site, &client, &id).await;
-    assert!(task.reason() == Reason::NamespaceQuota && task.message.contains("exceeded quota: two"), "{task:?}");
+    let attempt = &task.attempts[0];
+    assert!(attempt.reason() == Reason::NamespaceQuota && attempt.message.contains("exceeded quota: two"), "{task:?}");
 
     Api::<ResourceQuota>::namespaced(site.cluster.clone(), site.namespace())
         .delete("two", &DeleteParams::default())

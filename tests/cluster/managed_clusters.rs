@@ -70,7 +70,7 @@ async fn pods_are_admitted_under_a_quota_on_cpu_limits_and_a_spec_can_set_its_li
 }
 
 #[tokio::test]
-async fn a_quota_that_stays_full_adds_nothing_to_the_waiting_tasks() {
+async fn a_quota_that_stays_too_small_adds_nothing_to_the_waiting_tasks() {
     let mut site = Site::new().await;
     let proxy = site.add_proxy().await;
     let client = site.server.start().await;
@@ -81,11 +81,12 @@ async fn a_quota_that_stays_full_adds_nothing_to_the_waiting_tasks() {
 
     let mut waiting = Vec::new();
     for id in [&single_job, &gang_job] {
-        let is_refused = |task: &Task| task.state() == TaskState::Queued && task.reason() == Reason::NamespaceQuota;
+        let is_refused =
+            |task: &Task| task.state() == TaskState::Queued && task.reason() == Reason::ExceedsNamespaceQuota;
         waiting.push(client.wait_for_task(id, "refused", is_refused).await);
     }
 
-    // While the quota is full, the server keeps asking with dry runs. Their refusals must not change the stored tasks.
+    // While the quota is too small, the server keeps asking with dry runs. Their refusals must not change the stored tasks.
     let creates = proxy.call_count(ApiCall::CreatePod);
     wait_until("more tries", async || proxy.call_count(ApiCall::CreatePod) >= creates + 6).await;
     for task in waiting {
@@ -96,6 +97,20 @@ async fn a_quota_that_stays_full_adds_nothing_to_the_waiting_tasks() {
     for id in [&single_job, &gang_job] {
         assert_eq!(client.wait_for_state(id, TaskState::Succeeded).await.attempts.len(), 2);
     }
+}
+
+#[tokio::test]
+async fn a_task_that_a_quota_can_never_hold_does_not_use_up_its_owners_quota() {
+    let _gpus = crate::site::ALL_GPUS_LOCK.lock().await;
+    let (site, admin) = Site::started().await;
+    admin.update_vc(json!({"name": "default", "quota": {"gpusPerUser": 1}}), "").await;
+    let ana = admin.add_member("ana", "USER", "default").await;
+    site.add_resource_quota("team", json!({"requests.cpu": "100m"})).await;
+    let job = |cpu: &str| json!({"command": ["true"], "resources": {"cpu": cpu, "gpus": 1}});
+
+    let too_large = ana.submit(job("200m")).await;
+    ana.wait_for_task(&too_large, "set aside", |task| task.reason() == Reason::ExceedsNamespaceQuota).await;
+    ana.wait_for_state(&ana.submit(job("10m")).await, TaskState::Succeeded).await;
 }
 
 #[tokio::test]

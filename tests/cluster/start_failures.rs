@@ -111,8 +111,8 @@ async fn a_job_outlasts_a_full_resource_quota_at_no_cost() {
     let task = client
         .wait_for_task(&id, "refused", |task| task.attempt_number() == 1 && task.state() == TaskState::Queued)
         .await;
-    assert_eq!((task.reason(), task.retries, task.faults), (Reason::NamespaceQuota, 0, 0));
-    assert_contains(task.message, "exceeded quota: none");
+    assert_eq!((task.attempts[0].reason(), task.retries, task.faults), (Reason::NamespaceQuota, 0, 0));
+    assert_contains(&task.attempts[0].message, "exceeded quota: none");
 
     quotas.delete("none", &DeleteParams::default()).await.unwrap();
     client.wait_for_state(&id, TaskState::Succeeded).await;

@@ -1,7 +1,7 @@
 // Follows a day's work in a real browser, against a real Kubernetes cluster and a real identity provider.
 
 import { expect } from "@playwright/test";
-import { clickAndConfirm, test } from "./support/fixtures";
+import { clickAndConfirm, openDashboard, test } from "./support/fixtures";
 import { CLOCK_LEEWAY_SECONDS, TOKEN_SECONDS, logInWithBrowser, signInToDashboard } from "./support/provider";
 import type { Server } from "./support/server";
 
@@ -16,7 +16,12 @@ done`;
 async function startOnCluster(server: Server, namespace: string): Promise<void> {
   expect(process.env.KUBECONFIG, "KUBECONFIG must name the test cluster; use web/test").toBeTruthy();
   server.config.launcher = "kubernetes";
-  server.config.kubernetes = { namespace, helper_image: "test/busybox:1", notebook_image: "test/ml:1" };
+  server.config.kubernetes = {
+    namespace,
+    helper_image: "test/busybox:1",
+    notebook_image: "test/ml:1",
+    tensorboard_image: "test/ml:1",
+  };
   await server.start();
   await server.admin.yard("vc", "create", "vision", "--gpus", "3", "--user-gpus", "2");
   await server.admin.yard("acl", "grant", "user", "--group", "oidc:corp:vision", "--vc", "vision");
@@ -135,6 +140,30 @@ test("a researcher, an admin and a plain member work for five token lifetimes on
     await expect(page.locator(".chart circle")).toHaveCount(3);
     await page.getByRole("button", { name: "LAYERS" }).click();
     await expect(page.locator("tbody td:last-child")).toHaveText(["4", "2", "1"]);
+  });
+
+  await test.step("Ben opens the TensorBoard of his job", async () => {
+    await server.admin.yard("storage", "create", "logs", "--vc", "vision", "--url", server.newShell().home);
+    const job = await ben.submit(
+      "exec sleep 600",
+      "--mount",
+      "logs:/logs",
+      "--log-dir",
+      "/logs/run",
+      "--set",
+      "grace_period=1s",
+    );
+    await expect
+      .poll(() => ben.yard("list", "--kind", "tensorboard", "-o", "json"), POD_TIMEOUT)
+      .toMatch(/"ready": ?true/);
+    const bensPage = await newProfile();
+    await openDashboard(bensPage, ben, `/tasks/${job}`);
+    const [tensorboard] = await Promise.all([
+      bensPage.context().waitForEvent("page"),
+      bensPage.getByRole("button", { name: "TensorBoard" }).click(),
+    ]);
+    await expect(tensorboard).toHaveTitle("TensorBoard", POD_TIMEOUT);
+    await bensPage.context().close();
   });
 
   await test.step("Ben's log and SSH session outlive five token lifetimes", async () => {

@@ -222,7 +222,7 @@ impl AdmissionLoop<'_> {
         }
         state.approvals.set_task_charge(id, summary.and_then(user_quota_charge));
 
-        if queued_reason == Some(Reason::NamespaceQuota) && self.is_leader {
+        if queued_reason.is_some_and(Reason::waits_for_namespace_quota) && self.is_leader {
             self.namespace_quota_waits.entry(id).or_insert_with(|| {
                 let wait = namespace_quota::wait_for_namespace_quota(self.control.clone(), id);
                 AbortOnDropHandle::new(tokio::spawn(wait))

@@ -13,7 +13,7 @@ use crate::{
     domain::{
         Result,
         base::{id::TaskId, time, time::backoff},
-        lifecycle::TaskChange,
+        lifecycle::{Cause, TaskChange},
     },
     launcher::LaunchError,
     plan,
@@ -37,7 +37,7 @@ pub async fn wait_for_namespace_quota(control: Arc<Controller>, id: TaskId) {
 /// Returns the task to the scheduler, unless a dry run shows that the ResourceQuota would still refuse the task's pods.
 async fn requeue_if_quota_allows(control: &Controller, id: TaskId) -> Result<()> {
     let task = control.store.get_task(id).await?;
-    if task.state() != TaskState::Queued || task.reason() != Reason::NamespaceQuota {
+    if task.state() != TaskState::Queued || !task.reason().waits_for_namespace_quota() {
         return Ok(());
     }
 
@@ -45,12 +45,21 @@ async fn requeue_if_quota_allows(control: &Controller, id: TaskId) -> Result<()>
     let retry_time = time::from_proto(task.retry_time);
     sleep(retry_time.map_or(Duration::ZERO, |retry_time| time::duration_until(retry_time, clock::now()))).await;
 
-    // Any other problem comes to light once the scheduler has the task again.
-    if let Ok(plan) = plan::plan_next_attempt(&task, &control.store.directory().await?, &Assignment::default())
-        && let Err(LaunchError::Permanent(cause)) = control.launcher.dry_run(&plan).await
-        && matches!(cause.reason, Reason::NamespaceQuota | Reason::ExceedsCapacity)
-    {
+    let dry_run = match plan::plan_next_attempt(&task, &control.store.directory().await?, &Assignment::default()) {
+        Ok(plan) => control.launcher.dry_run(&plan).await,
+        Err(_) => Ok(()),
+    };
+    let new_cause = match dry_run {
+        Err(LaunchError::Permanent(cause)) if cause.reason == Reason::ExceedsCapacity => {
+            Some(Cause::new(Reason::ExceedsNamespaceQuota, format!("Its pod {}.", cause.message)))
+        }
+        // The ResourceQuota is still full.
+        Err(LaunchError::Permanent(cause)) if cause.reason == task.reason() => return Ok(()),
+        // Any other problem comes to light once the scheduler has the task again.
+        _ => None,
+    };
+    if new_cause.as_ref().is_some_and(|cause| cause.message == task.message) {
         return Ok(());
     }
-    control.store.apply_change(id, TaskChange::SetWaitReason(None)).await.map(drop)
+    control.store.apply_change(id, TaskChange::SetWaitReason(new_cause)).await.map(drop)
 }

@@ -5,7 +5,7 @@
 //! store counts the owner's GPUs under its write lock, and passes the resulting `Approval` to these functions.
 
 use super::{Approval, TaskChange};
-use crate::proto::{Reason, Task, TaskState};
+use crate::proto::{Task, TaskState};
 
 impl Task {
     /// Returns how many of this task's GPUs count towards the owner's quota now, or `None` once the task has ended.
@@ -32,9 +32,7 @@ impl Task {
         decide_approval: impl FnOnce() -> Approval,
     ) -> Option<TaskChange> {
         let starts_counting = match change {
-            TaskChange::SetWaitReason(cause) => {
-                cause.as_ref().is_none_or(|cause| cause.reason != Reason::ExceedsCapacity)
-            }
+            TaskChange::SetWaitReason(cause) => cause.as_ref().is_none_or(|cause| !cause.reason.exceeds_capacity()),
             TaskChange::Admit { .. } | TaskChange::AwaitPreemption { .. } => true,
             _ => false,
         };

@@ -45,13 +45,22 @@ impl Reason {
     /// Whether a queued task with this reason is set aside: it cannot start until the cluster or the settings change,
     /// and so it blocks no task behind it in the queue.
     pub fn is_set_aside(self) -> bool {
-        matches!(self, Self::ExceedsCapacity | Self::Drained | Self::NotAllowed)
+        self.exceeds_capacity() || matches!(self, Self::Drained | Self::NotAllowed)
     }
 
     /// Whether a queued task with this reason waits for a change that the scheduler does not track: in what the owner
     /// is allowed, or in the namespace's ResourceQuota.
     pub fn waits_outside_scheduler(self) -> bool {
-        matches!(self, Self::NotAllowed | Self::NamespaceQuota)
+        self == Self::NotAllowed || self.waits_for_namespace_quota()
+    }
+
+    pub fn waits_for_namespace_quota(self) -> bool {
+        matches!(self, Self::NamespaceQuota | Self::ExceedsNamespaceQuota)
+    }
+
+    /// Whether a queued task with this reason could not start even if nothing else ran.
+    pub fn exceeds_capacity(self) -> bool {
+        matches!(self, Self::ExceedsCapacity | Self::ExceedsNamespaceQuota)
     }
 }
 

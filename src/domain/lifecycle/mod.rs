@@ -318,7 +318,7 @@ impl Task {
 
     /// Whether the task is queued, and could not start even if nothing else ran.
     pub fn exceeds_capacity(&self) -> bool {
-        self.state() == TaskState::Queued && self.reason() == Reason::ExceedsCapacity
+        self.state() == TaskState::Queued && self.reason().exceeds_capacity()
     }
 
     /// Whether the attempt with this number is the latest, and is starting, running or stopping.

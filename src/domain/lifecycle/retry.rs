@@ -90,9 +90,25 @@ pub(super) fn categorize_reason(reason: Reason) -> StopCategory {
         CommandNotStarted | ImageUnavailable | Unschedulable | VolumeProblem | StartDeadline | ApiRefused
         | LauncherUnavailable | Internal | Unreadable => StopCategory::NotRetryable,
         // These reasons describe a wait or a deliberate stop, and not the failure of an attempt.
-        Unspecified | AwaitingApproval | AwaitingCapacity | ExceedsCapacity | Drained | NotAllowed | Paused
-        | Killed | Idle | AwaitingJob | AwaitingDependency | AwaitingSweep | DependencyFailed | MakingRoom
-        | Reserved | Restored | StoppedEarly | KeptAfterFailure => StopCategory::NotRetryable,
+        Unspecified
+        | AwaitingApproval
+        | AwaitingCapacity
+        | ExceedsCapacity
+        | Drained
+        | NotAllowed
+        | Paused
+        | Killed
+        | Idle
+        | AwaitingJob
+        | AwaitingDependency
+        | AwaitingSweep
+        | DependencyFailed
+        | MakingRoom
+        | Reserved
+        | Restored
+        | StoppedEarly
+        | KeptAfterFailure
+        | ExceedsNamespaceQuota => StopCategory::NotRetryable,
     }
 }
 

@@ -119,9 +119,9 @@ impl TaskState {
     /// Whether a task with this state and reason counts towards its owner's quota.
     ///
     /// A task that waits for another task must not count, because it could otherwise keep the awaited task from being
-    /// approved. A task with the reason EXCEEDS_CAPACITY does not count either.
+    /// approved. A task that could not start even if nothing else ran does not count either.
     pub fn counts_towards_user_quota(self, reason: Reason) -> bool {
-        (self == Self::Queued && !reason.waits_for_other_tasks() && reason != Reason::ExceedsCapacity) || self.is_live()
+        (self == Self::Queued && !reason.waits_for_other_tasks() && !reason.exceeds_capacity()) || self.is_live()
     }
 
     pub fn has_ended(self) -> bool {
