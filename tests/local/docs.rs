@@ -34,7 +34,7 @@ fn every_link_between_pages_leads_to_a_file_and_a_heading() {
     pages.extend(["README.md", "CHANGELOG.md", "CONTRIBUTING.md"].map(Into::into));
 
     let mut broken_links = Vec::new();
-    for page in pages.iter().filter(|path| !path.is_dir()) {
+    for page in pages.iter().filter(|path| path.extension().is_some_and(|extension| extension == "md")) {
         for found in link.captures_iter(&fs::read_to_string(page).unwrap()) {
             let target = if found[1].is_empty() { page.clone() } else { page.with_file_name(&found[1]) };
             let has_anchor = |anchor: &str| heading_anchors(&target).iter().any(|heading| heading == anchor);
