@@ -5,6 +5,7 @@ use std::{io::IsTerminal, process::ExitCode};
 use crate::{
     cli::{
         ApiClient, GlobalFlags, Result,
+        client::address_to_url,
         output::{browser::open_in_browser, print},
     },
     proto::CreateSignInLinkRequest,
@@ -23,9 +24,8 @@ pub struct DashboardArgs {
 impl DashboardArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let link = client.check_reply(client.identity().create_sign_in_link(CreateSignInLinkRequest {}).await)?;
-        let scheme = if client.address().contains("://") { "" } else { "http://" };
         // A browser sends no fragment to the server, so the secret stays out of the logs of proxies.
-        let url = format!("{scheme}{}/sign-in/link#{}", client.address().trim_end_matches('/'), link.secret);
+        let url = format!("{}/sign-in/link#{}", address_to_url(client.address()).trim_end_matches('/'), link.secret);
         if !self.print && !self.global_flags.is_json() && open_in_browser(&url) {
             print::stderr_line("Opened the dashboard in your browser.");
             return Ok(ExitCode::SUCCESS);

@@ -134,10 +134,10 @@ async fn end_session(login: &ConnectionSettings) -> Result<()> {
 pub async fn logout() -> Result<ExitCode> {
     // A damaged login file gives no address whose SSH token could be deleted, but the file itself is still removed.
     if let Ok(Some(login)) = load_saved_login() {
-        if !matches!(tokio::time::timeout(SIGN_OUT_TIMEOUT, end_session(&login)).await, Ok(Ok(()))) {
-            print::stderr_line("The server could not be told. A session lasts until it expires or is revoked.");
-        } else {
+        if let Ok(Ok(())) = tokio::time::timeout(SIGN_OUT_TIMEOUT, end_session(&login)).await {
             print::stderr_line(print::sanitize_for_terminal(&format!("Logged out of {}.", login.address)));
+        } else {
+            print::stderr_line("The server could not be told. A session lasts until it expires or is revoked.");
         }
         delete_saved_ssh_token(&login.address)?;
     }

@@ -69,8 +69,9 @@ async fn run_device_flow(client: &ApiClient, provider: &SignInProvider) -> Resul
     )));
 
     let request = FinishSignInRequest { flow: started.flow, ..FinishSignInRequest::default() };
-    let to_duration = |interval: Option<prost_types::Duration>| Duration::try_from(interval.unwrap_or_default()).ok();
-    let mut interval = to_duration(started.poll_interval).unwrap_or_default().max(MIN_POLL_INTERVAL);
+    let to_duration =
+        |interval: Option<prost_types::Duration>| Duration::try_from(interval.unwrap_or_default()).unwrap_or_default();
+    let mut interval = to_duration(started.poll_interval).max(MIN_POLL_INTERVAL);
     loop {
         tokio::time::sleep(interval).await;
         let reply = match client.sign_in().finish_sign_in(request.clone()).await {
@@ -81,7 +82,7 @@ async fn run_device_flow(client: &ApiClient, provider: &SignInProvider) -> Resul
             return Ok(reply);
         }
         // Once the provider has asked for a longer interval, that interval stays.
-        interval = interval.max(to_duration(reply.poll_interval).unwrap_or_default());
+        interval = interval.max(to_duration(reply.poll_interval));
     }
 }
 

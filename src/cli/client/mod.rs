@@ -53,6 +53,11 @@ pub fn canonical_address(address: &str) -> String {
     }
 }
 
+/// Returns the URL of a server's address. An address without a scheme means plain HTTP.
+pub fn address_to_url(address: &str) -> String {
+    if address.contains("://") { address.to_owned() } else { format!("http://{address}") }
+}
+
 pub fn is_same_server(a: &str, b: &str) -> bool {
     canonical_address(a) == canonical_address(b)
 }
@@ -154,8 +159,7 @@ impl ApiClient {
     pub fn new(ConnectionSettings { address, token, tls }: &ConnectionSettings) -> Result<Self> {
         let invalid_address =
             || CliError::Message(format!("{} is not an address; write HOST:PORT or a URL", quoted(address)));
-        let url = if address.contains("://") { address.clone() } else { format!("http://{address}") };
-        let mut endpoint = transport::Endpoint::from_shared(url).map_err(|_| invalid_address())?;
+        let mut endpoint = transport::Endpoint::from_shared(address_to_url(address)).map_err(|_| invalid_address())?;
         match endpoint.uri().scheme_str() {
             // An address that was written without a scheme must have a port.
             Some("http") if address.contains("://") || endpoint.uri().port().is_some() => {}

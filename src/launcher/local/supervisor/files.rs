@@ -1,6 +1,6 @@
 //! Prepares the folders and files that a local replica needs before its program starts.
 
-use std::{collections::BTreeMap, io, path::Path, sync::mpsc::Receiver, thread};
+use std::{collections::BTreeMap, io, path::Path, sync::mpsc::Receiver, thread, time::Duration};
 
 use super::{POLL_INTERVAL, SupervisorEvent, code_archive, confinement_failure};
 use crate::{
@@ -62,9 +62,7 @@ fn await_and_unpack_code(
 
     report_status(SupervisorStatus::AwaitingCode);
     while !folder.code_archive_path().exists() && !code_archive::is_unpacked(path) {
-        if events.recv_timeout(POLL_INTERVAL).is_ok() {
-            return Err(Cause::new(Reason::Stopped, "was stopped"));
-        }
+        fail_if_stopped(events, POLL_INTERVAL)?;
     }
 
     report_status(SupervisorStatus::Starting);
@@ -73,12 +71,18 @@ fn await_and_unpack_code(
     })
 }
 
+/// Waits for up to `wait`, and fails if a stop request has arrived by then.
+fn fail_if_stopped(events: &Receiver<SupervisorEvent>, wait: Duration) -> Result<(), Cause> {
+    match events.recv_timeout(wait) {
+        Ok(_) => Err(Cause::new(Reason::Stopped, "was stopped")),
+        Err(_) => Ok(()),
+    }
+}
+
 /// Creates the copies and symlinks of the replica's inputs. A stop request takes effect before the next copy begins.
 fn prepare_inputs(definition: &ProcessDefinition, events: &Receiver<SupervisorEvent>) -> Result<(), Cause> {
     for input in &definition.inputs {
-        if events.try_recv().is_ok() {
-            return Err(Cause::new(Reason::Stopped, "was stopped"));
-        }
+        fail_if_stopped(events, Duration::ZERO)?;
         input.create().map_err(|error| {
             Cause::new(Reason::VolumeProblem, format!("cannot get its input {}: {error}", input.job_folder.display()))
         })?;
