@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use marshalyard::{
-    proto::{PytorchSpec, Quota, Resources, TaskKind, TaskSpec, VirtualCluster},
+    proto::{PytorchSpec, Quota, Resources, TaskKind, TaskSpec, Topology, VirtualCluster},
     scheduler::SchedulerSettings,
 };
 
@@ -15,7 +15,9 @@ use crate::{
     world::{Millis, SimulatedCluster, gpu_node, scheduling_request},
 };
 
-const MINUTE: Millis = 60_000;
+pub const MINUTE: Millis = 60_000;
+/// How many nodes of 8 GPUs a day's jobs are made for.
+pub const DAY_NODES: i64 = 64;
 
 /// Returns `count` virtual clusters with uids from 1. If `quota_gpus` is given, each has a quota of that many GPUs of
 /// any type.
@@ -77,54 +79,65 @@ pub fn burst(is_full_size: bool) {
         cluster.set_vcs(vcs(vc_count, Some(20)));
         arrivals.sort_by_key(|arrival| arrival.time);
 
-        let outcome = replay::run(cluster, &arrivals, false);
+        let outcome = replay::run(cluster, &arrivals, false, |_| {});
         let (end, _) = replay::report(&format!("Burst, {layout}"), &outcome, vc_count * 20, (1000, "s"));
         assert!(!is_full_size || end <= 69_000, "it is to be done within 69 s");
     }
 }
 
-/// Replays a day of jobs that ask for 1.05 times the work that 512 GPUs can do.
-pub fn day(is_full_size: bool) {
-    let nodes = 64;
+/// Generates a day of jobs that ask for 1.05 times the work that `DAY_NODES` can do. Each gang gets `topology`.
+pub fn day_of_jobs(
+    seed: u64,
+    is_full_size: bool,
+    vc_count: i64,
+    preemptible_share: f64,
+    topology: Option<Topology>,
+) -> Vec<Arrival> {
     let length_of_day = if is_full_size { 24 * 60 * MINUTE } else { 60 * MINUTE };
+    let mut rng = Rng::with_seed(seed);
+    let mut arrivals = Vec::new();
+    let mut total_gpu_millis = 0;
+    while total_gpu_millis < DAY_NODES * 8 * length_of_day * 105 / 100 {
+        // Each pair is a cumulative percentage and a GPU count: 40% of the jobs have 1 GPU, the next 15% have 2,
+        // and so on.
+        let sizes = [(40, 1), (55, 2), (70, 4), (85, 8), (93, 16), (98, 32), (100, 64)];
+        let draw = rng.u8(..100);
+        let drawn_size = sizes.into_iter().find(|(cumulative_percent, _)| draw < *cumulative_percent);
+        let gpus = drawn_size.map_or(1, |(_, gpus)| gpus);
+        // Run times are log-uniform between 5 minutes and 4 hours.
+        let run_duration = (5.0 * 48f64.powf(rng.f64()) * MINUTE as f64) as Millis;
+        // A job's `max_run_time` is up to three times its real run time, and one job in ten has no limit.
+        let max_run_time = (rng.u8(..10) > 0).then(|| (run_duration as f64 * (1.0 + 2.0 * rng.f64())) as Millis);
+        let spec = spec(gpus, 8, rng.f64() < preemptible_share, max_run_time);
+        let spec = TaskSpec { topology: topology.clone().filter(|_| spec.pytorch.is_some()), ..spec };
+        let request = scheduling_request(rng.i64(1..=vc_count), &format!("user-{}", rng.u8(..8)), TaskKind::Job, spec);
+        arrivals.push(Arrival {
+            time: rng.i64(0..length_of_day),
+            request,
+            priority: 100,
+            run_duration,
+            stop_duration: 30_000,
+        });
+        total_gpu_millis += i64::from(gpus) * run_duration;
+    }
+    arrivals.sort_by_key(|arrival| arrival.time);
+    arrivals
+}
+
+/// Replays a day of jobs under three sets of rules.
+pub fn day(is_full_size: bool) {
+    let nodes = DAY_NODES;
     for (title, vc_count, quota, preemptible_share, saves_checkpoints) in [
         ("one team, nothing preemptible", 1, None, 0.0, false),
         ("four teams with quotas, half preemptible and saving when stopped", 4, Some(128), 0.5, true),
         ("the same, but starting from nothing after an eviction", 4, Some(128), 0.5, false),
     ] {
-        let mut rng = Rng::with_seed(1);
-        let mut arrivals = Vec::new();
-        let mut total_gpu_millis = 0;
-        while total_gpu_millis < nodes * 8 * length_of_day * 105 / 100 {
-            // Each pair is a cumulative percentage and a GPU count: 40% of the jobs have 1 GPU, the next 15% have 2,
-            // and so on.
-            let sizes = [(40, 1), (55, 2), (70, 4), (85, 8), (93, 16), (98, 32), (100, 64)];
-            let draw = rng.u8(..100);
-            let drawn_size = sizes.into_iter().find(|(cumulative_percent, _)| draw < *cumulative_percent);
-            let gpus = drawn_size.map_or(1, |(_, gpus)| gpus);
-            // Run times are log-uniform between 5 minutes and 4 hours.
-            let run_duration = (5.0 * 48f64.powf(rng.f64()) * MINUTE as f64) as Millis;
-            // A job's `max_run_time` is up to three times its real run time, and one job in ten has no limit.
-            let max_run_time = (rng.u8(..10) > 0).then(|| (run_duration as f64 * (1.0 + 2.0 * rng.f64())) as Millis);
-            let spec = spec(gpus, 8, rng.f64() < preemptible_share, max_run_time);
-            let request =
-                scheduling_request(rng.i64(1..=vc_count), &format!("user-{}", rng.u8(..8)), TaskKind::Job, spec);
-            arrivals.push(Arrival {
-                time: rng.i64(0..length_of_day),
-                request,
-                priority: 100,
-                run_duration,
-                stop_duration: 30_000,
-            });
-            total_gpu_millis += i64::from(gpus) * run_duration;
-        }
-        arrivals.sort_by_key(|arrival| arrival.time);
-
+        let arrivals = day_of_jobs(1, is_full_size, vc_count, preemptible_share, None);
         let mut cluster =
             SimulatedCluster::new(SchedulerSettings::default(), (0..nodes).map(|index| gpu_node(index, "a100", 8)));
         cluster.set_vcs(vcs(vc_count, quota));
 
-        let outcome = replay::run(cluster, &arrivals, saves_checkpoints);
+        let outcome = replay::run(cluster, &arrivals, saves_checkpoints, |_| {});
         let (_, busy_percent) = replay::report(&format!("Day, {title}"), &outcome, nodes * 8, (MINUTE, "min"));
         let loses_work = preemptible_share > 0.0 && !saves_checkpoints;
         assert!(!is_full_size || busy_percent >= 90.0 || loses_work, "90% of the GPUs are to be busy while work waits");

@@ -172,6 +172,7 @@ impl Api {
         task.check_within_limits(&self.limits)?;
         task.check_checkpoints_are_kept(|path| locate(path).is_some())?;
         self.launcher.check_task_inputs(&task.inputs).map_err(Error::refused)?;
+        self.launcher.check_spec(&task.spec).map_err(|error| error.under_field("spec"))?;
         self.fixed_capacity.map_or(Ok(()), |capacity| task.check_fits_machine(capacity))
     }
 }

@@ -42,6 +42,7 @@ pub fn attempt_from_plan(launcher: &dyn Launcher, plan: &AttemptPlan) -> (Attemp
         gpu_type: plan.gpu_type.clone(),
         avoided_node: plan.node_hints.avoided_node.clone(),
         pinned: plan.is_pinned,
+        domains: plan.domains.clone(),
         replicas: replicas.collect(),
         ..Attempt::default()
     };

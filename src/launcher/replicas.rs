@@ -9,7 +9,9 @@ use async_trait::async_trait;
 
 use super::{LaunchError, ReplicaHandle, session::SessionInputStream};
 use crate::{
-    domain::{base::id::AttemptId, lifecycle::ReplicaObservation, tenancy::task_inputs::TaskInputs},
+    domain::{
+        Error, base::id::AttemptId, lifecycle::ReplicaObservation, spec::ParsedSpec, tenancy::task_inputs::TaskInputs,
+    },
     notify::{Notifier, PendingSet},
     plan::{AttemptPlan, PeerAddress},
 };
@@ -20,6 +22,11 @@ pub trait ReplicaDefiner: Send + Sync {
     /// Checks that this launcher can give a task the folders, storages and secrets in `inputs`. An error says why the
     /// launcher cannot.
     fn check_task_inputs(&self, _inputs: &TaskInputs) -> Result<(), String> {
+        Ok(())
+    }
+
+    /// Checks a new task's spec against the launcher's settings.
+    fn check_spec(&self, _spec: &ParsedSpec) -> Result<(), Error> {
         Ok(())
     }
 

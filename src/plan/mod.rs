@@ -27,7 +27,7 @@ use crate::{
             path::{JOB_DIR, WORK_DIR, is_url},
         },
         cluster::shape::NodeHints,
-        spec::{ParsedSpec, replicas::ReplicaRequirements, script::Script},
+        spec::{ParsedSpec, frameworks::LaunchScript, replicas::ReplicaRequirements, script::Script},
         tenancy::{
             access::Caller,
             directory::Directory,
@@ -36,7 +36,7 @@ use crate::{
             vc::Vc,
         },
     },
-    proto::{Assignment, Attempt, Reason, Task, TaskKind, User},
+    proto::{Assignment, Attempt, Reason, Task, TaskKind, TopologyDomains, User},
 };
 
 /// The variable that decides which GPUs a container sees. Its value must follow from the GPUs that a replica was given.
@@ -67,11 +67,19 @@ pub struct AttemptPlan {
     pub node_hints: NodeHints,
     /// Whether each replica must run on its [`ReplicaPlan::node`].
     pub is_pinned: bool,
+    /// The domains of the network that the replicas are pinned to.
+    pub domains: Option<TopologyDomains>,
     /// How long a replica stays alive after its program has failed. It is zero while the task has a retry left.
     pub keep_on_failure: Duration,
 }
 
 impl AttemptPlan {
+    /// Returns the script with which the replica at `rank` starts the daemons of the job's framework, if it has any.
+    pub fn launch_script(&self, rank: usize) -> Option<LaunchScript> {
+        let launch = self.spec.message().framework_launch()?;
+        Some(if rank == 0 { launch.first_replica } else { launch.other_replicas })
+    }
+
     /// Returns the script that runs before the program, if the spec has one.
     pub fn setup_script(&self) -> Option<Script> {
         Some(self.spec.message().setup()).filter(|text| !text.trim().is_empty()).map(Script::parse)
@@ -140,6 +148,9 @@ pub fn plan_next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &A
     if kind == TaskKind::Notebook {
         inputs.secrets.remove(JUPYTER_TOKEN_VARIABLE);
     }
+    if let Some(launch) = spec.message().framework_launch() {
+        inputs.secrets.remove(launch.token_variable);
+    }
     inputs.code_folder = task.code_folder();
 
     let program = match kind {
@@ -179,6 +190,7 @@ pub fn plan_next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &A
         tensorboard_links,
         node_hints: NodeHints::from_task(task),
         is_pinned,
+        domains: assignment.domains.clone().filter(|_| is_pinned),
         keep_on_failure: if task.retries < spec.message().max_retries() {
             Duration::ZERO
         } else {
@@ -239,6 +251,9 @@ fn apply_standard_variables(
     // The launcher sets these variables when it starts the replica.
     env.remove(report::REPORT_TOKEN_VARIABLE);
     env.remove(checkpoints::LATEST_CHECKPOINT_VARIABLE);
+    if let Some(launch) = spec.message().framework_launch() {
+        env.remove(launch.token_variable);
+    }
     if task.kind() == TaskKind::Notebook {
         env.remove(JUPYTER_TOKEN_VARIABLE);
     }

@@ -43,6 +43,7 @@ impl AttemptPlan {
             role: replica.role.clone(),
             index: replica.index,
             gpus: replica.requirements.requested.gpus,
+            cpu_millis: replica.requirements.requested.cpu_millis,
         }));
 
         for (rank, replica) in self.replicas.iter_mut().enumerate() {

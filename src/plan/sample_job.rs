@@ -44,6 +44,7 @@ pub fn plan_sample_job(directory: &Directory, vc: &Vc) -> Result<AttemptPlan> {
         log_dir: None,
         tensorboard_links: Vec::new(),
         node_hints: Default::default(),
+        domains: None,
         is_pinned: false,
     })
 }

@@ -16,6 +16,8 @@
 //! | Which tasks may preempt which? | `cycle/preemption.rs` |
 //! | How are victims chosen? | `cycle/victim_selection.rs` |
 //! | What makes a gang start together, and on which nodes? | `placement/gang.rs` |
+//! | How does a gang stay within a rack? | `placement/topology.rs` |
+//! | How does a failed gang get its nodes back? | `cycle/restarting_gangs.rs` |
 //! | Why does a task wait? | `explain/mod.rs` |
 
 mod approvals;
@@ -31,7 +33,7 @@ mod task_state;
 mod unschedulable;
 
 use std::{
-    collections::{BTreeMap, HashMap, HashSet},
+    collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     mem::take,
     sync::Arc,
     time::Duration,
@@ -52,7 +54,7 @@ use self::{
     indexes::VcIndex,
     placement::{NodeAllocations, NodeIndex},
     queue::SchedulingQueue,
-    resources::Resources,
+    resources::{CountedResources, Resources},
 };
 use crate::{
     domain::{
@@ -61,8 +63,9 @@ use crate::{
             id::{TaskId, VcId},
             yaml,
         },
-        cluster::node::ClusterCapacity,
+        cluster::{gpu_types::GpuTypes, node::ClusterCapacity, topology::TopologyLevels},
         lifecycle::Cause,
+        spec::extended_resources::{EPHEMERAL_STORAGE, MAX_COUNTED},
         tenancy::{quota::VcQuota, vc::Vc},
     },
     proto::Assignment,
@@ -96,6 +99,11 @@ pub struct SchedulerSettings {
     /// The time after which a user's past GPU usage counts half for fair share.
     #[serde(deserialize_with = "yaml::duration")]
     pub usage_half_life: Duration,
+    /// The levels of the cluster's network, from the widest to the narrowest.
+    pub topology: TopologyLevels,
+    /// The resources that come with each GPU type. Copied from the `kubernetes` section.
+    #[serde(skip)]
+    pub gpu_types: GpuTypes,
 }
 
 impl Default for SchedulerSettings {
@@ -105,6 +113,8 @@ impl Default for SchedulerSettings {
             min_run_time: Duration::from_secs(30),
             reserve_after: Duration::from_secs(5 * 60),
             usage_half_life: Duration::from_secs(24 * 3600),
+            topology: TopologyLevels::default(),
+            gpu_types: GpuTypes::default(),
         }
     }
 }
@@ -112,7 +122,8 @@ impl Default for SchedulerSettings {
 impl SchedulerSettings {
     pub fn validate(&self) -> crate::domain::Result<()> {
         require(duration_to_millis(self.usage_half_life) > 0, || "must be more than 0".into())
-            .at_field("usage_half_life")
+            .at_field("usage_half_life")?;
+        self.topology.validate()
     }
 
     /// How far back GPU usage is read for fair share. Older usage has decayed too far to matter.
@@ -199,6 +210,7 @@ struct LiveTaskRecord {
 enum TaskLocation {
     LiveTasks(VcId, i64),
     Preemptors(i64),
+    RestartingGangs(i64),
     BackingOff(Timestamp),
 }
 
@@ -208,6 +220,8 @@ pub struct Scheduler {
     node_index: NodeIndex,
     /// The policies, sorted by VC id. `vc_index_of` gives a VC's position here plus one.
     vc_policies: Vec<VcPolicy>,
+    /// The extended resources that the GPU types name or that the virtual clusters allow.
+    counted_resources: CountedResources,
     scan_cache: QueueScanCache,
 
     queue: SchedulingQueue,
@@ -215,9 +229,11 @@ pub struct Scheduler {
     live_tasks: BTreeMap<(VcId, i64), LiveTaskRecord>,
     /// The tasks that wait for their victims to stop, by submission order for the same reason.
     preemptors: BTreeMap<i64, (TaskId, WaitingTask)>,
-    /// The tasks that wait out a retry delay, by the time at which they join the queue.
+    /// The failed gangs that keep their nodes for a retry, by submission order.
+    restarting_gangs: BTreeMap<i64, (TaskId, WaitingTask)>,
+    /// The other tasks that wait out a retry delay, by the time at which they join the queue.
     backing_off: BTreeMap<(Timestamp, TaskId), WaitingTask>,
-    /// Which of the three maps above holds each task. A task in `queue` has no entry.
+    /// Which of the four maps above holds each task. A task in `queue` has no entry.
     task_locations: HashMap<TaskId, TaskLocation>,
     /// One shared copy of each GPU type that a live task has had, so that equal types can be compared by pointer.
     interned_gpu_types: HashSet<Arc<str>>,
@@ -230,8 +246,10 @@ impl Scheduler {
     pub fn new(settings: SchedulerSettings) -> Self {
         let fair_share_usage = FairShareUsage::new(settings.usage_half_life);
         Self {
+            node_index: NodeIndex::new(settings.gpu_types.clone(), settings.topology.clone()),
             settings,
-            node_index: NodeIndex::default(),
+            counted_resources: CountedResources::default(),
+            restarting_gangs: BTreeMap::new(),
             vc_policies: Vec::new(),
             scan_cache: QueueScanCache::default(),
             queue: SchedulingQueue::default(),
@@ -251,6 +269,7 @@ impl Scheduler {
         match self.task_locations.remove(&task) {
             Some(TaskLocation::LiveTasks(vc, order)) => drop(self.live_tasks.remove(&(vc, order))),
             Some(TaskLocation::Preemptors(order)) => drop(self.preemptors.remove(&order)),
+            Some(TaskLocation::RestartingGangs(order)) => drop(self.restarting_gangs.remove(&order)),
             Some(TaskLocation::BackingOff(time)) => drop(self.backing_off.remove(&(time, task))),
             None => self.queue.remove(task),
         }
@@ -261,6 +280,13 @@ impl Scheduler {
             SchedulingState::Waiting(waiting @ WaitingTask { last_decision: LastDecision::Preemptor(_), rank, .. }) => {
                 self.preemptors.insert(rank.submission_order, (task, waiting));
                 TaskLocation::Preemptors(rank.submission_order)
+            }
+            // A preemptible gang only borrows its nodes, so it cannot keep them from the tasks within quota.
+            SchedulingState::Waiting(
+                waiting @ WaitingTask { last_decision: LastDecision::KeepsNodes(_), rank, .. },
+            ) if !waiting.request.demand.is_preemptible => {
+                self.restarting_gangs.insert(rank.submission_order, (task, waiting));
+                TaskLocation::RestartingGangs(rank.submission_order)
             }
             SchedulingState::Waiting(waiting @ WaitingTask { not_before: Some(time), .. }) if time > self.now => {
                 self.backing_off.insert((time, task), waiting);
@@ -282,7 +308,7 @@ impl Scheduler {
         let submission_order = live_attempt.rank.submission_order;
         let record = LiveTaskRecord {
             task,
-            allocations: self.node_index.attempt_allocations(&live_attempt),
+            allocations: self.node_index.assignment_allocations(&request.shape, &live_attempt.assignment),
             resources: request.demand.requested.into(),
             preemptible: request.demand.is_preemptible,
             gpu_type,
@@ -302,6 +328,7 @@ impl Scheduler {
             ExplainSubject::Existing(task) => match self.task_locations.get(task) {
                 Some(TaskLocation::LiveTasks(vc, _)) => Some(*vc),
                 Some(TaskLocation::Preemptors(order)) => Some(self.preemptors[order].1.request.demand.vc),
+                Some(TaskLocation::RestartingGangs(order)) => Some(self.restarting_gangs[order].1.request.demand.vc),
                 Some(TaskLocation::BackingOff(_)) => None,
                 None => self.queue.find_task(*task).map(|(class, _)| class.request.demand.vc),
             },
@@ -316,6 +343,13 @@ impl Scheduler {
 
     /// Replaces the policies of all virtual clusters. `vcs` must list every one, changed or not.
     pub fn set_vc_policies<'v>(&mut self, vcs: impl IntoIterator<Item = &'v Vc>) {
+        let vcs = Vec::from_iter(vcs);
+        let mut counted_names: BTreeSet<&str> = self.settings.gpu_types.counted_resources();
+        counted_names.insert(EPHEMERAL_STORAGE);
+        counted_names.extend(vcs.iter().flat_map(|vc| &vc.message().allowed_extended_resources).map(String::as_str));
+        self.counted_resources =
+            CountedResources(counted_names.into_iter().take(MAX_COUNTED).map(str::to_owned).collect());
+
         let policy_of = |vc: &Vc| VcPolicy {
             vc: vc.id(),
             name: vc.name().to_owned(),
@@ -370,7 +404,9 @@ impl Scheduler {
         let mut cycle = SchedulingCycle::run(self);
         let answers = queries.iter().map(|query| WaitExplainer(&cycle).answer_query(query)).collect();
         let next_backoff_end = self.backing_off.keys().next().map(|(time, _)| *time);
+        let restart_times = self.restarting_gangs.values().filter_map(|(_, gang)| gang.not_before);
         let wake_times = [
+            restart_times.filter(|time| time.as_millisecond() > now.as_millisecond()).min(),
             self.queue.has_pending_rechecks().then_some(now),
             next_backoff_end,
             cycle.next_cycle_at().map(millis_to_timestamp),
@@ -391,8 +427,9 @@ impl Scheduler {
     fn update_nodes(&mut self, capacity: &ClusterCapacity) {
         let old_gpu_types = self.node_index.gpu_types();
         let old_capacity = self.node_index.capacity.clone();
+        let old_counted_resources = self.node_index.counted_resources.clone();
         let have_nodes_changed = if self.settings.node_fit {
-            self.node_index.update_nodes(capacity)
+            self.node_index.update_nodes(capacity, &self.counted_resources)
         } else {
             self.node_index.update_single_pool(capacity, self.vc_policies.iter().map(|policy| &policy.quota))
         };
@@ -400,12 +437,14 @@ impl Scheduler {
             return;
         }
 
-        // Allocations refer to nodes by position, and the positions shift when a node comes or goes.
+        // Allocations refer to nodes and to extended resources by position, and the positions shift when one comes or
+        // goes.
         let old_names = old_capacity.nodes().iter().map(|node| &node.name);
         let new_names = self.node_index.nodes().iter().map(|node| &node.name);
-        if !old_names.eq(new_names) {
+        if !old_names.eq(new_names) || old_counted_resources != self.node_index.counted_resources {
             for record in self.live_tasks.values_mut() {
-                record.allocations = self.node_index.attempt_allocations(&record.live_attempt);
+                let LiveAttempt { request, assignment, .. } = &record.live_attempt;
+                record.allocations = self.node_index.assignment_allocations(&request.shape, assignment);
             }
         }
 

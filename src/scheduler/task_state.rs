@@ -59,6 +59,8 @@ pub enum LastDecision {
     Reserved,
     /// Other tasks were preempted for this task, which starts with this assignment once they have stopped.
     Preemptor(Box<Assignment>),
+    /// The task is a gang whose attempt has failed, and which keeps the nodes of this assignment for its retry.
+    KeepsNodes(Box<Assignment>),
 }
 
 /// A task that waits to be admitted.
@@ -85,6 +87,8 @@ pub struct LiveAttempt {
     pub admitted_at: Timestamp,
     pub started_at: Option<Timestamp>,
     pub is_stopping: bool,
+    /// Whether the attempt has failed, and its task keeps the nodes for a retry.
+    pub keeps_nodes: bool,
 }
 
 /// A task's state, as far as it matters to the scheduler.

@@ -43,6 +43,9 @@ pub(super) fn find_unschedulable_cause(
 fn describe_excess_over_nodes(node_index: &NodeIndex, quota: &VcQuota, request: &SchedulingRequest) -> Option<String> {
     let SchedulingRequest { demand, shape, .. } = request;
     let mut choices = node_index.gpu_choices(request, quota);
+    if choices.is_empty() {
+        return Some("its virtual cluster has only GPU types that a task must name in `resources.gpu_type`".into());
+    }
     choices.retain(|choice| {
         demand.requested.first_lacking_resource(quota.limit(demand.is_preemptible, choice.gpu_type)).is_none()
     });

@@ -184,6 +184,10 @@ impl ServerSettings {
         config.kubernetes.namespace = flags.namespace.or(config.kubernetes.namespace);
 
         config.kubernetes.counts_other_pods = config.scheduler.node_fit;
+        config.kubernetes.topology = config.scheduler.topology.clone();
+        if config.launcher == LauncherKind::Kubernetes {
+            config.scheduler.gpu_types = config.kubernetes.all_gpu_types();
+        }
         config.kubernetes.log_limit = config.limits.log_size_per_task;
         config.gateway.https |= config.tls.is_some();
 

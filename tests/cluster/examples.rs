@@ -17,7 +17,7 @@ async fn yard(site: &Site, user: &Client, arguments: &[&str]) -> String {
 }
 
 /// Submits a spec file from `examples/`, and returns the id of the job or sweep.
-async fn submit_example(site: &Site, user: &Client, example: &str, image: &str, flags: &[&str]) -> String {
+pub async fn submit_example(site: &Site, user: &Client, example: &str, image: &str, flags: &[&str]) -> String {
     let file = format!("{}/examples/{example}", env!("CARGO_MANIFEST_DIR"));
     let image = named_image(image);
     let arguments = [&["run", &file, "--detach", "--image", &image], flags].concat();
@@ -26,7 +26,7 @@ async fn submit_example(site: &Site, user: &Client, example: &str, image: &str, 
 
 /// Asserts that the metric `loss` has one point for each step, that `replicas` replicas reported each point, and that
 /// the loss falls. Returns the loss values.
-async fn assert_has_trained(user: &Client, id: &str, steps: i64, replicas: i32) -> Vec<f64> {
+pub async fn assert_has_trained(user: &Client, id: &str, steps: i64, replicas: i32) -> Vec<f64> {
     let points = user.metric_series(id, "loss").await.points;
     assert_eq!(
         Vec::from_iter(points.iter().map(|point| (point.step, point.replicas))),

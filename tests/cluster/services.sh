@@ -35,7 +35,7 @@ start_cluster_for_tests() { GOGC=400 ETCD_UNSAFE_NO_FSYNC=true TEST_CLUSTER_RUNT
 # Builds the images that the cluster suite needs, and loads them into the cluster unless it has them already.
 load_test_images() {
   local image
-  for image in rclone ml extras tensorflow; do tests/cluster/test-cluster image $image; done
+  for image in rclone ml extras tensorflow mpi; do tests/cluster/test-cluster image $image; done
 }
 
 # run_together COMMAND...: runs the commands, each a single word, at the same time. It fails if any of them fails.

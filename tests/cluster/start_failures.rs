@@ -119,7 +119,7 @@ async fn a_job_outlasts_a_full_resource_quota_at_no_cost() {
 }
 
 /// A script that fills the folder `bin` with busybox and its commands.
-const INSTALL_BUSYBOX: &str =
+pub const INSTALL_BUSYBOX: &str =
     "cp /bin/busybox bin; for name in $(busybox --list); do [ -e bin/$name ] || ln -s busybox bin/$name; done";
 
 #[tokio::test]

@@ -59,6 +59,13 @@ impl WorkerNodes {
         workers
     }
 
+    /// Labels the nodes with their racks, in the order of `names`. The label's key is `example.com/rack`.
+    pub async fn put_in_racks(&self, racks: &[&str]) {
+        for (node, rack) in self.names().iter().zip(racks) {
+            kubectl(&["label", "node", node, &format!("example.com/rack={rack}")]).await;
+        }
+    }
+
     pub fn names(&self) -> Vec<String> {
         self.numbers.iter().copied().map(node_name).collect()
     }

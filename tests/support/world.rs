@@ -22,10 +22,11 @@ use marshalyard::{
         cluster::{
             node::{ClusterCapacity, ClusterNode},
             shape::TaskShape,
+            topology::{TopologyLevel, TopologyLevels},
         },
         tenancy::vc::Vc,
     },
-    proto::{Task, TaskKind, TaskSpec, VirtualCluster},
+    proto::{Attempt, Task, TaskKind, TaskSpec, VirtualCluster},
     scheduler::{
         GpuUsageSpan, LastDecision, LiveAttempt, QueueRank, Scheduler, SchedulerSettings, SchedulingDecision,
         SchedulingRequest, SchedulingState, WaitingTask,
@@ -63,6 +64,11 @@ pub fn gpu_node(name: impl ToString, gpu_type: &str, gpus: u64) -> ClusterNode {
         is_ready: true,
         ..ClusterNode::default()
     }
+}
+
+/// Returns levels of the network, the widest first, each with a node label of its own name.
+pub fn topology_levels(names: &[&str]) -> TopologyLevels {
+    TopologyLevels(names.iter().map(|name| TopologyLevel { name: name.to_string(), label: name.to_string() }).collect())
 }
 
 /// Builds the scheduler's view of a task that has `spec`, in the virtual cluster whose uid is `vc`.
@@ -228,6 +234,21 @@ impl SimulatedCluster {
         }
     }
 
+    /// Ends a job's live attempt as a failure, and queues the job's retry for `backoff` later. With `keeps_nodes`, the
+    /// job keeps its nodes meanwhile. The retry avoids `failed_node`, unless that is empty.
+    pub fn fail_attempt(&mut self, job: usize, spec: TaskSpec, failed_node: &str, backoff: Millis, keeps_nodes: bool) {
+        let SchedulingState::Live(live) = self.jobs[job].scheduling_state.clone() else { panic!("{job} does not run") };
+        self.end_attempt(job);
+
+        let attempt =
+            Attempt { failed_node: failed_node.into(), start_time: Some(Default::default()), ..Attempt::default() };
+        let shape = TaskShape::from_task(&Task { spec: Some(spec), attempts: vec![attempt], ..Task::default() });
+        self.jobs[job].request = SchedulingRequest { shape: shape.into(), ..(*live.request).clone() }.into();
+        self.jobs[job].ended_at = None;
+        let decision = if keeps_nodes { LastDecision::KeepsNodes(live.assignment.into()) } else { LastDecision::None };
+        self.enqueue(job, decision, Some(timestamp_at(self.now + backoff)));
+    }
+
     /// Runs one scheduling cycle, and returns its decisions without carrying them out.
     pub fn decide(&mut self) -> Vec<SchedulingDecision> {
         let outcome = self.scheduler.run_cycle(&self.capacity, timestamp_at(self.now));
@@ -261,6 +282,7 @@ impl SimulatedCluster {
                     admitted_at: now,
                     started_at: Some(now),
                     is_stopping: false,
+                    keeps_nodes: false,
                 };
                 return self.set_scheduling_state(job, SchedulingState::Live(live));
             }

@@ -116,11 +116,12 @@ impl<M: prost::Name + Default + PartialEq> MessageDraft<M> {
         message.transcode_from(&self.message).map_err(|error| CliError::Message(error.to_string()))?;
         let changed_field = set_or_clear_dynamic_field(&mut message, path, text)
             .map_err(|problem| CliError::Message(format!("{}: {problem}", path.escape_debug())))?;
-        // A spec has either a command or a script, so changing one clears the other.
-        match path {
-            "command" => message.clear_field_by_name("script"),
-            "script" => message.clear_field_by_name("command"),
-            _ => {}
+        // A spec has only one of these fields, so changing one clears the others.
+        const PROGRAM_FIELDS: [&str; 3] = ["command", "args", "script"];
+        if PROGRAM_FIELDS.contains(&path) {
+            for other in PROGRAM_FIELDS.into_iter().filter(|field| *field != path) {
+                message.clear_field_by_name(other);
+            }
         }
 
         self.message = from_dynamic_message(&message)?;

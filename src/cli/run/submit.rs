@@ -196,7 +196,10 @@ impl SpecFlags {
             draft.message.mounts.push(mount.clone());
         }
         if !self.argv.is_empty() && kind != TaskKind::Shell {
-            draft.message.command = self.argv.clone();
+            // A spec file with `args` needs its image's entrypoint, whichever program it runs.
+            let spec = &mut draft.message;
+            let program = if spec.args.is_empty() { &mut spec.command } else { &mut spec.args };
+            program.clone_from(&self.argv);
             draft.message.script = None;
         }
         Ok(draft)

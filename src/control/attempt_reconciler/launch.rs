@@ -52,8 +52,12 @@ impl AttemptReconciler {
             (report::REPORT_ADDRESS_VARIABLE, self.control.settings.report_address.clone().unwrap_or_default()),
             (LATEST_CHECKPOINT_VARIABLE, self.attempt().map_or("", |attempt| attempt.latest_checkpoint()).to_owned()),
         ];
-        let variables =
-            variables.into_iter().filter(|(_, value)| self.task.kind() == TaskKind::Job && !value.is_empty());
+        let framework_launch = self.task.spec.as_ref().and_then(|spec| spec.framework_launch());
+        let peer_token = framework_launch.map(|launch| (launch.token_variable, keys.peer_token(self.id)));
+        let variables = variables
+            .into_iter()
+            .chain(peer_token)
+            .filter(|(_, value)| self.task.kind() == TaskKind::Job && !value.is_empty());
         StartParameters {
             notebook_token: keys.notebook_token(self.id),
             leadership_check: Some(self.control.clone()),

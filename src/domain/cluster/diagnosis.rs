@@ -54,13 +54,8 @@ pub fn diagnose_gpus(directory: &Directory, capacity: Option<&ClusterCapacity>, 
 
     let (schedulable, unschedulable): (Vec<_>, Vec<_>) =
         nodes.iter().filter(|node| node.allocatable.gpus > 0).partition(|node| node.is_schedulable());
-    let schedulable_gpus = |gpu_type: &str| -> u64 {
-        schedulable
-            .iter()
-            .filter(|node| gpu_type == ANY_GPU_TYPE || node.has_gpu_type(gpu_type))
-            .map(|node| node.allocatable.gpus)
-            .sum()
-    };
+    let schedulable_gpus =
+        |gpu_type: &str| -> u64 { schedulable.iter().map(|node| node.gpus_for_quota_key(gpu_type)).sum() };
 
     let mut checks = vec![match schedulable_gpus(ANY_GPU_TYPE) {
         0 if has_fixed_size => Check::warning(

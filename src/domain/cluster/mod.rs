@@ -2,6 +2,8 @@
 //! use and health of the nodes.
 
 pub mod diagnosis;
+pub mod gpu_types;
 pub mod node;
 pub mod shape;
+pub mod topology;
 pub mod usage;

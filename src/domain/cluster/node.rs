@@ -4,7 +4,10 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use crate::{
-    domain::{base::amount::ResourceAmount, spec::replicas::PlacementSpec},
+    domain::{
+        base::amount::{ANY_GPU_TYPE, ResourceAmount},
+        spec::{extended_resources::ExtendedAmounts, replicas::PlacementSpec},
+    },
     proto::{NodeSelectorTerm, Requirement, Toleration},
 };
 
@@ -22,17 +25,29 @@ pub struct ClusterNode {
     /// The type of the node's GPUs. It is `None` if the launcher knows neither GPU types nor node labels. Such a node
     /// matches every GPU type, node selector and affinity, and its taints are ignored.
     pub gpu_type: Option<String>,
-    /// The resources that the node offers when nothing runs on it.
+    /// The node's GPUs of each type, if the node offers a type that has a resource of its own, such as a MIG profile.
+    /// Otherwise the map is empty, and all the node's GPUs are of `gpu_type`.
+    pub gpus_by_type: BTreeMap<String, u64>,
+    /// The resources that the node offers when nothing runs on it. The GPUs are those of all types together.
     pub allocatable: ResourceAmount,
     /// The part of `allocatable` that is held by pods that do not belong to this installation.
     pub used_by_other_pods: ResourceAmount,
+    /// The extended resources that the node offers when nothing runs on it, including each GPU resource.
+    pub extended_allocatable: Arc<ExtendedAmounts>,
+    /// The part of `extended_allocatable` that is held by pods that do not belong to this installation.
+    pub extended_used_by_other_pods: ExtendedAmounts,
     pub is_ready: bool,
+    /// Whether an admin has closed the node to new work, in Kubernetes or in Marshalyard.
     pub is_cordoned: bool,
+    /// Whether the node is closed to new work because jobs keep failing on it.
+    pub is_quarantined: bool,
+    /// The node condition that reports a fault of the node, with the condition's message.
+    pub unhealthy_condition: Option<String>,
     pub labels: Arc<BTreeMap<String, String>>,
     pub taints: Vec<Taint>,
-    /// The key of the taint with which managed clusters reserve a node for GPU work. The key is the name of the GPU
+    /// The keys of the taints with which managed clusters reserve a node for GPU work. Each key is the name of a GPU
     /// resource, such as `nvidia.com/gpu`.
-    pub gpu_taint_key: String,
+    pub gpu_taint_keys: Arc<[String]>,
     /// The best address at which to reach the node from outside the cluster.
     pub address: Option<String>,
 }
@@ -50,6 +65,8 @@ pub struct Taint {
 pub enum NodeRejection {
     NotReady,
     Cordoned,
+    Quarantined,
+    Unhealthy,
     /// The node does not match the replica's node selector or required node affinity, or the replica must run on
     /// another node.
     NotSelected,
@@ -57,8 +74,19 @@ pub enum NodeRejection {
 }
 
 impl ClusterNode {
+    /// Why no replica may use the node, or `None` if the node takes new work.
+    fn rejection_of_all_work(&self) -> Option<NodeRejection> {
+        let rejections = [
+            (!self.is_ready, NodeRejection::NotReady),
+            (self.is_cordoned, NodeRejection::Cordoned),
+            (self.is_quarantined, NodeRejection::Quarantined),
+            (self.unhealthy_condition.is_some(), NodeRejection::Unhealthy),
+        ];
+        rejections.into_iter().find_map(|(applies, rejection)| applies.then_some(rejection))
+    }
+
     pub fn is_schedulable(&self) -> bool {
-        self.is_ready && !self.is_cordoned
+        self.rejection_of_all_work().is_none()
     }
 
     /// Whether Kubernetes has stopped hearing from the node.
@@ -66,9 +94,20 @@ impl ClusterNode {
         self.taints.iter().any(|taint| taint.key == UNREACHABLE_TAINT)
     }
 
-    /// Whether the node's GPUs are of the given type. The empty type matches every node.
-    pub fn has_gpu_type(&self, gpu_type: &str) -> bool {
-        gpu_type.is_empty() || self.gpu_type.as_ref().is_none_or(|node_type| node_type == gpu_type)
+    /// Yields each of the node's GPU types with its number of GPUs, which may be 0. A node whose type is unknown yields
+    /// nothing.
+    pub fn gpus_of_each_type(&self) -> impl Iterator<Item = (&String, u64)> {
+        let only_type = self.gpu_type.iter().filter(|_| self.gpus_by_type.is_empty());
+        let several_types = self.gpus_by_type.iter().map(|(gpu_type, gpus)| (gpu_type, *gpus));
+        only_type.map(|gpu_type| (gpu_type, self.allocatable.gpus)).chain(several_types)
+    }
+
+    /// How many of the node's GPUs count towards a quota under `quota_key`, which is a GPU type or `any`.
+    pub fn gpus_for_quota_key(&self, quota_key: &str) -> u64 {
+        if quota_key == ANY_GPU_TYPE || self.gpu_type.is_none() {
+            return self.allocatable.gpus;
+        }
+        self.gpus_of_each_type().find(|(gpu_type, _)| *gpu_type == quota_key).map_or(0, |(_, gpus)| gpus)
     }
 
     /// Whether `other` is the same node and would accept the same replicas. What other pods use is ignored.
@@ -76,8 +115,9 @@ impl ClusterNode {
         self.name == other.name
             && self.gpu_type == other.gpu_type
             && self.allocatable == other.allocatable
-            && self.is_ready == other.is_ready
-            && self.is_cordoned == other.is_cordoned
+            && self.gpus_by_type == other.gpus_by_type
+            && self.extended_allocatable == other.extended_allocatable
+            && self.rejection_of_all_work() == other.rejection_of_all_work()
             && self.labels == other.labels
             && self.taints == other.taints
     }
@@ -86,8 +126,8 @@ impl ClusterNode {
     ///
     /// The score follows Kubernetes' rules for node selectors, node affinity and taints. It ignores resources.
     pub fn preference_score(&self, placement: &PlacementSpec, tolerates_gpu_taint: bool) -> Result<i32, NodeRejection> {
-        if !self.is_schedulable() {
-            return Err(if self.is_ready { NodeRejection::Cordoned } else { NodeRejection::NotReady });
+        if let Some(rejection) = self.rejection_of_all_work() {
+            return Err(rejection);
         }
         // The launcher knows no labels for this node, so the placement rules do not apply.
         if self.gpu_type.is_none() {
@@ -111,7 +151,7 @@ impl ClusterNode {
             .sum();
 
         let is_tolerated = |taint: &Taint| {
-            (tolerates_gpu_taint && taint.key == self.gpu_taint_key && taint.effect == "NoSchedule")
+            (tolerates_gpu_taint && self.gpu_taint_keys.contains(&taint.key) && taint.effect == "NoSchedule")
                 || placement.tolerations.iter().any(|toleration| tolerates(toleration, taint))
         };
         for taint in self.taints.iter().filter(|taint| !is_tolerated(taint)) {
@@ -237,7 +277,7 @@ mod tests {
             assert_eq!(score(&tainted("NoSchedule"), json!({"tolerations": [toleration]})), expected, "{toleration}");
         }
         assert_eq!(score(&tainted("PreferNoSchedule"), json!({})), Ok(-MAX_PREFERENCE_WEIGHT));
-        let gpu_node = ClusterNode { gpu_taint_key: "k".into(), ..tainted("NoSchedule") };
+        let gpu_node = ClusterNode { gpu_taint_keys: ["k".into()].into(), ..tainted("NoSchedule") };
         let scores = [true, false].map(|has_gpus| gpu_node.preference_score(&PlacementSpec::default(), has_gpus));
         assert_eq!(scores, [Ok(0), Err(NodeRejection::UntoleratedTaint)]);
         assert_eq!(score(&ClusterNode { is_cordoned: true, ..plain_node }, json!({})), Err(NodeRejection::Cordoned));

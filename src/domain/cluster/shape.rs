@@ -16,9 +16,12 @@ use super::node::{ClusterNode, MAX_PREFERENCE_WEIGHT, NodeRejection};
 use crate::{
     domain::{
         base::amount::ResourceAmount,
-        spec::replicas::{PlacementSpec, ReplicaLayout, ReplicaRequirements},
+        spec::{
+            extended_resources::ExtendedAmounts,
+            replicas::{PlacementSpec, ReplicaLayout, ReplicaRequirements},
+        },
     },
-    proto::{Attempt, Reason, Resources, Task, TaskKind, TaskSpec},
+    proto::{Attempt, Reason, Resources, Task, TaskKind, TaskSpec, Topology},
 };
 
 /// How many of the newest groups a replica is compared with. The bound keeps grouping from taking quadratic time when
@@ -92,6 +95,7 @@ pub struct TaskShape {
     /// The GPU type that the task asks for, or empty if any type will do.
     pub gpu_type: String,
     pub groups: Vec<ReplicaGroup>,
+    pub topology: Topology,
     /// Whether the task may preempt other tasks. It may not after its namespace's ResourceQuota refused the last
     /// attempt, because the next attempt is likely to be refused too.
     pub may_preempt: bool,
@@ -104,6 +108,8 @@ pub struct ReplicaGroup {
     pub ranks: Vec<usize>,
     /// What each replica of the group requests.
     pub requested: ResourceAmount,
+    /// The extended resources that each replica of the group asks for itself.
+    pub extended: ExtendedAmounts,
     /// A hash of the placement rules. Groups with equal hashes give every node the same [`Self::preference_score`].
     pub placement_hash: u128,
     placement: PlacementSpec,
@@ -122,6 +128,7 @@ fn layout_fields(spec: &TaskSpec) -> TaskSpec {
         affinity: spec.affinity.clone(),
         tolerations: spec.tolerations.clone(),
         roles: spec.roles.clone(),
+        topology: spec.topology.clone(),
         ..TaskSpec::default()
     };
     layout.copy_frameworks_from(spec);
@@ -170,6 +177,7 @@ impl TaskShape {
             requested: ResourceAmount::default(),
             gpu_type: String::new(),
             groups: Vec::new(),
+            topology: Topology::default(),
             may_preempt: false,
         })
     }
@@ -182,6 +190,7 @@ impl TaskShape {
             requested: layout.total_requested().ok()?,
             gpu_type: layout.gpu_type().to_owned(),
             groups: group_replicas(&layout, &stored.node_hints),
+            topology: stored.spec.topology.unwrap_or_default(),
             may_preempt: !stored.was_refused_by_namespace_quota,
         })
     }
@@ -198,7 +207,19 @@ impl TaskShape {
             .map(|group| ReplicaGroup { requested: resized(group.requested), ..group.clone() })
             .collect();
         let id = hash_to_u128(format!("{} {gpus:?} {gpu_type}", self.id).as_bytes());
-        Self { id, requested: resized(self.requested), gpu_type: gpu_type.to_owned(), groups, ..*self }
+        let topology = self.topology.clone();
+        Self { id, requested: resized(self.requested), gpu_type: gpu_type.to_owned(), groups, topology, ..*self }
+    }
+
+    /// Returns this shape for a task that may spread over the whole network.
+    pub fn without_required_level(&self) -> Self {
+        Self {
+            id: hash_to_u128(format!("{} spread", self.id).as_bytes()),
+            gpu_type: self.gpu_type.clone(),
+            groups: self.groups.clone(),
+            topology: Topology { required: None, ..self.topology.clone() },
+            ..*self
+        }
     }
 
     /// Whether `group` must run on nodes of the task's GPU type. Every group must, except a group without GPUs (such as
@@ -244,6 +265,7 @@ impl ReplicaGroup {
         Self {
             ranks,
             requested: requirements.requested,
+            extended: requirements.extended.clone(),
             placement_hash,
             placement: requirements.placement.clone(),
             node_hints: hashed_fields.node_hints,

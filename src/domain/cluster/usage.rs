@@ -92,7 +92,7 @@ pub fn summarize_vc_usage(
 
 /// Whether the node's GPUs count towards the quota under `quota_key`, which is a GPU type or `any`.
 fn matches_quota_key(node: &ClusterNode, quota_key: &str) -> bool {
-    quota_key == ANY_GPU_TYPE || node.has_gpu_type(quota_key)
+    node.gpus_for_quota_key(quota_key) > 0
 }
 
 /// Returns how many of the GPUs on unschedulable nodes count against the quota that `vc` has under `quota_key`.
@@ -104,7 +104,7 @@ fn unschedulable_gpu_share(vc: &Vc, quota_key: &str, directory: &Directory, capa
     let mut lost_by_type = BTreeMap::<_, (&ClusterNode, u128)>::new();
     for node in capacity.nodes().iter().filter(|node| !node.is_schedulable() && matches_quota_key(node, quota_key)) {
         let (_, lost_gpus) = lost_by_type.entry(&node.gpu_type).or_insert((node, 0));
-        *lost_gpus += u128::from(node.allocatable.gpus);
+        *lost_gpus += u128::from(node.gpus_for_quota_key(quota_key));
     }
 
     let share = |(node, lost_gpus): (&ClusterNode, u128)| {
@@ -138,6 +138,7 @@ pub fn describe_nodes<'a>(nodes: impl IntoIterator<Item = &'a ClusterNode>, hold
         ready: node.is_ready,
         cordoned: node.is_cordoned,
         free_gpus: 0,
+        gpus_by_type: node.gpus_by_type.iter().map(|(name, gpus)| (name.clone(), saturating_i64(*gpus))).collect(),
     };
     nodes.into_iter().map(describe).collect()
 }

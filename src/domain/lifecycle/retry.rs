@@ -20,6 +20,9 @@
 //! Spending is undone in two cases. A retry is given back if the program turns out to have failed because another
 //! replica lost its node. The count of faults is reset once an attempt has run for `fault_reset_after`.
 //!
+//! An attempt that ran for [`HEALTHY_RUN_TIME`] is retried without a backoff. A job with several replicas keeps its
+//! nodes during a short backoff.
+//!
 //! [`categorize_reason`] sorts the reasons into the rows above, and `stop_attempt` spends the budgets.
 
 use std::time::Duration;
@@ -29,11 +32,15 @@ use jiff::Timestamp;
 use super::{Cause, FinalState, LifecycleState, NextState, TaskTransition, join_sentences};
 use crate::{
     domain::base::time,
-    proto::{Attempt, Reason},
+    proto::{Assignment, Attempt, Reason, Replica},
 };
 
 const MAX_BACKOFF: Duration = Duration::from_secs(300);
 const MAX_NAMESPACE_QUOTA_BACKOFF: Duration = Duration::from_secs(60);
+/// An attempt that fails after this long is not part of a loop of failures, so its retry needs no backoff.
+const HEALTHY_RUN_TIME: Duration = Duration::from_secs(10 * 60);
+/// The longest backoff during which a failed gang keeps its nodes, whose GPUs are idle meanwhile.
+const MAX_BACKOFF_WITH_KEPT_NODES: Duration = Duration::from_secs(30);
 
 /// The server's settings for retries. The limit for a program's own failures, `max_retries`, is in each task's spec.
 #[derive(Debug, Clone, Copy)]
@@ -113,6 +120,17 @@ pub(super) fn categorize_reason(reason: Reason) -> StopCategory {
 }
 
 impl Attempt {
+    /// The attempt's GPU type, and the node that each replica runs on or, until that is known, was assigned to.
+    pub fn actual_assignment(&self) -> Assignment {
+        let node_of =
+            |replica: &Replica| if replica.node.is_empty() { &replica.assigned_node } else { &replica.node }.clone();
+        Assignment {
+            gpu_type: self.gpu_type.clone(),
+            nodes: self.replicas.iter().map(node_of).collect(),
+            domains: None,
+        }
+    }
+
     /// Whether this attempt is forgotten once the task gets another. However often a ResourceQuota refuses a task, only
     /// its first and its latest such attempt are kept, so that the task's record does not grow.
     pub fn is_superseded_by_next_attempt(&self) -> bool {
@@ -223,6 +241,32 @@ impl TaskTransition<'_> {
 
         self.task.exit_code = exit_code;
         self.enter_state(LifecycleState::Stopping(next), cause.reason, join_sentences(&cause.message, &explanation));
+        if next == NextState::Requeue {
+            self.keep_nodes_for_retry(policy);
+        }
+    }
+
+    /// How long a task that is requeued waits before its next attempt, or `None` if nothing has failed.
+    fn retry_backoff(&self, policy: RetryPolicy) -> Option<Duration> {
+        let (max_backoff, failures) = match self.categorize_for_attempt(self.task.reason()) {
+            category if category.is_planned() => return None,
+            // A full ResourceQuota spends neither budget, so its backoff grows with the number of attempts.
+            StopCategory::NamespaceQuota => (MAX_NAMESPACE_QUOTA_BACKOFF, self.task.attempt_number()),
+            _ => (MAX_BACKOFF, self.task.retries + self.task.faults),
+        };
+        let start = time::from_proto(self.task.attempts.last().and_then(|attempt| attempt.start_time));
+        if start.is_some_and(|start| time::duration_until(self.now, start) >= HEALTHY_RUN_TIME) {
+            return Some(Duration::ZERO);
+        }
+        Some(time::backoff(policy.initial_backoff, max_backoff, failures.unsigned_abs()))
+    }
+
+    /// Records that the task keeps its nodes, if it is a gang that had started and will be retried soon.
+    fn keep_nodes_for_retry(&mut self, policy: RetryPolicy) {
+        let is_retried_soon = self.retry_backoff(policy).is_some_and(|backoff| backoff <= MAX_BACKOFF_WITH_KEPT_NODES);
+        let attempt = self.task.attempts.last().filter(|attempt| attempt.replicas.len() > 1);
+        let started_gang = attempt.filter(|attempt| attempt.start_time.is_some());
+        self.task.assignment = started_gang.filter(|_| is_retried_soon).map(Attempt::actual_assignment);
     }
 
     /// Ends a stopping attempt whose replicas are gone, and moves the task to the state that was decided at the stop. A
@@ -233,17 +277,11 @@ impl TaskTransition<'_> {
             attempt.end_time = Some(time::to_proto(self.now));
         }
 
-        let reason = self.task.reason();
-        if next == LifecycleState::Queued && !self.categorize_for_attempt(reason).is_planned() {
-            let (max_backoff, failures) = match categorize_reason(reason) {
-                // A full ResourceQuota spends neither budget, so its backoff grows with the number of attempts.
-                StopCategory::NamespaceQuota => (MAX_NAMESPACE_QUOTA_BACKOFF, self.task.attempt_number()),
-                _ => (MAX_BACKOFF, self.task.retries + self.task.faults),
-            };
-            let backoff = time::backoff(policy.initial_backoff, max_backoff, failures.unsigned_abs());
+        if let Some(backoff) = self.retry_backoff(policy).filter(|_| next == LifecycleState::Queued) {
             self.task.retry_time = Some(time::to_proto(time::saturating_add(self.now, backoff)));
         }
-
-        self.enter_state(next, reason, self.task.message.clone());
+        let kept_nodes = self.task.assignment.take();
+        self.enter_state(next, self.task.reason(), self.task.message.clone());
+        self.task.assignment = kept_nodes;
     }
 }

@@ -82,7 +82,10 @@ impl TaskTransition<'_> {
     /// Makes `attempt` the task's live attempt, and the task STARTING.
     pub(super) fn admit(&mut self, mut attempt: Attempt, warnings: Vec<String>) {
         attempt.create_time = Some(time::to_proto(self.now));
-        let message = format!("Starting attempt {}.", attempt.number);
+        let message = match &attempt.domains {
+            Some(domains) => format!("Starting attempt {} in {}.", attempt.number, domains.describe()),
+            None => format!("Starting attempt {}.", attempt.number),
+        };
         self.task.earlier_run_time = self.task.run_time(self.now).and_then(|duration| duration.try_into().ok());
         self.task.attempts = vec![attempt];
         self.task.exit_code = None;

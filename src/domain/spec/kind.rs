@@ -67,9 +67,11 @@ impl TaskKind {
         let has_tensorboard = self == Tensorboard || self == Job;
         let cleared = [
             ("command", clear_unless(self != Shell, &mut spec.command)),
+            ("args", clear_unless(self == Job, &mut spec.args)),
             ("script", clear_unless(self == Job, &mut spec.script)),
             (unused_framework.unwrap_or_default(), unused_framework.is_some()),
             ("roles", clear_unless(self == Job, &mut spec.roles)),
+            ("topology", clear_unless(self == Job, &mut spec.topology)),
             ("matrix", clear_unless(self == Job, &mut spec.matrix)),
             ("parameter_sets", clear_unless(self == Job, &mut spec.parameter_sets)),
             ("search", clear_unless(self == Job, &mut spec.search)),

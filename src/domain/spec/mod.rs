@@ -1,6 +1,7 @@
 //! This module checks a `TaskSpec`, fills in its defaults and parses its strings. The result is a [`ParsedSpec`].
 
 pub mod dependency;
+pub mod extended_resources;
 mod files;
 pub mod frameworks;
 pub mod inputs;
@@ -21,10 +22,10 @@ use std::{collections::BTreeMap, time::Duration};
 
 pub use files::{ParsedMount, SecretSource, TaskFolders};
 pub use names::{
-    check_dns_label, check_dns_name, check_env_name, check_image, check_label_key, check_shell_variable_name,
-    check_simple_name,
+    check_annotation_key, check_dns_label, check_dns_name, check_env_name, check_image, check_label_key,
+    check_shell_variable_name, check_simple_name,
 };
-pub use placement::check_tolerations;
+pub use placement::{check_labels, check_tolerations};
 
 use self::replicas::ReplicaLayout;
 use super::{
@@ -65,7 +66,7 @@ impl ParsedSpec {
     /// Parses a spec that must say what to run. Parsing the [`Self::message`] of the result gives the same result
     /// again.
     pub fn parse(message: TaskSpec) -> Result<Self> {
-        let has_program = !message.command.is_empty() || message.script.is_some();
+        let has_program = !message.command_or_args().is_empty() || message.script.is_some();
         require(has_program, || "there is nothing to run; give `command` or `script`".into()).at_field("command")?;
         Self::parse_partial(message)
     }
@@ -97,6 +98,14 @@ impl ParsedSpec {
             require(folder.starts_with('/'), || format!("{} must start with /", quoted(folder)))
                 .at_field("working_dir")?;
             text::check_single_line(folder, 4096).at_field("working_dir")?;
+        }
+
+        if let Some(topology) = &message.topology {
+            for (field, level) in [("required", topology.required()), ("preferred", topology.preferred())] {
+                if !level.is_empty() {
+                    check_dns_label(level).at_field(format_args!("topology.{field}"))?;
+                }
+            }
         }
 
         message.rename_master_to_chief()?;
@@ -203,6 +212,11 @@ impl ParsedSpec {
 }
 
 impl TaskSpec {
+    /// Returns the program and its arguments, from `command` or from `args`. It is empty for a script.
+    pub fn command_or_args(&self) -> &[String] {
+        if self.args.is_empty() { &self.command } else { &self.args }
+    }
+
     /// Yields the type of each Kubernetes Service that the spec requests for one of its ports or for its TensorBoard.
     pub fn exposed_service_types(&self) -> impl Iterator<Item = &str> {
         let tensorboard_type = self.tensorboard.iter().filter_map(|tensorboard| tensorboard.expose.as_deref());
@@ -243,17 +257,28 @@ pub fn check_exec_command(argv: &[String]) -> Result<(), String> {
     require(!argv.iter().any(|word| word.contains('\0')), || "has a NUL character".into())
 }
 
-/// Checks `command` and `script`, of which a spec may have at most one.
+/// Checks `command`, `args` and `script`, of which a spec may have at most one.
 fn check_program(spec: &TaskSpec) -> Result<()> {
-    match (spec.command.first(), &spec.script) {
+    require(spec.args.is_empty() || spec.command.is_empty(), || {
+        "give `command` or `args`, not both; `args` starts with the program too".into()
+    })
+    .at_field("args")?;
+    let field = if spec.args.is_empty() { "command" } else { "args" };
+    match (spec.command_or_args().first(), &spec.script) {
         (None, None) => Ok(()),
-        (Some(_), Some(_)) => Err(Error::invalid("script", "give `command` or `script`, not both")),
+        (Some(_), Some(_)) => Err(Error::invalid("script", format!("give `{field}` or `script`, not both"))),
         (None, Some(script)) if script.trim().is_empty() => Err(Error::invalid("script", "is empty")),
         (None, Some(script)) => check_argument(script, 0).at_field("script"),
-        (Some(program), None) if program.is_empty() => Err(Error::invalid("command[0]", "the program's name is empty")),
+        (Some(program), None) if program.is_empty() => {
+            Err(Error::invalid(format!("{field}[0]"), "the program's name is empty"))
+        }
+        (Some(flag), None) if field == "args" && flag.starts_with('-') => Err(Error::invalid(
+            "args[0]",
+            format!("{} is a flag, and `args` must start with a program for the entrypoint to run", quoted(flag)),
+        )),
         (Some(_), None) => {
-            for (index, argument) in spec.command.iter().enumerate() {
-                check_argument(argument, 0).at_field(format_args!("command[{index}]"))?;
+            for (index, argument) in spec.command_or_args().iter().enumerate() {
+                check_argument(argument, 0).at_field(format_args!("{field}[{index}]"))?;
             }
             Ok(())
         }
@@ -262,7 +287,7 @@ fn check_program(spec: &TaskSpec) -> Result<()> {
 
 /// Returns the name for a task that has none: the file name of its program, or else the word `script`.
 pub(super) fn default_task_name(spec: &TaskSpec) -> String {
-    let program = spec.command.first().and_then(|program| program.rsplit('/').next());
+    let program = spec.command_or_args().first().and_then(|program| program.rsplit('/').next());
     program.filter(|name| !name.is_empty() && check_task_name(name).is_ok()).unwrap_or("script").to_owned()
 }
 

@@ -62,6 +62,12 @@ pub fn check_label_key(key: &str) -> Result<(), String> {
     })
 }
 
+/// Checks the key of an annotation that an admin puts on pods.
+pub fn check_annotation_key(key: &str) -> Result<(), String> {
+    require(!key.starts_with("marshalyard.io/"), || "has a prefix that is Marshalyard's own".into())?;
+    check_label_key(key)
+}
+
 pub fn check_label_value(value: &str) -> Result<(), String> {
     static VALUE: LazyLock<Regex> = LazyLock::new(|| anchored_regex(&format!("(?:{LABEL_NAME_PATTERN})?")));
     require(value.len() <= 63 && VALUE.is_match(value), || {

@@ -52,7 +52,7 @@ fn check_required<T>(field: &str, item: &Option<T>, check: impl Fn(&T) -> Result
     check_optional(field, item, check)
 }
 
-fn check_labels(field: &str, labels: &BTreeMap<String, String>) -> Result<()> {
+pub fn check_labels(field: &str, labels: &BTreeMap<String, String>) -> Result<()> {
     labels.iter().try_for_each(|(key, value)| {
         check_label_key(key)
             .and_then(|()| check_label_value(value))

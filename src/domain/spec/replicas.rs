@@ -25,6 +25,7 @@ use prost::Message;
 
 pub use super::roles::{CHIEF_ROLE, EVALUATOR_ROLE, MAIN_ROLE, MAX_LISTED_PEERS, WORKER_ROLE, canonical_name};
 use super::{
+    extended_resources::ExtendedAmounts,
     parse_requested_resources, placement,
     roles::{check_custom_role_name, check_replica_count},
 };
@@ -88,6 +89,8 @@ impl PlacementSpec {
                 memory: own.memory.or(inherited.memory),
                 gpus: own.gpus.or(inherited.gpus),
                 gpu_type: own.gpu_type.or(inherited.gpu_type),
+                extended: inherited.extended.into_iter().chain(own.extended).collect(),
+                ephemeral_storage: own.ephemeral_storage.or(inherited.ephemeral_storage),
             },
             node_selector: if self.node_selector.is_empty() { base.node_selector.clone() } else { self.node_selector },
             affinity: self.affinity.or_else(|| base.affinity.clone()),
@@ -101,14 +104,16 @@ impl PlacementSpec {
 pub struct ReplicaRequirements {
     pub placement: PlacementSpec,
     pub requested: ResourceAmount,
+    pub extended: ExtendedAmounts,
 }
 
 impl ReplicaRequirements {
     fn from_placement(placement: PlacementSpec) -> Result<Self> {
         placement::check_placement(&placement.node_selector, &placement.affinity, &placement.tolerations)?;
-        let requested =
-            parse_requested_resources(&placement.resources).map_err(|error| error.under_field("resources"))?;
-        Ok(Self { placement, requested })
+        let under_resources = |error: Error| error.under_field("resources");
+        let requested = parse_requested_resources(&placement.resources).map_err(under_resources)?;
+        let extended = ExtendedAmounts::from_resources(&placement.resources).map_err(under_resources)?;
+        Ok(Self { placement, requested, extended })
     }
 }
 
@@ -369,7 +374,7 @@ mod tests {
         }))
         .unwrap();
         let describe = |(role, index, requirements): (&str, i32, &ReplicaRequirements)| {
-            let ReplicaRequirements { placement, requested } = requirements;
+            let ReplicaRequirements { placement, requested, .. } = requirements;
             let selector = Vec::from_iter(placement.node_selector.keys().cloned()).join("+");
             let toleration = placement.tolerations[0].key();
             format!("{role}-{index} {} {} {selector} {toleration}", requested.cpu_millis, requested.gpus)

@@ -63,7 +63,8 @@ impl Caller {
 
 /// Merges `top` over `base`. A field of `top` also removes the fields of `base` that it would conflict with.
 pub(super) fn merge_specs(mut base: TaskSpec, mut top: TaskSpec) -> Result<TaskSpec> {
-    if !top.command.is_empty() || top.script.is_some() {
+    if !top.command_or_args().is_empty() || top.script.is_some() {
+        base.args = Vec::new();
         base.command = Vec::new();
         base.script = None;
     }

@@ -20,8 +20,10 @@ use crate::{
         },
         excerpt, spec,
         spec::{
-            ParsedSpec, check_count, check_dns_label, check_dns_name, check_label_key, ports::check_service_type,
-            replicas::PlacementSpec,
+            ParsedSpec, check_annotation_key, check_count, check_dns_label, check_dns_name,
+            extended_resources::{EPHEMERAL_STORAGE, check_extended_resource_name},
+            ports::check_service_type,
+            replicas::ReplicaRequirements,
         },
     },
     proto::{Maximums, PodSettings, Resources, TaskKind, TaskSpec, Toleration, User, VirtualCluster},
@@ -68,6 +70,9 @@ impl Vc {
             names.iter().try_for_each(|name| check_dns_name(name)).at_field(field)?;
         }
         spec::check_tolerations("allowed_tolerations", &message.allowed_tolerations)?;
+        for name in &message.allowed_extended_resources {
+            check_extended_resource_name(name).at_field("allowed_extended_resources")?;
+        }
         if !message.node_log_root.is_empty() {
             path::parse_absolute(&message.node_log_root).at_field("node_log_root")?;
             let is_restricted = message.pod.as_ref().is_some_and(|pod| pod.restricted);
@@ -268,9 +273,10 @@ impl Vc {
         require(allowed, problem).map_err(Error::PermissionDenied)
     }
 
-    /// Checks that the virtual cluster allows a replica's tolerations and its pod affinity. The tolerations in the
-    /// virtual cluster's own defaults are always allowed.
-    pub(crate) fn check_placement(&self, placement: &PlacementSpec) -> Result<()> {
+    /// Checks that the virtual cluster allows a replica's tolerations, its pod affinity and its extended resources. The
+    /// tolerations in the virtual cluster's own defaults are always allowed.
+    pub(crate) fn check_replica_requirements(&self, requirements: &ReplicaRequirements) -> Result<()> {
+        let placement = &requirements.placement;
         let denied = |problem: String| {
             Error::PermissionDenied(format!("{problem} in virtual cluster {}; ask a cluster admin", self.name()))
         };
@@ -287,6 +293,11 @@ impl Vc {
 
         if placement.has_pod_affinity() && !self.message.allow_pod_affinity {
             return Err(denied("affinity: pod affinity is not allowed".into()));
+        }
+        for (name, _) in requirements.extended.iter().filter(|(name, _)| *name != EPHEMERAL_STORAGE) {
+            if !self.message.allowed_extended_resources.iter().any(|allowed| allowed == name) {
+                return Err(denied(format!("resources.extended: {name} is not allowed")));
+            }
         }
         Ok(())
     }
@@ -324,17 +335,16 @@ fn parse_maximums(maximums: &Maximums) -> Result<VcMaximums> {
 }
 
 fn check_pod_settings(pod: &PodSettings) -> Result<()> {
-    require(!(pod.restricted && pod.host_network), || "cannot be combined with `restricted`".into())
-        .at_field("host_network")?;
+    for (field, is_set) in [("host_network", pod.host_network), ("ipc_lock", pod.ipc_lock)] {
+        require(!(pod.restricted && is_set), || "cannot be combined with `restricted`".into()).at_field(field)?;
+    }
     for (field, name) in [("service_account", &pod.service_account), ("runtime_class", &pod.runtime_class)] {
         if !name.is_empty() {
             check_dns_name(name).at_field(field)?;
         }
     }
     for key in pod.annotations.keys() {
-        require(!key.starts_with("marshalyard.io/"), || "has a prefix that is Marshalyard's own".into())
-            .and_then(|()| check_label_key(key))
-            .at_field(format_args!("annotations.{}", excerpt(key, 60)))?;
+        check_annotation_key(key).at_field(format_args!("annotations.{}", excerpt(key, 60)))?;
     }
     Ok(())
 }

@@ -41,11 +41,13 @@ use crate::{
     domain::{
         Error, Result,
         base::{
+            error::AtField,
             high_water_mark::HighWaterMark,
             id::TaskId,
             path::{ResolvedTaskPath, parse_absolute},
         },
         cluster::node::ClusterCapacity,
+        spec::ParsedSpec,
         tenancy::{directory::Directory, task_inputs::TaskInputs},
     },
     plan::{AttemptPlan, PeerAddress},
@@ -195,6 +197,16 @@ impl ReplicaDefiner for KubernetesLauncher {
             )),
             None => Ok(()),
         }
+    }
+
+    fn check_spec(&self, spec: &ParsedSpec) -> Result<()> {
+        for (requirements, _) in spec.replicas().requirements_with_counts() {
+            for (name, _) in requirements.extended.iter() {
+                self.settings.all_gpu_types().check_is_no_gpu_resource(name).at_field("resources.extended")?;
+            }
+        }
+        let Some(topology) = &spec.message().topology else { return Ok(()) };
+        self.settings.topology.check_request(topology).map_err(|error| error.under_field("topology"))
     }
 
     fn peer_addresses(&self, plan: &AttemptPlan) -> Vec<PeerAddress> {

@@ -1,6 +1,6 @@
 //! Parses and validates the `kubernetes` section of the server's configuration.
 
-use std::time::Duration;
+use std::{collections::BTreeMap, time::Duration};
 
 use serde::Deserialize;
 
@@ -11,8 +11,24 @@ use crate::domain::{
         limits::Limits,
         yaml,
     },
+    cluster::{
+        gpu_types::{GpuTypeSettings, GpuTypes},
+        topology::TopologyLevels,
+    },
     spec::{check_dns_label, check_image, check_label_key},
 };
+
+/// The conditions with which node-problem-detector, and the node monitoring agent of Amazon EKS, report a broken node.
+const DEFAULT_UNHEALTHY_CONDITIONS: [(&str, bool); 8] = [
+    ("KernelDeadlock", true),
+    ("ReadonlyFilesystem", true),
+    ("CorruptDockerOverlay2", true),
+    ("AcceleratedHardwareReady", false),
+    ("ContainerRuntimeReady", false),
+    ("KernelReady", false),
+    ("NetworkingReady", false),
+    ("StorageReady", false),
+];
 
 /// The `kubernetes` section of the server's configuration.
 #[derive(Debug, Clone, Deserialize)]
@@ -34,6 +50,10 @@ pub struct KubernetesSettings {
     pub gpu_resource: String,
     /// The node label that names a node's type of GPU.
     pub gpu_type_label: String,
+    /// The GPU types that have a resource of their own, or that come with resources, variables or annotations.
+    pub gpu_types: BTreeMap<String, GpuTypeSettings>,
+    /// For each type of node condition that can report a fault, the status that does so.
+    pub unhealthy_node_conditions: BTreeMap<String, bool>,
     /// The size of a pod's `/dev/shm` in bytes. By default it may grow up to the pod's memory limit.
     #[serde(deserialize_with = "yaml::some_size")]
     pub shared_memory: Option<u64>,
@@ -59,6 +79,9 @@ pub struct KubernetesSettings {
     /// The most bytes of log that a task may keep. Copied from `limits.log_size_per_task`.
     #[serde(skip)]
     pub log_limit: u64,
+    /// The levels of the cluster's network. Copied from `scheduler.topology`.
+    #[serde(skip)]
+    pub topology: TopologyLevels,
 }
 
 /// How the server connects to a pod's port.
@@ -84,6 +107,9 @@ impl Default for KubernetesSettings {
             reach: PodConnectionMode::Auto,
             gpu_resource: "nvidia.com/gpu".into(),
             gpu_type_label: "nvidia.com/gpu.product".into(),
+            gpu_types: BTreeMap::new(),
+            unhealthy_node_conditions: DEFAULT_UNHEALTHY_CONDITIONS.map(|(name, status)| (name.into(), status)).into(),
+            topology: TopologyLevels::default(),
             shared_memory: None,
             request_timeout: Duration::from_secs(20),
             watch_timeout: Duration::from_secs(60),
@@ -97,6 +123,11 @@ impl Default for KubernetesSettings {
 }
 
 impl KubernetesSettings {
+    /// The configured GPU types, together with the resource of all other types.
+    pub fn all_gpu_types(&self) -> GpuTypes {
+        GpuTypes { default_resource: self.gpu_resource.clone(), by_name: self.gpu_types.clone() }
+    }
+
     /// Checks the names, the images and the watch timeout. An error names the field that is wrong.
     pub fn validate(&self) -> Result<()> {
         self.namespace.as_deref().map_or(Ok(()), check_dns_label).at_field("namespace")?;
@@ -106,6 +137,7 @@ impl KubernetesSettings {
         check_image(&self.notebook_image).at_field("notebook_image")?;
         check_image(&self.tensorboard_image).at_field("tensorboard_image")?;
         check_label_key(&self.gpu_resource).at_field("gpu_resource")?;
+        self.all_gpu_types().validate().map_err(|error| error.under_field("gpu_types"))?;
         check_label_key(&self.gpu_type_label).at_field("gpu_type_label")
     }
 }

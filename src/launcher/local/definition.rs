@@ -285,13 +285,16 @@ pub fn define_processes(
         .iter()
         .filter_map(|(variable, source)| Some((variable.clone(), source.personal_name()?.to_owned())));
 
-    let replicas = plan.replicas.iter().map(|replica| {
+    let replicas = plan.replicas.iter().enumerate().map(|(rank, replica)| {
         let script_path = folders.own.join(format!(".yard-script-{}", replica.name())).to_string_lossy().into_owned();
-        let command = match &replica.program {
+        let mut command = match &replica.program {
             ReplicaProgram::Command(command) => [command.clone(), plan.listening_flags(true, http_port)].concat(),
             ReplicaProgram::SleepUntilStopped => vec!["/bin/sleep".into(), i32::MAX.to_string()],
             ReplicaProgram::Script(script) => script.command(&script_path),
         };
+        if let Some(script) = plan.launch_script(rank) {
+            command = script.wrap_command("/usr/bin/env", &folders.own.to_string_lossy(), str::to_owned, command);
+        }
         let handle = ReplicaHandle { attempt: plan.attempt, replica: replica.name(), namespace: String::new() };
         let inputs = LocalInputs::locate(plan, data_dir, &folders.mappings, &inputs_path_of(&handle));
         let confinement = build_confinement(plan, &folders.own, &folders.mappings, &inputs, private_paths);
@@ -375,6 +378,9 @@ fn ignored_settings(plan: &AttemptPlan) -> Vec<&'static str> {
         ("resources.cpu_limit", any_role(|role| role.resources.cpu_limit.is_some())),
         ("resources.memory", any_role(|role| role.resources.memory.is_some())),
         ("resources.gpu_type", any_role(|role| role.resources.gpu_type.is_some())),
+        ("resources.extended", any_role(|role| !role.resources.extended.is_empty())),
+        ("resources.ephemeral_storage", any_role(|role| role.resources.ephemeral_storage.is_some())),
+        ("topology", spec.topology.is_some()),
         ("node_selector", any_role(|role| !role.node_selector.is_empty())),
         ("affinity", any_role(|role| role.affinity.is_some())),
         ("tolerations", any_role(|role| !role.tolerations.is_empty())),

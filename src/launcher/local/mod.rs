@@ -44,6 +44,7 @@ use super::{
 };
 use crate::{
     domain::{
+        Error,
         base::{
             amount::ResourceAmount,
             high_water_mark::HighWaterMark,
@@ -52,6 +53,7 @@ use crate::{
             yaml,
         },
         cluster::node::{ClusterCapacity, ClusterNode},
+        spec::ParsedSpec,
         tenancy::{directory::Directory, task_inputs::TaskInputs},
     },
     notify::Notifier,
@@ -276,6 +278,16 @@ impl ReplicaDefiner for LocalLauncher {
             ));
         }
         folders_and_secrets::check_inputs_supported(inputs)
+    }
+
+    fn check_spec(&self, spec: &ParsedSpec) -> Result<(), Error> {
+        let requested = spec.requested();
+        if spec.message().mpi.is_some() && requested.replicas > 1 && requested.gpus > 0 {
+            let problem = "on one machine the first replica runs all MPI processes, and sees only its own GPUs; write \
+                           `nodes: 1`, and give that replica all the GPUs";
+            return Err(Error::invalid("mpi.nodes", problem));
+        }
+        Ok(())
     }
 
     fn peer_addresses(&self, plan: &AttemptPlan) -> Vec<PeerAddress> {

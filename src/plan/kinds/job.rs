@@ -5,6 +5,11 @@ use crate::{domain::spec::script::Script, plan::ReplicaProgram, proto::TaskSpec}
 pub fn job_program(spec: &TaskSpec) -> ReplicaProgram {
     match &spec.script {
         Some(text) => ReplicaProgram::Script(Script::parse(text)),
-        None => ReplicaProgram::Command(spec.command.clone()),
+        None => {
+            let command = spec.command_or_args().to_vec();
+            ReplicaProgram::Command(
+                spec.frameworks().fold(command, |command, framework| framework.complete_command(command)),
+            )
+        }
     }
 }

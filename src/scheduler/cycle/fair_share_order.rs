@@ -243,11 +243,7 @@ impl<'a> SchedulingCycle<'a> {
     /// if neither is possible.
     fn try_to_start(&mut self, candidate: &Candidate<'a>) -> bool {
         match self.evaluate_candidate(candidate) {
-            CandidateVerdict::Start(placement) => {
-                self.allocate_to_candidate(candidate, &placement, AdmissionStage::JustAdmitted);
-                let assignment = self.node_index.placement_to_assignment(&placement);
-                self.decisions.push(SchedulingDecision::Admit(candidate.task, assignment));
-            }
+            CandidateVerdict::Start(placement) => self.admit(candidate, &placement),
             CandidateVerdict::AwaitRelease(placement) => {
                 self.allocate_to_candidate(candidate, &placement, AdmissionStage::AwaitingResources)
             }

@@ -91,8 +91,8 @@ impl<'a> SchedulingCycle<'a> {
             return CandidateVerdict::Wait;
         }
 
-        // Among the GPU types that fit, the best placement is the one that uses the fewest nodes whose GPUs are all
-        // free.
+        // Among the GPU types that fit, the best placement is the one in the fewest domains of the network, and then
+        // the one that uses the fewest nodes whose GPUs are all free.
         let blocking = self.blocking_reservations(candidate);
         let best_placement = |view, remaining_quota: &dyn Fn(&str) -> Resources| {
             let allowed = choices.iter().filter(|choice| remaining_quota(choice.gpu_type).covers(need));
@@ -102,9 +102,11 @@ impl<'a> SchedulingCycle<'a> {
             let is_on_whole_node = |(node, _): &&NodeAllocation| {
                 self.node_index.has_all_gpus_free(*node, self.node_usage[*node].usable_now())
             };
-            placements
-                .into_iter()
-                .min_by_key(|placement| placement.allocations(&request.shape).iter().filter(is_on_whole_node).count())
+            placements.into_iter().min_by_key(|placement| {
+                let allocations = self.node_index.allocations(&request.shape, placement);
+                let domains = self.node_index.topology.count_domains(&request.shape, &placement.nodes);
+                (domains, allocations.iter().filter(is_on_whole_node).count())
+            })
         };
 
         let quota_now = |gpu_type: &str| vc.remaining_quota(request, gpu_type);
@@ -212,7 +214,7 @@ impl<'a> SchedulingCycle<'a> {
         let shape = &candidate.request.shape;
         let available_on = |node| self.available_on_node(node, view).min(self.node_backfill_limit(node, blocking));
         self.search_unless_failed(PlacementSearchKey::new(candidate, choice, Some(view), blocking), || {
-            self.node_index.place_gang(shape, choice, self.nodes_with_gpus(view), available_on).ok()
+            self.node_index.place_gang(shape, choice, self.nodes_with_gpus(view), available_on)
         })
     }
 }

@@ -6,7 +6,7 @@
 //!
 //! 1. Count the resources of every live task against its nodes and its VC.
 //! 2. Handle the preemptors, the tasks for which earlier cycles preempted others: promise each its resources again, and
-//!    admit it if its victims have stopped.
+//!    admit it if its victims have stopped. Then restart the failed gangs that have kept their nodes.
 //! 3. Go through the queued tasks that are not preemptible. They count against their VC's quota, and so are called
 //!    tasks within quota.
 //! 4. Go through the queued preemptible tasks.
@@ -27,6 +27,7 @@ mod forecast;
 mod preemption;
 mod reservation;
 mod reservation_planning;
+mod restarting_gangs;
 mod scan_cache;
 mod vc_usage;
 mod victim_selection;
@@ -53,10 +54,7 @@ use super::{
     resources::Resources,
     vc_index_of,
 };
-use crate::domain::{
-    base::id::{TaskId, VcId},
-    cluster::node::ClusterNode,
-};
+use crate::domain::base::id::{TaskId, VcId};
 
 /// The stage of an `AdmittedTask`, from the promise of resources to their release.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -173,7 +171,9 @@ impl<'a> SchedulingCycle<'a> {
     pub fn run(scheduler: &'a Scheduler) -> Self {
         let mut cycle = Self::with_no_tasks(scheduler);
         cycle.add_live_tasks();
+        cycle.promise_kept_nodes();
         cycle.schedule_preemptors();
+        cycle.schedule_restarting_gangs();
         // Tasks within quota go before preemptible tasks.
         for preemptible in [false, true] {
             cycle.schedule_queues(preemptible);
@@ -182,16 +182,14 @@ impl<'a> SchedulingCycle<'a> {
     }
 
     fn with_no_tasks(scheduler: &'a Scheduler) -> Self {
-        let initial_usage = |node: &ClusterNode| {
-            let schedulable = Resources::from(node.allocatable) - node.used_by_other_pods.into();
-            NodeUsage { schedulable, free: schedulable, ..NodeUsage::default() }
-        };
+        let initial_usage =
+            |&schedulable: &Resources| NodeUsage { schedulable, free: schedulable, ..NodeUsage::default() };
         Self {
             scheduler,
             node_index: &scheduler.node_index,
             now: scheduler.now.as_millisecond(),
             min_run_time: duration_to_millis(scheduler.settings.min_run_time),
-            node_usage: scheduler.node_index.nodes().iter().map(initial_usage).collect(),
+            node_usage: scheduler.node_index.schedulable.iter().map(initial_usage).collect(),
             nodes_with_free_gpus: Vec::new(),
             admitted_tasks: Vec::with_capacity(scheduler.live_tasks.len() + 16),
             vc_usage: VcUsage::for_all_vcs(scheduler),
@@ -250,8 +248,12 @@ impl<'a> SchedulingCycle<'a> {
         let attempt = &record.live_attempt;
         let admitted_at = attempt.admitted_at.as_millisecond();
         let started_at = attempt.started_at.map(|time| time.as_millisecond());
+        // A failed gang that keeps its nodes releases nothing, and its run time starts again.
+        let keeps_nodes = attempt.keeps_nodes && !record.preemptible;
+        let started_at = started_at.filter(|_| !keeps_nodes);
         let run_time_end = record.max_run_time.map(|limit| (started_at.unwrap_or(self.now) + limit).max(self.now));
         let stage = match run_time_end {
+            _ if keeps_nodes => AdmissionStage::Active,
             _ if attempt.is_stopping => AdmissionStage::Stopping,
             Some(end) if started_at.is_some() && end <= self.now + self.min_run_time => AdmissionStage::EndingSoon,
             _ => AdmissionStage::Active,
@@ -273,7 +275,7 @@ impl<'a> SchedulingCycle<'a> {
             stage,
             admitted_at,
             started_at,
-            latest_end: if attempt.is_stopping { Some(self.now) } else { run_time_end },
+            latest_end: if stage == AdmissionStage::Stopping { Some(self.now) } else { run_time_end },
             preemptible_at: started_at.unwrap_or(admitted_at) + self.min_run_time,
         });
     }
@@ -308,6 +310,13 @@ impl<'a> SchedulingCycle<'a> {
         self.admitted_tasks.push(task);
     }
 
+    /// Decides that a waiting task starts on `placement`.
+    fn admit(&mut self, candidate: &Candidate<'a>, placement: &GangPlacement<'a>) {
+        self.allocate_to_candidate(candidate, placement, AdmissionStage::JustAdmitted);
+        let assignment = self.node_index.placement_to_assignment(&candidate.request.shape, placement);
+        self.decisions.push(SchedulingDecision::Admit(candidate.task, assignment));
+    }
+
     /// Gives a waiting task the resources of `placement`. If `stage` is `AwaitingResources`, they are only promised.
     fn allocate_to_candidate(
         &mut self,
@@ -316,7 +325,7 @@ impl<'a> SchedulingCycle<'a> {
         stage: AdmissionStage,
     ) {
         let request = candidate.request;
-        let allocations = placement.allocations(&request.shape);
+        let allocations = self.node_index.allocations(&request.shape, placement);
         self.consume_backfill_limits(candidate, placement.gpu_choice, &allocations);
 
         if let Some(usage_by_owner) = self.vc_usage[candidate.vc_index].live_usage_by_owner.get_mut() {
@@ -381,6 +390,6 @@ impl<'a> SchedulingCycle<'a> {
         let is_free_soon = |(node, need): &NodeAllocation| self.node_usage[*node].free_soon().covers(*need);
         vc.active_quota().is_some()
             && vc.remaining_quota_soon(candidate.request, placement.gpu_choice.gpu_type).covers(candidate.resources())
-            && placement.allocations(&candidate.request.shape).iter().all(is_free_soon)
+            && self.node_index.allocations(&candidate.request.shape, placement).iter().all(is_free_soon)
     }
 }

@@ -217,7 +217,7 @@ impl<'a> SchedulingCycle<'a> {
         self.allocate_to_candidate(preemptor, placement, AdmissionStage::AwaitingResources);
         self.decisions.push(SchedulingDecision::Preempt(Preemption {
             preemptor: preemptor.task,
-            assignment: self.node_index.placement_to_assignment(placement),
+            assignment: self.node_index.placement_to_assignment(&preemptor.request.shape, placement),
             victims,
         }));
     }

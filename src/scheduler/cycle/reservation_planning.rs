@@ -41,6 +41,18 @@ const WAITS_FOR_UNLIMITED_JOBS: u8 = 1;
 /// The worst tier: the node has room only once a notebook, a shell or a TensorBoard ends, which may be never.
 const WAITS_FOR_INTERACTIVE_TASKS: u8 = 2;
 
+/// Ranks the wait for all of a gang's nodes: by the last node if run-time limits give every time, and otherwise by what
+/// the nodes with no known time lack together.
+fn gang_wait_rank(node_ranks: &[NodeWaitRank]) -> NodeWaitRank {
+    let worst @ (tier, ..) = node_ranks.iter().copied().max().unwrap_or_default();
+    if tier == FREE_AT_KNOWN_TIME {
+        return worst;
+    }
+    let open_ended = node_ranks.iter().filter(|(tier, ..)| *tier != FREE_AT_KNOWN_TIME);
+    open_ended
+        .fold((tier, 0, 0), |(tier, gpus, cpu), (_, more_gpus, more_cpu)| (tier, gpus + more_gpus, cpu + more_cpu))
+}
+
 impl<'a> SchedulingCycle<'a> {
     /// Reserves quota for the candidate and, if enough quota is free for it already, nodes too. A reservation that is
     /// not firm keeps only nodes.
@@ -124,10 +136,10 @@ impl<'a> SchedulingCycle<'a> {
         {
             return None;
         }
-        let allocations = self
+        let placement = self
             .earliest_gang_placement(candidate, choice)
-            .or_else(|| self.find_gang_placement(candidate, choice, CapacityView::Unreserved, 0))?
-            .allocations(&candidate.request.shape);
+            .or_else(|| self.find_gang_placement(candidate, choice, CapacityView::Unreserved, 0))?;
+        let allocations = self.node_index.allocations(&candidate.request.shape, &placement);
         let nodes = Vec::from_iter(
             allocations.into_iter().map(|(node, need)| ((node, need), self.forecast_node(candidate, node))),
         );
@@ -178,17 +190,17 @@ impl<'a> SchedulingCycle<'a> {
         }
     }
 
-    /// Places the candidate's replicas on the nodes that will have room for them first.
+    /// Places the candidate's replicas on the nodes that will have room for them first. A gang that requires a level of
+    /// the network gets the domain that will have room first.
     fn earliest_gang_placement<'b>(
         &self,
         candidate: &Candidate,
         choice: GpuTypeChoice<'b>,
     ) -> Option<GangPlacement<'b>> {
         let shape = &candidate.request.shape;
-        let mut placement = GangPlacement::unassigned(shape, choice);
         // `unassigned` puts every replica on node 0, which is the answer if there is only one node.
         if self.node_usage.len() <= 1 {
-            return Some(placement);
+            return Some(GangPlacement::unassigned(shape, choice));
         }
 
         // A preemptible task outranks only tasks of its own virtual cluster, so it can preempt only on the nodes where
@@ -200,14 +212,34 @@ impl<'a> SchedulingCycle<'a> {
             nodes_of_own_vc.extend(allocations.map(|(node, _)| *node));
         }
 
+        let node_sets = self.node_index.allowed_node_sets(shape, &self.node_index.all_nodes);
+        let placements = node_sets
+            .into_iter()
+            .filter_map(|nodes| self.earliest_placement_within(candidate, choice, nodes.all, &nodes_of_own_vc));
+        placements.min_by_key(|(wait_rank, _)| *wait_rank).map(|(_, placement)| placement)
+    }
+
+    /// Places the candidate's replicas on those of `nodes` that will have room first, and ranks the wait for them all.
+    /// `nodes_of_own_vc` has the nodes on which a preemptible candidate might preempt a task.
+    fn earliest_placement_within<'b>(
+        &self,
+        candidate: &Candidate,
+        choice: GpuTypeChoice<'b>,
+        nodes: &[NodePosition],
+        nodes_of_own_vc: &HashSet<NodePosition>,
+    ) -> Option<(NodeWaitRank, GangPlacement<'b>)> {
+        let shape = &candidate.request.shape;
+        let is_preemptible = candidate.request.demand.is_preemptible;
+        let mut placement = GangPlacement::unassigned(shape, choice);
+        let mut wait_ranks = Vec::new();
         let mut taken_by_node = BTreeMap::<NodePosition, Resources>::new();
         for (group, eligible) in self.node_index.groups_in_placement_order(shape, choice) {
-            let per_replica = Resources::from(group.requested);
+            let per_replica = self.node_index.replica_need(group, choice);
             let replica_count = group.ranks.len();
             // The best slots so far, at most one for each replica, with the worst slot on top. A slot is room for one
             // replica on one node.
             let mut best_slots = BinaryHeap::new();
-            for &node in &self.node_index.all_nodes {
+            for &node in nodes {
                 let Some(score) = eligible.score(node) else { continue };
                 let mut need = taken_by_node.get(&node).copied().unwrap_or_default();
 
@@ -236,12 +268,13 @@ impl<'a> SchedulingCycle<'a> {
                 return None;
             }
 
-            for (rank, (.., node)) in group.ranks.iter().zip(best_slots) {
+            for (rank, (wait_rank, _, node)) in group.ranks.iter().zip(best_slots) {
+                wait_ranks.push(wait_rank);
                 placement.nodes[*rank] = node;
                 *taken_by_node.entry(node).or_default() += per_replica;
             }
         }
-        Some(placement)
+        Some((gang_wait_rank(&wait_ranks), placement))
     }
 
     /// Ranks a node by how soon `need` is free on it. Returns `None` if `need` never comes free there.

@@ -17,6 +17,9 @@
 //!    the cheapest set of victims. Across nodes the choice is greedy.
 //! 2. If the preemptor would take its VC past a limit, more tasks of that VC become victims.
 //! 3. Each victim that the preemptor turns out not to need is spared, the most costly first.
+//!
+//! A gang that requires a level of the network, such as a rack, is searched for in each rack, so nothing is preempted
+//! in a rack that it could not use. A gang that only prefers one rack gets it unless that loses much more work.
 
 use std::{
     cmp::Reverse,
@@ -33,7 +36,7 @@ use crate::{
     domain::base::amount::ResourceAmount,
     scheduler::{
         indexes::{AdmittedTaskIndex, NodePosition, VcIndex},
-        placement::{GangPlacement, GpuTypeChoice},
+        placement::{GangPlacement, GpuTypeChoice, NodeSet},
         resources::Resources,
     },
 };
@@ -43,6 +46,8 @@ const LAST_RESORT_COST: u64 = 1 << 50;
 /// The run time of a task without GPUs is divided by this, so the task costs a sixteenth as much as a task with one
 /// GPU.
 const CPU_TASK_COST_DIVISOR: i64 = 16;
+/// A plan within one domain of the gang's preferred level wins if it costs at most this many times the cheapest plan.
+const MAX_COST_FACTOR_FOR_ONE_DOMAIN: u64 = 2;
 /// How many replicas share one search for victims when the cluster has only one node.
 const REPLICAS_PER_SINGLE_NODE_SEARCH: usize = 64;
 
@@ -90,12 +95,29 @@ struct VictimSet<'a> {
 impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
     /// Searches for the cheapest plan. `nodes_with_gpus` lists the nodes on which the preemptor may look for GPUs.
     pub fn find_cheapest_plan(&self, nodes_with_gpus: &[NodePosition]) -> Option<PreemptionPlan<'b>> {
+        let node_index = self.cycle.node_index;
+        let shape = &self.preemptor.request.shape;
+        let cheapest = self.cheapest_plan_within_one_of(node_index.allowed_node_sets(shape, nodes_with_gpus))?;
+        if node_index.topology.count_domains(shape, &cheapest.placement.nodes) <= 1 {
+            return Some(cheapest);
+        }
+
+        let domains = node_index.topology.preferred_domains(shape).iter().map(|domain| NodeSet::of(&domain.nodes));
+        let max_cost = cheapest.cost.saturating_mul(MAX_COST_FACTOR_FOR_ONE_DOMAIN);
+        let in_one_domain = self.cheapest_plan_within_one_of(domains.collect()).filter(|plan| plan.cost <= max_cost);
+        Some(in_one_domain.unwrap_or(cheapest))
+    }
+
+    /// Searches each of `node_sets` alone, and returns the cheapest plan.
+    fn cheapest_plan_within_one_of(&self, node_sets: Vec<NodeSet>) -> Option<PreemptionPlan<'b>> {
         let modes: &[_] = if self.preemptor.request.shape.requested.replicas > 1 {
             &[VictimCostMode::Whole, VictimCostMode::SplitAcrossNodes]
         } else {
             &[VictimCostMode::Whole]
         };
-        let plans = modes.iter().filter_map(|mode| self.select_victims_for_gang(nodes_with_gpus, *mode));
+        let plans = node_sets
+            .into_iter()
+            .flat_map(|nodes| modes.iter().filter_map(move |mode| self.select_victims_for_gang(nodes, *mode)));
         plans.min_by_key(|plan| plan.cost)
     }
 
@@ -108,7 +130,7 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
                 self.toggle_victim(&mut chosen, victim.task_index);
             }
         }
-        self.finalize_victims(chosen, placement)
+        self.finalize_victims(chosen, placement, &self.cycle.node_index.all_nodes)
     }
 
     /// Whether the preemptor may preempt the task now, either because it outranks the task or to reclaim quota.
@@ -282,11 +304,7 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
     }
 
     /// Gives each replica in turn the node where making room costs least, and then finalizes the victims.
-    fn select_victims_for_gang(
-        &self,
-        nodes_with_gpus: &[NodePosition],
-        mode: VictimCostMode,
-    ) -> Option<PreemptionPlan<'b>> {
+    fn select_victims_for_gang(&self, nodes: NodeSet, mode: VictimCostMode) -> Option<PreemptionPlan<'b>> {
         let shape = &self.preemptor.request.shape;
         let mut chosen = VictimSet::default();
         let mut placement = GangPlacement::unassigned(shape, self.gpu_choice);
@@ -294,19 +312,18 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
         for (group, eligible) in self.cycle.node_index.groups_in_placement_order(shape, self.gpu_choice) {
             // The heap yields the cheapest node first. A node enters with a lower bound on its cost, and the exact cost
             // is worked out only when the node reaches the top.
-            let per_replica = Resources::from(group.requested);
+            let per_replica = self.cycle.node_index.replica_need(group, self.gpu_choice);
             let heap_entry = |&node: &NodePosition| {
                 let score = eligible.score(node)?;
                 let need = taken_by_node.get(&node).copied().unwrap_or_default() + per_replica;
                 Some(Reverse((self.cost_lower_bound(&chosen, node, need, mode)?, Reverse(score), node)))
             };
-            let nodes = if per_replica.gpus() > 0 { nodes_with_gpus } else { &self.cycle.node_index.all_nodes };
-            let mut nodes_by_cost = BinaryHeap::from_iter(nodes.iter().filter_map(heap_entry));
+            let mut nodes_by_cost = BinaryHeap::from_iter(nodes.for_group(group).iter().filter_map(heap_entry));
 
             // With only one node there is no node to choose, so many replicas share a search.
             let batch_size = if self.cycle.node_usage.len() == 1 { REPLICAS_PER_SINGLE_NODE_SEARCH } else { 1 };
             for ranks in group.ranks.chunks(batch_size) {
-                let batch_need = Resources::from(group.requested.checked_mul(ranks.len() as u64)?);
+                let batch_need = std::iter::repeat_n(per_replica, ranks.len()).sum();
                 let (node, victims) = loop {
                     let Reverse((lower_bound, score, node)) = nodes_by_cost.pop()?;
                     let need = taken_by_node.get(&node).copied().unwrap_or_default() + batch_need;
@@ -332,11 +349,12 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
                 nodes_by_cost.extend(
                     changed_nodes
                         .into_iter()
+                        .filter(|node| nodes.all.binary_search(node).is_ok())
                         .filter_map(|node| Some(Reverse((0, Reverse(eligible.score(node)?), node)))),
                 );
             }
         }
-        self.finalize_victims(chosen, placement)
+        self.finalize_victims(chosen, placement, nodes.all)
     }
 
     /// By how many GPUs the preemptor would still exceed its VC's remaining quota, or `max_growth_by_preemption`, once
@@ -360,8 +378,13 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
     }
 
     /// Adds the victims that the VC's limits require, and spares the victims that the preemptor can do without. Returns
-    /// `None` if the limits cannot be met, or if no victim is left.
-    fn finalize_victims(&self, mut chosen: VictimSet<'a>, placement: GangPlacement<'b>) -> Option<PreemptionPlan<'b>> {
+    /// `None` if the limits cannot be met, or if no victim is left. The preemptor stays on the sorted `allowed_nodes`.
+    fn finalize_victims(
+        &self,
+        mut chosen: VictimSet<'a>,
+        placement: GangPlacement<'b>,
+        allowed_nodes: &[NodePosition],
+    ) -> Option<PreemptionPlan<'b>> {
         let excess_gpus = self.gpus_over_vc_limits(&chosen);
         if excess_gpus > 0 {
             for victim in self.cheapest_victims_in_own_vc(&chosen, excess_gpus.unsigned_abs())? {
@@ -369,7 +392,8 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
             }
         }
 
-        let placement = self.spare_needless_victims(&mut chosen, placement);
+        let mut placement = self.spare_needless_victims(&mut chosen, placement, allowed_nodes);
+        self.cycle.node_index.order_ranks(&self.preemptor.request.shape, &mut placement);
         if chosen.victims.is_empty() {
             return None;
         }
@@ -397,11 +421,12 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
     }
 
     /// Removes each victim that the preemptor can do without, the most costly first. Returns the preemptor's placement,
-    /// which is moved to other nodes if the move spares a victim.
+    /// which is moved to others of the sorted `allowed_nodes` if the move spares a victim.
     fn spare_needless_victims(
         &self,
         chosen: &mut VictimSet<'a>,
         mut placement: GangPlacement<'b>,
+        allowed_nodes: &[NodePosition],
     ) -> GangPlacement<'b> {
         let cycle = self.cycle;
         let shape = &self.preemptor.request.shape;
@@ -417,22 +442,25 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
             (Reverse(self.preemption_cost(task)), task.queue_key.submission_order)
         });
 
-        let mut allocations = placement.allocations(shape);
+        let mut allocations = cycle.node_index.allocations(shape, &placement);
         for victim in victims {
             // Take the victim out, and put it back unless the preemptor still fits.
             self.toggle_victim(chosen, victim);
             let has_too_few_gpus =
                 free_gpus + chosen.preempted_gpus_by_quota.values().sum::<i64>() < self.preemptor.resources().gpus();
-            let usable_on = |node| self.usable_after_preemption(chosen, node);
+            let usable_on = |node| match allowed_nodes.binary_search(&node) {
+                Ok(_) => self.usable_after_preemption(chosen, node),
+                Err(_) => Resources::default(),
+            };
             if has_too_few_gpus || self.gpus_over_vc_limits(chosen) > 0 {
                 self.toggle_victim(chosen, victim);
             } else if !allocations.iter().all(|(node, need)| usable_on(*node).covers(*need)) {
                 match cycle.node_index.place_gang(shape, self.gpu_choice, &nodes, usable_on) {
-                    Ok(elsewhere) => {
-                        allocations = elsewhere.allocations(shape);
+                    Some(elsewhere) => {
+                        allocations = cycle.node_index.allocations(shape, &elsewhere);
                         placement = elsewhere;
                     }
-                    Err(_) => self.toggle_victim(chosen, victim),
+                    None => self.toggle_victim(chosen, victim),
                 }
             }
         }

@@ -143,6 +143,10 @@ impl<'a> WaitExplainer<'_, 'a> {
                 Some(TaskLocation::Preemptors(order)) => {
                     (cycle.candidate_for_task(*task, &scheduler.preemptors[order].1), None)
                 }
+                Some(TaskLocation::RestartingGangs(order)) => {
+                    let (_, gang) = &scheduler.restarting_gangs[order];
+                    (cycle.candidate_for_task(*task, gang), gang.not_before.filter(|time| *time > scheduler.now))
+                }
                 Some(TaskLocation::BackingOff(time)) => {
                     (cycle.candidate_for_task(*task, &scheduler.backing_off[&(*time, *task)]), Some(*time))
                 }
@@ -155,10 +159,12 @@ impl<'a> WaitExplainer<'_, 'a> {
 
         let allocation = self.allocation_in_this_cycle(&candidate);
         let diagnosis = match (allocation, not_before) {
-            (Some(allocation), _) => self.explain_allocated_task(allocation),
-            (None, Some(time)) => {
+            (Some(allocation), None) => self.explain_allocated_task(allocation),
+            (_, Some(time)) => {
                 let delay = std::time::Duration::from_secs(time::duration_until(time, scheduler.now).as_secs() + 1);
-                let summary = format!("It backs off for {} before its next attempt.", time::format_duration(delay));
+                let delay = time::format_duration(delay);
+                let nodes = if allocation.is_some() { ", and keeps its nodes meanwhile" } else { "" };
+                let summary = format!("It backs off for {delay} before its next attempt{nodes}.");
                 WaitDiagnosis::new(Wait::Backoff, summary)
             }
             (None, None) => self.diagnose_wait(&candidate, matches!(subject, ExplainSubject::Proposed(_))),
@@ -179,6 +185,7 @@ impl<'a> WaitExplainer<'_, 'a> {
         let start = match diagnosis.wait {
             Wait::Nothing => Some(cycle.now),
             Wait::Change | Wait::StoppingTasks => None,
+            Wait::Backoff if allocation.is_some() => not_before.map(|time| time.as_millisecond()),
             _ => {
                 (explanation.position, explanation.queue_length) = self.queue_position_and_length(&candidate);
                 self.estimate_start_time(&candidate, not_before.map_or(cycle.now, |time| time.as_millisecond()))

@@ -39,6 +39,7 @@ impl WaitExplainer<'_, '_> {
             self.suggest_other_preemptibility(candidate),
             self.suggest_shorter_run_time(candidate, diagnosis),
             self.suggest_higher_priority(candidate, diagnosis, max_priority),
+            self.suggest_preferred_topology(candidate),
             self.suggest_other_gpu_type(candidate),
             self.suggest_fewer_gpus(candidate, diagnosis),
         ];
@@ -110,6 +111,14 @@ impl WaitExplainer<'_, '_> {
         }
         let queue_key = QueueKey { priority: Reverse(highest.saturating_add(1)), ..candidate.queue_key };
         self.try_candidate(&format!("With a priority above {highest}"), &Candidate { queue_key, ..*candidate })
+    }
+
+    /// Tries a task that requires a level of the network without that requirement.
+    fn suggest_preferred_topology(&self, candidate: &Candidate) -> Option<String> {
+        let shape = &candidate.request.shape;
+        let level = Some(shape.topology.required()).filter(|level| !level.is_empty())?;
+        let request = SchedulingRequest { shape: shape.without_required_level().into(), ..candidate.request.clone() };
+        self.try_resubmission(&format!("If it only preferred one {level},"), candidate, &request)
     }
 
     /// Finds another GPU type with which a task that names its type would start.

@@ -10,11 +10,12 @@ use crate::{
         base::amount::{ANY_GPU_TYPE, ResourceAmount, ResourceDimension, format_count},
         tenancy::quota::{counts_against, limit_name},
     },
-    proto::{Shortage, Wait},
+    proto::{ResourceKind, Shortage, Wait},
     scheduler::{
         cycle::{Candidate, CapacityView, Reservation},
         indexes::AdmittedTaskIndex,
-        placement::{GpuTypeChoice, NodeShortfall},
+        placement::{GpuTypeChoice, NodeShortfall, SpecialShortage},
+        resources::Resources,
     },
 };
 
@@ -28,7 +29,23 @@ fn build_shortage(
 ) -> Option<Shortage> {
     let [needed, available] = [needed, available].map(|count| count.try_into().unwrap_or(i64::MAX));
     let gpu_type = if resource == ResourceDimension::Gpus { gpu_type.to_owned() } else { String::new() };
-    Some(Shortage { resource: resource.to_proto().into(), gpu_type, needed, available, on_one_node })
+    let resource = resource.to_proto().into();
+    Some(Shortage { resource, gpu_type, needed, available, on_one_node, ..Shortage::default() })
+}
+
+/// The API's form of a shortage of an extended resource, or of room in one domain of the network.
+fn build_special_shortage(special: &SpecialShortage) -> Option<Shortage> {
+    Some(match special {
+        SpecialShortage::Extended { name, needed, free } => Shortage {
+            resource: ResourceKind::Extended.into(),
+            extended_resource: name.clone(),
+            ..build_shortage(ResourceDimension::Replicas, "", *needed, *free, true)?
+        },
+        SpecialShortage::Domain { level, replicas, fitting } => Shortage {
+            topology_level: level.clone(),
+            ..build_shortage(ResourceDimension::Replicas, "", *replicas, *fitting, false)?
+        },
+    })
 }
 
 /// The resource that a message names for `need`: the first in `ResourceDimension::ALL` whose amount is not 0.
@@ -127,7 +144,8 @@ impl<'a> WaitExplainer<'_, 'a> {
     fn node_reservations_in_the_way(&self, candidate: &Candidate, choice: GpuTypeChoice) -> Vec<Reservation<'a>> {
         let cycle = self.0;
         let placement = cycle.find_gang_placement(candidate, choice, CapacityView::FreeNow, 0);
-        let allocations = placement.into_iter().flat_map(|placement| placement.allocations(&candidate.request.shape));
+        let allocations =
+            placement.iter().flat_map(|placement| cycle.node_index.allocations(&candidate.request.shape, placement));
         let exceeded_limits = allocations.flat_map(|(node, need)| {
             cycle.node_usage[node].backfill_limits.iter().filter(move |(_, limit)| !limit.covers(need))
         });
@@ -147,11 +165,17 @@ impl<'a> WaitExplainer<'_, 'a> {
         }
         let (lacking, text, shortage) = self.describe_shortfall(&shortfall);
 
+        let holds_what_is_lacking = |resources: Resources| match &shortfall.special {
+            Some(SpecialShortage::Extended { name, .. }) => {
+                cycle.node_index.counted_resources.amount_of(name, resources) > 0
+            }
+            _ => resources.to_amount().get(lacking) > 0,
+        };
         let blocking_tasks: BTreeSet<_> = shortfall
             .large_enough_nodes
             .iter()
             .flat_map(|node| &cycle.node_usage[*node].task_allocations)
-            .filter(|(_, resources)| resources.to_amount().get(lacking) > 0)
+            .filter(|(_, resources)| holds_what_is_lacking(*resources))
             .map(|(index, _)| *index)
             .collect();
         let other_pods = self.other_pods_sentence(candidate, &shortfall, lacking);
@@ -168,6 +192,10 @@ impl<'a> WaitExplainer<'_, 'a> {
     /// The resource that the nodes lack, a clause that describes the shortage, and the shortage as numbers for the API.
     fn describe_shortfall(&self, shortfall: &NodeShortfall) -> (ResourceDimension, String, Option<Shortage>) {
         let of_type = shortfall.node_qualifier(ResourceDimension::Gpus);
+
+        if let Some(special) = &shortfall.special {
+            return (main_resource(shortfall.need_per_replica), special.describe(), build_special_shortage(special));
+        }
 
         // All eligible nodes together have too little.
         if let Some(lacking) = shortfall.total_need.first_lacking_resource(shortfall.total_free) {
@@ -227,7 +255,7 @@ impl<'a> WaitExplainer<'_, 'a> {
             .iter()
             .map(|node| cycle.node_index.nodes()[*node].used_by_other_pods.get(lacking))
             .fold(0, u64::saturating_add);
-        if held == 0 {
+        if held == 0 || matches!(shortfall.special, Some(SpecialShortage::Extended { .. })) {
             return String::new();
         }
         let fits_beside_them = cycle

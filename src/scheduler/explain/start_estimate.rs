@@ -133,10 +133,7 @@ impl<'a> WaitExplainer<'_, 'a> {
                     .filter(|choice| !uses_same_quota || fits_quota(choice.gpu_type));
                 let found = choices.find_map(|choice| {
                     tries += 1;
-                    cycle
-                        .node_index
-                        .place_gang(shape, choice, &cycle.node_index.all_nodes, |node| free_by_node[node])
-                        .ok()
+                    cycle.node_index.place_gang(shape, choice, &cycle.node_index.all_nodes, |node| free_by_node[node])
                 });
                 match found {
                     Some(placement) => break placement,
@@ -149,7 +146,7 @@ impl<'a> WaitExplainer<'_, 'a> {
             };
 
             let started = SimulatedAllocation {
-                allocations: placement.allocations(shape).into_vec().into(),
+                allocations: cycle.node_index.allocations(shape, &placement).into_vec().into(),
                 quota_charge: uses_same_quota.then_some((placement.gpu_choice.gpu_type, next.resources())),
             };
             for (node, resources) in started.allocations.iter() {

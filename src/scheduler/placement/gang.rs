@@ -12,6 +12,9 @@
 //! Replicas that are alike form a group. The groups are placed one after another without backtracking, starting with
 //! the group that has the fewest eligible nodes. So a gang that would fit only in another order does not start.
 //!
+//! A gang that requires a level of the network, such as a rack, is placed in each domain of that level in turn, and the
+//! best placement wins. `topology.rs` keeps every gang in as few domains as it can.
+//!
 //! Three other steps keep the gang together. While the gang waits, a reservation keeps smaller tasks from taking its
 //! nodes one by one (`cycle/backfill.rs`). After admission to Kubernetes, no replica's program starts until all
 //! replicas have their nodes (`control/attempt_reconciler/code_delivery.rs`). And if Kubernetes leaves a replica
@@ -20,7 +23,10 @@
 
 use std::{cmp::Reverse, collections::BTreeMap};
 
-use super::{GpuTypeChoice, NodeAllocations, NodeIndex, sum_allocations_by_node};
+use super::{
+    GpuTypeChoice, NodeIndex,
+    topology::{NodeOffer, total_room},
+};
 use crate::{
     domain::cluster::shape::{ReplicaGroup, TaskShape},
     scheduler::{indexes::NodePosition, resources::Resources},
@@ -40,23 +46,59 @@ impl<'a> GangPlacement<'a> {
     pub fn unassigned(shape: &TaskShape, gpu_choice: GpuTypeChoice<'a>) -> Self {
         Self { gpu_choice, nodes: vec![0; shape.requested.replicas as usize] }
     }
-
-    /// The resources that the placement takes on each of its nodes.
-    pub fn allocations(&self, shape: &TaskShape) -> NodeAllocations {
-        sum_allocations_by_node(shape, |rank| self.nodes.get(rank).copied())
-    }
 }
 
 /// The first replica group that did not fit, and what the groups before it had taken on each node.
 pub struct GangPlacementFailure<'a> {
     pub unplaced_group: &'a ReplicaGroup,
     pub taken_by_earlier_groups: BTreeMap<NodePosition, Resources>,
+    /// How many replicas found room, in the earlier groups and in `unplaced_group`.
+    pub fitting_replicas: usize,
+}
+
+/// The nodes among which a gang is placed.
+#[derive(Clone, Copy)]
+pub struct NodeSet<'a> {
+    /// The nodes for replicas that need no GPU.
+    pub all: &'a [NodePosition],
+    /// A list that has each of `all` on which the task may use a GPU. It may have more of `all`, but no node twice.
+    pub with_gpus: &'a [NodePosition],
+}
+
+impl<'a> NodeSet<'a> {
+    pub fn of(nodes: &'a [NodePosition]) -> Self {
+        Self { all: nodes, with_gpus: nodes }
+    }
+
+    /// The nodes that are worth searching for a replica of `group`.
+    pub fn for_group(self, group: &ReplicaGroup) -> &'a [NodePosition] {
+        if group.requested.gpus > 0 { self.with_gpus } else { self.all }
+    }
+}
+
+/// A search for the nodes of one gang.
+pub struct GangSearch<'s, 'a, F> {
+    pub index: &'s NodeIndex,
+    pub shape: &'s TaskShape,
+    pub choice: GpuTypeChoice<'a>,
+    /// The sorted nodes of the gang's previous attempt, which win over nodes that are otherwise as good.
+    pub previous_nodes: &'s [NodePosition],
+    /// Gives the resources that the task may use on a node.
+    pub available_on: F,
 }
 
 impl NodeIndex {
     /// Whether the node has GPUs, and `available` includes all of them.
     pub fn has_all_gpus_free(&self, node: NodePosition, available: Resources) -> bool {
         available.gpus() > 0 && available.gpus() >= self.allocatable[node].gpus()
+    }
+
+    /// The sets of nodes that a task must stay within one of: each domain of its required level, or else all nodes.
+    pub fn allowed_node_sets<'s>(&'s self, shape: &TaskShape, nodes_with_gpus: &'s [NodePosition]) -> Vec<NodeSet<'s>> {
+        match self.topology.required_domains(shape) {
+            Some(domains) => domains.map(|domain| NodeSet::of(&domain.nodes)).collect(),
+            None => vec![NodeSet { all: &self.all_nodes, with_gpus: nodes_with_gpus }],
+        }
     }
 
     /// Whether `place_gang` would succeed. If all replicas are alike, counting is enough, and no node is chosen.
@@ -68,72 +110,139 @@ impl NodeIndex {
         available_on: impl Fn(NodePosition) -> Resources,
     ) -> bool {
         let [group] = &shape.groups[..] else {
-            return self.place_gang(shape, choice, nodes_with_gpus, available_on).is_ok();
+            return self.place_gang(shape, choice, nodes_with_gpus, available_on).is_some();
         };
         let eligible = self.eligible_nodes(shape, group, choice);
-        let nodes = if group.requested.gpus > 0 { nodes_with_gpus } else { &self.all_nodes };
-        let mut unplaced = group.ranks.len();
-        for &node in nodes.iter().filter(|node| eligible.score(**node).is_some()) {
-            unplaced -= available_on(node).count_fitting(group.requested.into(), unplaced);
-            if unplaced == 0 {
-                return true;
-            }
-        }
-        false
+        let need = self.replica_need(group, choice);
+        self.allowed_node_sets(shape, nodes_with_gpus).into_iter().any(|nodes| {
+            let mut unplaced = group.ranks.len();
+            nodes.for_group(group).iter().filter(|node| eligible.score(**node).is_some()).any(|node| {
+                unplaced -= available_on(*node).count_fitting(need, unplaced);
+                unplaced == 0
+            })
+        })
     }
 
     /// Chooses a node for every replica, or fails if any replica does not fit.
     ///
     /// `available_on` gives the resources that the task may use on a node. `nodes_with_gpus` must list every node on
     /// which the task may use a GPU. It may list other nodes too, but no node twice.
-    pub fn place_gang<'a, 's>(
-        &'s self,
-        shape: &'s TaskShape,
+    pub fn place_gang<'a>(
+        &self,
+        shape: &TaskShape,
         choice: GpuTypeChoice<'a>,
         nodes_with_gpus: &[NodePosition],
         available_on: impl Fn(NodePosition) -> Resources,
-    ) -> Result<GangPlacement<'a>, GangPlacementFailure<'s>> {
+    ) -> Option<GangPlacement<'a>> {
+        GangSearch { index: self, shape, choice, previous_nodes: &[], available_on }.best_placement(nodes_with_gpus)
+    }
+
+    /// Like `place_gang`, for a gang that would rather stay on the sorted nodes of its previous attempt.
+    pub fn place_gang_again<'a>(
+        &self,
+        shape: &TaskShape,
+        choice: GpuTypeChoice<'a>,
+        previous_nodes: &[NodePosition],
+        available_on: impl Fn(NodePosition) -> Resources,
+    ) -> Option<GangPlacement<'a>> {
+        GangSearch { index: self, shape, choice, previous_nodes, available_on }.best_placement(&self.all_nodes)
+    }
+
+    /// Swaps the nodes of alike replicas, so that neighbouring ranks are in the same domain of the network.
+    pub fn order_ranks(&self, shape: &TaskShape, placement: &mut GangPlacement) {
+        for group in shape.groups.iter().filter(|group| group.ranks.len() > 1) {
+            let mut nodes = Vec::from_iter(group.ranks.iter().map(|rank| placement.nodes[*rank]));
+            self.topology.sort_by_domain(&mut nodes);
+            group.ranks.iter().zip(nodes).for_each(|(rank, node)| placement.nodes[*rank] = node);
+        }
+    }
+}
+
+impl<'s, 'a, F: Fn(NodePosition) -> Resources> GangSearch<'s, 'a, F> {
+    fn was_used_before(&self, node: NodePosition) -> bool {
+        self.previous_nodes.binary_search(&node).is_ok()
+    }
+
+    /// Places the gang in each set of nodes that it may use, and returns the best placement.
+    fn best_placement(&self, nodes_with_gpus: &[NodePosition]) -> Option<GangPlacement<'a>> {
+        let node_sets = self.index.allowed_node_sets(self.shape, nodes_with_gpus);
+        if let [nodes] = node_sets[..] {
+            return self.place_within(nodes).ok();
+        }
+
+        let groups = self.index.groups_in_placement_order(self.shape, self.choice);
+        let placements = node_sets.into_iter().filter_map(|nodes| Some((self.place_within(nodes).ok()?, nodes)));
+        let best = placements.min_by_key(|(placement, nodes)| {
+            let scores = groups.iter().flat_map(|(group, eligible)| {
+                group.ranks.iter().filter_map(|rank| eligible.score(placement.nodes[*rank]))
+            });
+            let score: i64 = scores.map(i64::from).sum();
+            let domains = self.index.topology.count_domains(self.shape, &placement.nodes);
+            let previous_nodes = placement.nodes.iter().filter(|node| self.was_used_before(**node)).count();
+            let free_gpus: i64 = nodes.all.iter().map(|node| (self.available_on)(*node).gpus().max(0)).sum();
+            (Reverse(score), domains, Reverse(previous_nodes), free_gpus)
+        });
+        best.map(|(placement, _)| placement)
+    }
+
+    /// Places the gang on `nodes`, whatever level of the network it requires.
+    pub fn place_within(&self, nodes: NodeSet) -> Result<GangPlacement<'a>, GangPlacementFailure<'s>> {
+        let index = self.index;
+        let mut placement = GangPlacement::unassigned(self.shape, self.choice);
         let mut taken_by_node = BTreeMap::<NodePosition, Resources>::new();
-        let mut ranks_and_nodes = Vec::new();
-        for (group, eligible) in self.groups_in_placement_order(shape, choice) {
-            let need = Resources::from(group.requested);
+        let mut chosen_nodes = Vec::new();
+        for (group, eligible) in index.groups_in_placement_order(self.shape, self.choice) {
+            let need = index.replica_need(group, self.choice);
             let replica_count = group.ranks.len();
 
-            // A node's offer is its sort key, and how many of the group's replicas fit on it.
-            let offer_of = |&node: &NodePosition| {
+            let offer_with_sort_key = |&node: &NodePosition| {
                 let score = eligible.score(node)?;
                 let available = match taken_by_node.get(&node) {
-                    Some(taken) => available_on(node) - *taken,
-                    None => available_on(node),
+                    Some(taken) => (self.available_on)(node) - *taken,
+                    None => (self.available_on)(node),
                 };
-                let fitting = available.count_fitting(need, replica_count);
-                if fitting == 0 {
+                let fitting_replicas = available.count_fitting(need, replica_count);
+                if fitting_replicas == 0 {
                     return None;
                 }
                 // The preferred affinity decides first. The rest of the key keeps whole nodes free for large jobs: a
                 // partly used node wins, then the fewest free GPUs, then a node that has no GPUs at all, then the least
                 // free CPU.
-                let has_all_gpus_free = self.has_all_gpus_free(node, available);
-                let has_gpus = self.allocatable[node].gpus() > 0;
-                let sort_key =
-                    (Reverse(score), has_all_gpus_free, available.gpus(), has_gpus, available.cpu_millis(), node);
-                Some((sort_key, fitting))
+                let was_used_before = self.was_used_before(node);
+                let has_all_gpus_free = index.has_all_gpus_free(node, available);
+                let has_gpus = index.allocatable[node].gpus() > 0;
+                let fit = (has_all_gpus_free, available.gpus(), has_gpus, available.cpu_millis());
+                let offer = NodeOffer { node, fitting_replicas, was_used_before };
+                Some(((Reverse(score), !was_used_before, fit, node), offer))
             };
-            let nodes = if need.gpus() > 0 { nodes_with_gpus } else { &self.all_nodes };
-            let offers = nodes.iter().filter_map(offer_of);
-            let mut offers = if replica_count == 1 { Vec::from_iter(offers.min()) } else { Vec::from_iter(offers) };
-            if offers.iter().map(|(_, fitting)| fitting).sum::<usize>() < replica_count {
-                return Err(GangPlacementFailure { unplaced_group: group, taken_by_earlier_groups: taken_by_node });
+            let offers = nodes.for_group(group).iter().filter_map(offer_with_sort_key);
+            let mut offers = match self.shape.requested.replicas {
+                1 => Vec::from_iter(offers.min_by_key(|(sort_key, _)| *sort_key)),
+                _ => Vec::from_iter(offers),
+            };
+            let room: usize = offers.iter().map(|(_, offer)| offer.fitting_replicas).sum();
+            if room < replica_count {
+                return Err(GangPlacementFailure {
+                    unplaced_group: group,
+                    taken_by_earlier_groups: taken_by_node,
+                    fitting_replicas: chosen_nodes.len() + room,
+                });
             }
 
-            offers.sort_unstable();
-            let best_nodes = offers.into_iter().flat_map(|((.., node), fitting)| std::iter::repeat_n(node, fitting));
-            for (rank, node) in group.ranks.iter().zip(best_nodes) {
-                *taken_by_node.entry(node).or_default() += need;
-                ranks_and_nodes.push((*rank, node));
+            // The network decides only among nodes that match the preferred affinity equally well.
+            offers.sort_unstable_by_key(|(sort_key, _)| *sort_key);
+            let group_start = chosen_nodes.len();
+            for same_score in offers.chunk_by(|((score, ..), _), ((other_score, ..), _)| score == other_score) {
+                let offers = Vec::from_iter(same_score.iter().map(|(_, offer)| *offer));
+                let replicas = total_room(&offers).min(group_start + replica_count - chosen_nodes.len());
+                index.topology.choose_nodes(self.shape, &offers, replicas, &mut chosen_nodes);
+            }
+            for (rank, node) in group.ranks.iter().zip(&chosen_nodes[group_start..]) {
+                *taken_by_node.entry(*node).or_default() += need;
+                placement.nodes[*rank] = *node;
             }
         }
-        ranks_and_nodes.sort_unstable();
-        Ok(GangPlacement { gpu_choice: choice, nodes: ranks_and_nodes.into_iter().map(|(_, node)| node).collect() })
+        index.order_ranks(self.shape, &mut placement);
+        Ok(placement)
     }
 }

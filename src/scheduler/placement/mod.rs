@@ -1,10 +1,13 @@
 //! The node index is the scheduler's view of the nodes: their capacity, their GPU types, and which replicas may use
 //! which nodes.
 //!
-//! `gang.rs` chooses the nodes for a task, and `shortfall.rs` says why a task does not fit.
+//! `gang.rs` chooses the nodes for a task, `topology.rs` keeps those nodes near each other, and `shortfall.rs` says why
+//! a task does not fit.
 
 mod gang;
+mod replica_needs;
 mod shortfall;
+mod topology;
 
 use std::{
     cell::RefCell,
@@ -13,21 +16,24 @@ use std::{
 };
 
 use foldhash::HashMap;
-pub use gang::GangPlacement;
-pub use shortfall::NodeShortfall;
+pub use gang::{GangPlacement, NodeSet};
+pub use shortfall::{NodeShortfall, SpecialShortage};
 use smallvec::SmallVec;
 
+use self::topology::TopologyIndex;
 use super::{
-    LiveAttempt, SchedulingRequest,
+    SchedulingRequest,
     indexes::{GpuTypeIndex, NodePosition},
-    resources::Resources,
+    resources::{CountedResources, Resources},
 };
 use crate::{
     domain::{
         base::amount::ResourceAmount,
         cluster::{
+            gpu_types::GpuTypes,
             node::{ClusterCapacity, ClusterNode, NodeRejection},
             shape::{ReplicaGroup, TaskShape},
+            topology::TopologyLevels,
         },
         tenancy::quota::VcQuota,
     },
@@ -68,7 +74,7 @@ struct NodeScores {
 /// The nodes that one replica group may use with one choice of GPU type.
 pub struct EligibleNodes<'a> {
     scores: Arc<NodeScores>,
-    type_index_by_node: &'a [Option<GpuTypeIndex>],
+    type_indexes_by_node: &'a [SmallVec<[GpuTypeIndex; 2]>],
     wanted_type_index: Option<GpuTypeIndex>,
 }
 
@@ -76,10 +82,8 @@ impl EligibleNodes<'_> {
     /// How well the node matches the group's preferred affinity, or `None` if the node is not eligible.
     pub fn score(&self, node: NodePosition) -> Option<i16> {
         let score = self.scores.score_by_node[node]?;
-        match (self.wanted_type_index, self.type_index_by_node[node]) {
-            (Some(wanted), Some(actual)) if wanted != actual => None,
-            _ => Some(score),
-        }
+        let types = &self.type_indexes_by_node[node];
+        self.wanted_type_index.is_none_or(|wanted| types.is_empty() || types.contains(&wanted)).then_some(score)
     }
 }
 
@@ -91,12 +95,18 @@ pub struct NodeIndex {
     is_single_pool: bool,
     /// The allocatable resources of each node.
     pub allocatable: Vec<Resources>,
+    /// The allocatable resources of each node, less what pods outside Marshalyard use.
+    pub schedulable: Vec<Resources>,
+    pub counted_resources: CountedResources,
+    gpu_type_settings: GpuTypes,
+    topology_levels: TopologyLevels,
+    pub topology: TopologyIndex,
     /// The position of every node, for functions that take a list of nodes to search.
     pub all_nodes: Vec<NodePosition>,
     /// The nodes' GPU types, sorted. A type index is a position in this list.
     gpu_types: Vec<String>,
-    /// The type index of each node. A node with `None` matches every type.
-    type_index_by_node: Vec<Option<GpuTypeIndex>>,
+    /// The type indexes of each node. A node that has none matches every type.
+    type_indexes_by_node: Vec<SmallVec<[GpuTypeIndex; 2]>>,
     /// The types for which at least one node has GPUs.
     type_indexes_with_gpus: BTreeSet<GpuTypeIndex>,
     /// The node scores of replica groups, by each group's `placement_hash`.
@@ -106,6 +116,10 @@ pub struct NodeIndex {
 }
 
 impl NodeIndex {
+    pub fn new(gpu_type_settings: GpuTypes, topology_levels: TopologyLevels) -> Self {
+        Self { gpu_type_settings, topology_levels, ..Self::default() }
+    }
+
     pub fn nodes(&self) -> &[ClusterNode] {
         self.capacity.nodes()
     }
@@ -123,42 +137,55 @@ impl NodeIndex {
         self.is_single_pool
     }
 
-    /// Replaces the nodes with those of `capacity`. Returns whether a node was added or removed, or has changed in a
-    /// way that `ClusterNode::is_equivalent_for_placement` compares. A change in what pods outside Marshalyard use does
-    /// not count.
-    pub fn update_nodes(&mut self, capacity: &ClusterCapacity) -> bool {
+    /// Replaces the nodes with those of `capacity`, and the names of the extended resources to count.
+    ///
+    /// Returns whether those names have changed, or a node was added or removed, or has changed in a way that
+    /// `ClusterNode::is_equivalent_for_placement` compares. A change in what pods outside Marshalyard use does not
+    /// count.
+    pub fn update_nodes(&mut self, capacity: &ClusterCapacity, counted_resources: &CountedResources) -> bool {
         let old_capacity = std::mem::replace(&mut self.capacity, capacity.clone());
         let nodes = capacity.nodes();
-        let are_nodes_equivalent = || {
-            old_capacity.nodes().len() == nodes.len()
-                && old_capacity.nodes().iter().zip(nodes).all(|(old, new)| old.is_equivalent_for_placement(new))
-        };
-        if old_capacity.is_same_snapshot(capacity) || are_nodes_equivalent() {
+        // A launcher that knows no labels knows no extended resources either, so neither can keep a task waiting.
+        let has_labels = nodes.first().is_none_or(|node| node.gpu_type.is_some());
+        let counted_resources = if has_labels { counted_resources } else { &CountedResources::default() };
+        let counts_same_resources = self.counted_resources == *counted_resources;
+        if counts_same_resources && old_capacity.is_same_snapshot(capacity) {
             return false;
         }
 
-        let distinct_types = BTreeSet::from_iter(nodes.iter().filter_map(|node| node.gpu_type.as_ref()));
-        let gpu_types = Vec::from_iter(distinct_types.into_iter().cloned());
-        let type_index_by_node =
-            Vec::from_iter(nodes.iter().map(|node| gpu_types.binary_search(node.gpu_type.as_ref()?).ok()));
-        let type_indexes_with_gpus = nodes
-            .iter()
-            .zip(&type_index_by_node)
-            .filter(|(node, _)| node.allocatable.gpus > 0)
-            .filter_map(|(_, type_index)| *type_index)
-            .collect();
-        *self = Self {
-            capacity: capacity.clone(),
-            is_single_pool: self.is_single_pool,
-            allocatable: nodes.iter().map(|node| node.allocatable.into()).collect(),
-            all_nodes: (0..nodes.len()).collect(),
-            gpu_types,
-            type_index_by_node,
-            type_indexes_with_gpus,
-            score_cache: RefCell::default(),
-            empty_cluster_fit_cache: self.empty_cluster_fit_cache.take().into(),
+        let has_changed = !counts_same_resources
+            || old_capacity.nodes().len() != nodes.len()
+            || old_capacity.nodes().iter().zip(nodes).any(|(old, new)| !old.is_equivalent_for_placement(new));
+        if has_changed {
+            let allocatable_of = |node: &ClusterNode| {
+                Resources::from(node.allocatable) + counted_resources.offered(&node.extended_allocatable)
+            };
+            self.counted_resources = counted_resources.clone();
+            self.allocatable = nodes.iter().map(allocatable_of).collect();
+            self.all_nodes = (0..nodes.len()).collect();
+            self.topology =
+                if has_labels { TopologyIndex::new(&self.topology_levels, nodes) } else { Default::default() };
+            self.score_cache.take();
+            self.index_gpu_types(nodes);
+        }
+
+        let schedulable_of = |(node, allocatable): (&ClusterNode, &Resources)| {
+            *allocatable - node.used_by_other_pods.into() - counted_resources.used(&node.extended_used_by_other_pods)
         };
-        true
+        self.schedulable = nodes.iter().zip(&self.allocatable).map(schedulable_of).collect();
+        has_changed
+    }
+
+    /// Numbers the nodes' GPU types and the configured types, and records which nodes have which types.
+    fn index_gpu_types(&mut self, nodes: &[ClusterNode]) {
+        let node_types = || nodes.iter().flat_map(ClusterNode::gpus_of_each_type);
+        let names = node_types().map(|(name, _)| name).chain(self.gpu_type_settings.by_name.keys());
+        self.gpu_types = BTreeSet::from_iter(names).into_iter().cloned().collect();
+
+        let index_of = |(name, _): (&String, u64)| self.gpu_types.binary_search(name).ok();
+        self.type_indexes_by_node =
+            nodes.iter().map(|node| node.gpus_of_each_type().filter_map(index_of).collect()).collect();
+        self.type_indexes_with_gpus = node_types().filter(|(_, gpus)| *gpus > 0).filter_map(index_of).collect();
     }
 
     /// Like `update_nodes`, but treats the cluster as one pool, for a cluster that grows on demand.
@@ -181,7 +208,7 @@ impl NodeIndex {
 
         self.is_single_pool = true;
         let pool = ClusterNode { allocatable, is_ready: true, ..ClusterNode::default() };
-        self.update_nodes(&ClusterCapacity::from_nodes([pool]))
+        self.update_nodes(&ClusterCapacity::from_nodes([pool]), &CountedResources::default())
     }
 
     /// Looks up a GPU type by name. An empty name stands for any type.
@@ -195,22 +222,22 @@ impl NodeIndex {
     pub fn gpu_choices<'a>(&'a self, request: &'a SchedulingRequest, quota: &'a VcQuota) -> Vec<GpuTypeChoice<'a>> {
         let demand = &request.demand;
         if demand.requested.gpus == 0 || !demand.gpu_type.is_empty() {
-            vec![self.gpu_choice_for(&demand.gpu_type)]
-        } else if quota.is_by_type() {
-            quota
-                .gpus
-                .iter()
-                .filter(|(_, gpus)| **gpus > 0 || demand.is_preemptible)
-                .map(|(gpu_type, _)| self.gpu_choice_for(gpu_type))
-                .collect()
-        } else if self.type_indexes_with_gpus.is_empty() {
-            vec![self.gpu_choice_for("")]
-        } else {
-            self.type_indexes_with_gpus
-                .iter()
-                .map(|index| GpuTypeChoice { gpu_type: &self.gpu_types[*index], type_index: Some(*index) })
-                .collect()
+            return vec![self.gpu_choice_for(&demand.gpu_type)];
         }
+
+        let mut choices = if quota.is_by_type() {
+            let with_quota = quota.gpus.iter().filter(|(_, gpus)| **gpus > 0 || demand.is_preemptible);
+            Vec::from_iter(with_quota.map(|(gpu_type, _)| self.gpu_choice_for(gpu_type)))
+        } else {
+            let choice_of =
+                |index: &usize| GpuTypeChoice { gpu_type: &self.gpu_types[*index], type_index: Some(*index) };
+            Vec::from_iter(self.type_indexes_with_gpus.iter().map(choice_of))
+        };
+        choices.retain(|choice| self.gpu_type_settings.own_resource(choice.gpu_type).is_none());
+        if choices.is_empty() && !quota.is_by_type() {
+            choices.push(self.gpu_choice_for(""));
+        }
+        choices
     }
 
     /// The nodes that a group of replicas may use with the GPU type `choice`, whether or not they have room.
@@ -222,7 +249,7 @@ impl NodeIndex {
         let scores = cache.entry(group.placement_hash).or_insert_with(|| self.score_nodes(group).into());
         EligibleNodes {
             scores: scores.clone(),
-            type_index_by_node: &self.type_index_by_node,
+            type_indexes_by_node: &self.type_indexes_by_node,
             wanted_type_index: choice.type_index.filter(|_| shape.is_bound_to_gpu_type(group)),
         }
     }
@@ -290,18 +317,17 @@ impl NodeIndex {
         }
     }
 
-    /// The resources that a live attempt holds on each of its nodes that still exist.
-    pub fn attempt_allocations(&self, LiveAttempt { request, assignment, .. }: &LiveAttempt) -> NodeAllocations {
-        sum_allocations_by_node(&request.shape, |rank| self.node_position(assignment.nodes.get(rank)?))
-    }
-
     /// Converts a placement to the form that is stored, which refers to nodes by name.
-    pub fn placement_to_assignment(&self, placement: &GangPlacement) -> Assignment {
-        let nodes = placement.nodes.iter().map(|node| self.nodes()[*node].name.clone()).collect();
-        Assignment { gpu_type: placement.gpu_choice.gpu_type.to_owned(), nodes }
+    pub fn placement_to_assignment(&self, shape: &TaskShape, placement: &GangPlacement) -> Assignment {
+        Assignment {
+            gpu_type: placement.gpu_choice.gpu_type.to_owned(),
+            nodes: placement.nodes.iter().map(|node| self.nodes()[*node].name.clone()).collect(),
+            domains: self.topology.describe_domains(shape, &placement.nodes),
+        }
     }
 
-    /// Converts a stored assignment to a placement. Returns `None` if a replica's node is gone or no longer eligible.
+    /// Converts a stored assignment to a placement. Returns `None` if a replica's node is gone, is no longer eligible,
+    /// or has left the domain that the task requires.
     pub fn assignment_to_placement<'a>(
         &self,
         shape: &TaskShape,
@@ -312,19 +338,9 @@ impl NodeIndex {
         let is_on_eligible_nodes = |(group, eligible): (&ReplicaGroup, EligibleNodes)| {
             group.ranks.iter().all(|rank| nodes.get(*rank).is_some_and(|node| eligible.score(*node).is_some()))
         };
-        let is_valid = self.groups_in_placement_order(shape, gpu_choice).into_iter().all(is_on_eligible_nodes);
+        let holds_all_nodes = |set: NodeSet| nodes.iter().all(|node| set.all.binary_search(node).is_ok());
+        let is_valid = self.groups_in_placement_order(shape, gpu_choice).into_iter().all(is_on_eligible_nodes)
+            && self.allowed_node_sets(shape, &self.all_nodes).into_iter().any(holds_all_nodes);
         is_valid.then_some(GangPlacement { gpu_choice, nodes })
     }
-}
-
-/// Adds up what a task's replicas request on each node. `node_of` gives a replica's node by the replica's rank, or
-/// `None` if the replica has no node.
-fn sum_allocations_by_node(shape: &TaskShape, node_of: impl Fn(usize) -> Option<NodePosition>) -> NodeAllocations {
-    let mut sums = BTreeMap::<_, Resources>::new();
-    for group in &shape.groups {
-        for node in group.ranks.iter().filter_map(|rank| node_of(*rank)) {
-            *sums.entry(node).or_default() += group.requested.into();
-        }
-    }
-    sums.into_iter().collect()
 }

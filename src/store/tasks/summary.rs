@@ -20,7 +20,7 @@ use crate::{
         },
         cluster::shape::TaskShape,
     },
-    proto::{Assignment, Reason, Replica, Task, TaskKind, TaskState},
+    proto::{Reason, Task, TaskKind, TaskState},
     scheduler::{LastDecision, LiveAttempt, QueueRank, SchedulingRequest, SchedulingState, SweepLimit, WaitingTask},
     store::db::{connect::SQLITE_ROW_BUFFER_SIZE, entities::task, padded_list::in_padded_list, pool::DatabasePool},
 };
@@ -70,10 +70,13 @@ struct TaskSummaryRow {
     shape: Vec<u8>,
 }
 
-/// Returns whether a task is live (starting, running or stopping), or is a preemptor that waits for its victims to
-/// leave its nodes.
-fn has_assigned_nodes(state: TaskState, reason: Reason) -> bool {
-    state.is_live() || reason == Reason::MakingRoom
+impl TaskSummary {
+    /// Returns whether the task is live (starting, running or stopping), is a preemptor that waits for its victims to
+    /// leave its nodes, or is a failed gang, which may keep its nodes for its retry.
+    fn may_have_assigned_nodes(&self) -> bool {
+        let is_failed_gang = self.retry_time.is_some() && self.request.demand.requested.replicas > 1;
+        self.state.is_live() || self.reason == Reason::MakingRoom || is_failed_gang
+    }
 }
 
 /// Lets tasks share one decoded `SchedulingRequest`, since most tasks request the same as the task in the previous row.
@@ -134,7 +137,7 @@ async fn decode_summaries(connection: &DatabasePool, rows: Vec<QueryResult>) -> 
     let assigned_seqs = Vec::from_iter(
         summaries
             .iter()
-            .filter(|summary| has_assigned_nodes(summary.state, summary.reason))
+            .filter(|summary| summary.may_have_assigned_nodes())
             .map(|summary| summary.rank.submission_order),
     );
     if !assigned_seqs.is_empty() {
@@ -182,27 +185,23 @@ impl TaskSummary {
         if self.state.is_live() {
             let no_attempt = Default::default();
             let attempt = self.status.as_ref().and_then(|status| status.attempts.last()).unwrap_or(&no_attempt);
-            let node = |replica: &Replica| {
-                if replica.node.is_empty() { replica.assigned_node.clone() } else { replica.node.clone() }
-            };
             return SchedulingState::Live(LiveAttempt {
                 request,
                 rank,
                 attempt: attempt.number,
-                assignment: Assignment {
-                    gpu_type: attempt.gpu_type.clone(),
-                    nodes: attempt.replicas.iter().map(node).collect(),
-                },
+                assignment: attempt.actual_assignment(),
                 admitted_at: time::from_proto(attempt.create_time).unwrap_or(self.submit_time),
                 started_at: time::from_proto(attempt.start_time),
                 is_stopping: self.state == TaskState::Stopping,
+                keeps_nodes: self.status.as_ref().is_some_and(|status| status.assignment.is_some()),
             });
         } else if self.state != TaskState::Queued || self.reason.waits_for_other_tasks() {
             return SchedulingState::Absent;
         }
 
         let last_decision = match self.status.as_ref().and_then(|status| status.assignment.clone()) {
-            Some(assignment) => LastDecision::Preemptor(assignment.into()),
+            Some(assignment) if self.reason == Reason::MakingRoom => LastDecision::Preemptor(assignment.into()),
+            Some(assignment) => LastDecision::KeepsNodes(assignment.into()),
             None if self.reason == Reason::Reserved => LastDecision::Reserved,
             None if self.reason.is_set_aside() => LastDecision::SetAside(self.reason),
             None => LastDecision::None,

@@ -44,6 +44,11 @@ impl InstallationKeys {
         hex::encode(self.derive_secret(&format!("notebook {task} {number}")))
     }
 
+    /// Returns the secret with which the replicas of one attempt recognise each other.
+    pub fn peer_token(&self, AttemptId { task, number }: AttemptId) -> String {
+        hex::encode(self.derive_secret(&format!("peers {task} {number}")))
+    }
+
     /// Returns the seed of the SSH gateway's host key.
     pub fn ssh_host_seed(&self) -> [u8; 32] {
         self.derive_secret("ssh host")

@@ -25,7 +25,7 @@ pub fn explain_subjects(
 
 impl Scenario {
     /// Returns the explanation of the job's wait, and the numbers of the jobs that are in its way.
-    fn explain(&mut self, job: usize) -> (Explanation, Vec<usize>) {
+    pub fn explain(&mut self, job: usize) -> (Explanation, Vec<usize>) {
         self.run_for(0);
         let subjects = [ExplainSubject::Existing(job_task_id(job))];
         let answer = explain_subjects(&mut self.cluster, &subjects, ExplainDepth::Full(200)).pop().unwrap().unwrap();
@@ -55,7 +55,7 @@ fn a_task_that_is_short_of_quota_is_told_the_numbers_the_holders_its_place_and_w
         gpu_type: "a100".into(),
         needed: 3,
         available: 1,
-        on_one_node: false,
+        ..Shortage::default()
     };
     assert_eq!(explanation.shortage, Some(shortage));
     assert_eq!(explanation.remedies, ["As a preemptible task it would start now.", "With 1 GPU it would start now."]);

@@ -3,7 +3,10 @@
 //! The checks are a second, deliberately plain model of the rules. They recompute everything from the tasks' scheduling
 //! states, and use none of the scheduler's indexes or caches. `simulation.rs` calls them for every decision.
 
-use std::collections::BTreeMap;
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use marshalyard::{
     domain::{
@@ -21,6 +24,7 @@ use marshalyard::{
     },
 };
 
+use super::DEVICE;
 use crate::support::world::{SimulatedCluster, job_index, job_task_id, millis_since_start, timestamp_at};
 
 /// Returns every live attempt with its job's number.
@@ -84,6 +88,18 @@ fn fits(
         nodes.all(|node| is_within(group.requested, load[&*node.name], node.allocatable))
     });
 
+    let devices_on = |node: &ClusterNode, (request, assignment): (&SchedulingRequest, &Assignment)| -> u64 {
+        let replicas = request.shape.groups.iter().flat_map(|group| group.ranks.iter().map(move |rank| (group, *rank)));
+        replicas
+            .filter(|(_, rank)| assignment.nodes[*rank] == node.name)
+            .map(|(group, _)| group.extended.get(DEVICE))
+            .sum()
+    };
+    let fits_devices = cluster.capacity.nodes().iter().all(|node| {
+        devices_on(node, (request, assignment)) == 0
+            || all_tasks().map(|task| devices_on(node, task)).sum::<u64>() <= node.extended_allocatable.get(DEVICE)
+    });
+
     let quota = &cluster.vcs[&request.demand.vc.0].quota;
     let is_preemptible = request.demand.is_preemptible;
     let quota_key = quota.quota_key(is_preemptible, &assignment.gpu_type);
@@ -95,14 +111,19 @@ fn fits(
     };
     let used_quota = peers.map(quota_use_of).fold(ResourceAmount::default(), ResourceAmount::saturating_add);
 
-    fits_nodes && is_within(request.demand.requested, used_quota, quota.limit(is_preemptible, &assignment.gpu_type))
+    fits_nodes
+        && fits_devices
+        && is_within(request.demand.requested, used_quota, quota.limit(is_preemptible, &assignment.gpu_type))
 }
 
 /// Checks that every replica has a node that it may run on, and that the node has the assigned GPU type if the replica
-/// needs GPUs.
+/// needs GPUs. A gang that requires a rack must be in one rack.
 fn check_gang(cluster: &SimulatedCluster, shape: &TaskShape, assignment: &Assignment) {
     assert_eq!(assignment.nodes.len() as u64, shape.requested.replicas, "a gang is not whole");
     assert!(shape.gpu_type.is_empty() || shape.gpu_type == assignment.gpu_type);
+
+    let racks = assignment.nodes.iter().map(|name| cluster.capacity.node(name).unwrap().labels.get("rack"));
+    assert!(shape.topology.required.is_none() || BTreeSet::from_iter(racks).len() == 1, "a gang has left its rack");
 
     for group in &shape.groups {
         for rank in &group.ranks {
@@ -222,13 +243,20 @@ pub fn could_ever_start(cluster: &SimulatedCluster, request: &SchedulingRequest)
             let node = &nodes[index];
             let allocatable_before = nodes[index].allocatable;
             let is_usable = group.preference_score(node).is_ok()
-                && (!request.shape.is_bound_to_gpu_type(group) || node.has_gpu_type(gpu_type));
-            let Some(left) = allocatable_before.checked_sub(group.requested).filter(|_| is_usable) else {
+                && (!request.shape.is_bound_to_gpu_type(group)
+                    || (gpu_type.is_empty() || node.gpu_type.as_deref() == Some(gpu_type)));
+            let devices_before = node.extended_allocatable.clone();
+            let left = allocatable_before.checked_sub(group.requested).filter(|_| is_usable);
+            let Some((left, devices_left)) =
+                left.zip(devices_before.get(DEVICE).checked_sub(group.extended.get(DEVICE)))
+            else {
                 return false;
             };
 
             nodes[index].allocatable = left;
+            nodes[index].extended_allocatable = Arc::new([(DEVICE.to_owned(), devices_left)].into_iter().collect());
             let fits = place(request, rank + 1, gpu_type, nodes);
+            nodes[index].extended_allocatable = devices_before;
             nodes[index].allocatable = allocatable_before;
             fits
         })
@@ -242,11 +270,15 @@ pub fn could_ever_start(cluster: &SimulatedCluster, request: &SchedulingRequest)
         let is_wanted = demand.gpu_type == *gpu_type || (demand.gpu_type.is_empty() && has_quota_for_type);
         is_wanted && demand.requested.first_lacking_resource(vc.quota.limit(demand.is_preemptible, gpu_type)).is_none()
     };
-    !vc.message().drained
-        && ["a100", "t4"]
-            .into_iter()
-            .filter(may_use_gpu_type)
-            .any(|gpu_type| place(request, 0, gpu_type, &mut cluster.capacity.nodes().to_vec()))
+    let racks: &[_] = if request.shape.topology.required.is_some() { &[Some("1"), Some("2")] } else { &[None] };
+    let fits_a_rack = |gpu_type| {
+        racks.iter().any(|rack| {
+            let mut nodes = cluster.capacity.nodes().to_vec();
+            nodes.retain(|node| rack.is_none_or(|rack| node.labels["rack"] == rack));
+            place(request, 0, gpu_type, &mut nodes)
+        })
+    };
+    !vc.message().drained && ["a100", "t4"].into_iter().filter(may_use_gpu_type).any(fits_a_rack)
 }
 
 /// Returns a new scheduler, as after a restart. It learns the jobs' states in `order`, and nothing of earlier

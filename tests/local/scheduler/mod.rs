@@ -6,11 +6,14 @@
 
 mod backfill;
 mod explanations;
+mod hardware;
 mod invariants;
 mod nodes;
 mod order;
 mod preemption;
+mod restarts;
 mod simulation;
+mod topology;
 
 use std::time::Duration;
 
@@ -23,12 +26,15 @@ use serde_json::{Value, json};
 
 use crate::support::{
     message_from_json,
-    world::{Millis, SimulatedCluster, gpu_node, job_index, scheduling_request},
+    world::{Millis, SimulatedCluster, gpu_node, job_index, scheduling_request, topology_levels},
 };
 
 const SECOND: Millis = 1000;
 const MINUTE: Millis = 60 * SECOND;
 const HOUR: Millis = 60 * MINUTE;
+
+/// The extended resource that the tests' nodes offer.
+const DEVICE: &str = "rdma/hca";
 
 /// A simulated cluster with shorthands for tests.
 ///

@@ -55,7 +55,9 @@ fn is_preemptor(state: &SchedulingState) -> bool {
 }
 
 fn random_node(rng: &mut Rng, index: usize) -> ClusterNode {
-    let labels = Arc::new([("pool".into(), pick(rng, &["x", "y"]).into())].into());
+    let labels = [("pool", pick(rng, &["x", "y"])), ("rack", pick(rng, &["1", "2"]))];
+    let labels = Arc::new(labels.map(|(key, value)| (key.into(), value.into())).into());
+    let extended_allocatable = Arc::new([(DEVICE.to_owned(), rng.u64(..4))].into_iter().collect());
     let taints = Vec::from_iter((rng.u8(..8) == 0).then(|| Taint {
         key: "k".into(),
         value: String::new(),
@@ -64,6 +66,7 @@ fn random_node(rng: &mut Rng, index: usize) -> ClusterNode {
     ClusterNode {
         labels,
         taints,
+        extended_allocatable,
         ..gpu_node(format!("n{index}"), pick(rng, &["a100", "a100", "t4"]), pick(rng, &[0, 4, 8, 8, 8]))
     }
 }
@@ -76,7 +79,7 @@ fn random_vc(rng: &mut Rng) -> Value {
         "cpu": pick(rng, &[None, None, Some("64")]),
         "preemptibleGpus": pick(rng, &[None, None, Some(8)]),
     });
-    json!({"quota": quota, "drained": rng.u8(..12) == 0})
+    json!({"quota": quota, "drained": rng.u8(..12) == 0, "allowedExtendedResources": [DEVICE]})
 }
 
 impl History {
@@ -88,7 +91,8 @@ impl History {
             min_run_time,
             reserve_after,
             usage_half_life: Duration::from_secs(600),
-            node_fit: true,
+            topology: topology_levels(&["rack"]),
+            ..SchedulerSettings::default()
         };
         let nodes = Vec::from_iter((0..rng.usize(1..6)).map(|index| random_node(&mut rng, index)));
         let mut scenario = Scenario::with_settings(settings, nodes, &[]);
@@ -115,6 +119,7 @@ impl History {
             default_fields(),
             json!({"pytorch": {"nodes": rng.u8(2..4)}}),
             json!({"roles": {"worker": {"count": 2}, "ps": {"count": 1, "resources": {"gpus": 0, "cpu": "24"}}}}),
+            json!({"pytorch": {"nodes": rng.u8(2..4)}, "topology": {"required": "rack"}}),
             json!({"nodeSelector": {"pool": "x"}}),
             json!({"tolerations": [{"key": "k"}]}),
         ];
@@ -126,11 +131,12 @@ impl History {
             "resources": {
                 "cpu": pick(rng, &["0", "1", "8", "40"]),
                 "gpuType": pick(rng, &[None, None, None, Some("a100"), Some("t4")]),
+                "extended": {DEVICE: pick(rng, &["0", "0", "0", "1"])},
             },
         });
 
-        // Five jobs in nine get the first layout, which is one replica with no placement rules.
-        let layout = layouts[rng.usize(..9).saturating_sub(4)].clone();
+        // Half of the jobs get the first layout, which is one replica with no placement rules.
+        let layout = layouts[rng.usize(..10).saturating_sub(4)].clone();
         let job =
             self.scenario.submit(rng.i64(1..=ACTIVE_VCS), pick(rng, &[0, 1, 1, 1, 2, 2, 4, 8]), merged(fields, layout));
         self.scenario.cluster.jobs[job].run_duration = rng.i64(1..self.max_job_duration);

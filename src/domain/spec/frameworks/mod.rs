@@ -1,5 +1,6 @@
-//! This folder holds the distributed training frameworks, one file each. A framework decides which roles a job has,
-//! and which environment variables tell each replica how to find the others.
+//! This folder holds the distributed training frameworks, one module each. A framework decides which roles a job
+//! has, and which environment variables tell each replica how to find the others. It may also have scripts that start
+//! its daemons before the job's program.
 //!
 //! To add a framework:
 //!
@@ -10,7 +11,9 @@
 //! Validation, scheduling and the replicas' environment variables all find the framework through that list.
 
 mod jax;
+mod mpi;
 mod pytorch;
+mod ray;
 pub(super) mod tensorflow;
 
 use std::fmt;
@@ -21,7 +24,7 @@ use crate::{
 };
 
 /// Every framework, in the order in which messages name them.
-const FRAMEWORKS: &[&dyn Framework] = &[&tensorflow::Tensorflow, &pytorch::Pytorch, &jax::Jax];
+const FRAMEWORKS: &[&dyn Framework] = &[&tensorflow::Tensorflow, &pytorch::Pytorch, &jax::Jax, &mpi::Mpi, &ray::Ray];
 
 /// The rules of one distributed training framework.
 pub trait Framework {
@@ -47,8 +50,56 @@ pub trait Framework {
         false
     }
 
+    /// How the framework's daemons are started, or `None` if every replica simply runs the job's program.
+    fn launch(&self) -> Option<&'static FrameworkLaunch> {
+        None
+    }
+
+    /// Returns what the replicas run for the spec's `command`.
+    fn complete_command(&self, command: Vec<String>) -> Vec<String> {
+        command
+    }
+
     /// Returns the environment variables for the replica at `group.rank`.
     fn variables(&self, spec: &TaskSpec, group: &PeerGroup) -> FrameworkVariables;
+}
+
+/// How the replicas start a framework that has daemons. Only the first replica runs the job's program.
+#[derive(Debug)]
+pub struct FrameworkLaunch {
+    /// The program that the image must have.
+    pub executable: &'static str,
+    /// The framework's name in messages.
+    pub title: &'static str,
+    /// The variable that holds the secret with which the replicas of one attempt recognise each other.
+    pub token_variable: &'static str,
+    pub first_replica: LaunchScript,
+    pub other_replicas: LaunchScript,
+}
+
+/// A shell script that a replica runs in place of the job's program.
+///
+/// `$0` is a program that runs standard commands, as in `"$0" sleep 1`: the busybox in a pod, and `env` otherwise. The
+/// arguments are a folder that the script may write to, the text of `helper`, and the job's command.
+#[derive(Debug, Clone, Copy)]
+pub struct LaunchScript {
+    pub text: &'static str,
+    /// A second script, which the first one has other programs run.
+    pub helper: &'static str,
+}
+
+impl LaunchScript {
+    /// Returns the command line that runs this script for `command`. `shorten` may remove the scripts' comments.
+    pub fn wrap_command(
+        self,
+        command_runner: &str,
+        folder: &str,
+        shorten: fn(&str) -> String,
+        command: Vec<String>,
+    ) -> Vec<String> {
+        let wrapper = [command_runner, "sh", "-c", &shorten(self.text), command_runner, folder, &shorten(self.helper)];
+        wrapper.into_iter().map(str::to_owned).chain(command).collect()
+    }
 }
 
 /// The names and values of environment variables.
@@ -70,6 +121,7 @@ pub struct PeerReplica {
     /// The replica's index within its role.
     pub index: i32,
     pub gpus: u64,
+    pub cpu_millis: u64,
 }
 
 /// The address at which the other replicas of an attempt reach a replica.
@@ -99,6 +151,11 @@ impl TaskSpec {
     /// Whether the job's work is done once its first replica, the chief, has finished, even if others still run.
     pub fn ends_with_its_chief(&self) -> bool {
         self.frameworks().any(|framework| framework.ends_with_chief())
+    }
+
+    /// How the daemons of this spec's framework are started, if it has any.
+    pub fn framework_launch(&self) -> Option<&'static FrameworkLaunch> {
+        self.frameworks().find_map(|framework| framework.launch())
     }
 
     /// Overwrites the field of every framework with the same field of `source`.

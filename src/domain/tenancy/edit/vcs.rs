@@ -3,6 +3,8 @@
 //! A virtual cluster's settings refer to its storages, and its defaults go into every task. So one bad edit, such as
 //! deleting a storage that the defaults mount, would make every submission fail. Such an edit is refused instead.
 
+use std::collections::BTreeSet;
+
 use prost_types::FieldMask;
 
 use super::{DirectoryEditor, check_name_is_free};
@@ -13,7 +15,7 @@ use crate::{
             error::{AtField, require},
             overlay,
         },
-        spec::ParsedSpec,
+        spec::{ParsedSpec, extended_resources::MAX_ALLOWED_BY_VCS},
         tenancy::{directory::Directory, storage::StorageLocation, task_inputs::TaskInputs, vc::Vc},
     },
     proto::{Storage, TaskKind, TaskSpec, TemplateScope, User, VirtualCluster},
@@ -61,6 +63,11 @@ impl DirectoryEditor<'_> {
         }
 
         let after = self.edit.resulting_directory()?;
+        let extended = BTreeSet::from_iter(after.all_vcs().flat_map(|vc| &vc.message().allowed_extended_resources));
+        require(extended.len() <= MAX_ALLOWED_BY_VCS, || {
+            format!("all virtual clusters together may allow at most {MAX_ALLOWED_BY_VCS} different names")
+        })
+        .at_field("virtual_cluster.allowed_extended_resources")?;
         if let Some(edited) = after.vc(&vc.name) {
             edited.check_usable_in(&after).map_err(in_request)?;
         }
@@ -166,6 +173,7 @@ impl Vc {
     fn check_defaults(&self, directory: &Directory, kind: TaskKind, mut defaults: TaskSpec) -> Result<()> {
         for (field, is_set) in [
             ("command", kind == TaskKind::Job && !defaults.command.is_empty()),
+            ("args", !defaults.args.is_empty()),
             ("script", defaults.script.is_some()),
             ("template", defaults.template.is_some()),
             ("virtual_cluster", defaults.virtual_cluster.is_some()),

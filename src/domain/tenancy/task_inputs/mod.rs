@@ -120,7 +120,7 @@ impl TaskInputs {
     /// virtual cluster allows the spec's placement and its exposed endpoints.
     pub fn resolve(directory: &Directory, vc: &Vc, owner: &User, spec: &ParsedSpec) -> Result<Self> {
         for (requirements, _) in spec.replicas().requirements_with_counts() {
-            vc.check_placement(&requirements.placement)?;
+            vc.check_replica_requirements(requirements)?;
         }
         for service_type in spec.message().exposed_service_types() {
             vc.check_exposure(service_type)?;

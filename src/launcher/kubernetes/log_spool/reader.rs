@@ -78,6 +78,8 @@ enum SpoolState {
     ProgramEnded,
     /// The sidecar has ended or the pod no longer exists, so no new session can read the spool.
     Gone,
+    /// The image's entrypoint has ended without starting the supervisor, so the spool stays empty.
+    NeverStarted,
 }
 
 /// The reader of one replica's spool.
@@ -113,8 +115,10 @@ impl SpoolReader {
             // Each iteration of this loop is one exec session.
             let gap_message = loop {
                 let mut state = self.current_state().await;
-                if state == SpoolState::Gone {
-                    break POD_REMOVED_GAP_MESSAGE;
+                match state {
+                    SpoolState::Gone => break POD_REMOVED_GAP_MESSAGE,
+                    SpoolState::NeverStarted => return,
+                    SpoolState::Growing | SpoolState::ProgramEnded => {}
                 }
 
                 let mut decoder = FrameDecoder::new(position);
@@ -179,7 +183,7 @@ impl SpoolReader {
                 SpoolState::Growing => self.cluster.watch_timeout * 5,
                 SpoolState::ProgramEnded => self.cluster.request_timeout,
                 // Only bytes that are already on their way can still arrive.
-                SpoolState::Gone => Duration::from_secs(1),
+                SpoolState::Gone | SpoolState::NeverStarted => Duration::from_secs(1),
             };
             tokio::select! {
                 received = timeout(silence_timeout, session.next()) => {
@@ -201,6 +205,9 @@ impl SpoolReader {
     async fn current_state(&self) -> SpoolState {
         loop {
             match self.pods.get(&self.replica, false).await {
+                Ok(Some(cached)) if observation::exit_without_running_args(&cached.pod).is_some() => {
+                    return SpoolState::NeverStarted;
+                }
                 Ok(Some(cached)) if observation::has_spool_ended(&cached.pod) => return SpoolState::Gone,
                 Ok(Some(cached)) if observation::has_ended(&cached.pod) => return SpoolState::ProgramEnded,
                 Ok(Some(_)) => return SpoolState::Growing,

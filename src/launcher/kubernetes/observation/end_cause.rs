@@ -35,6 +35,20 @@ pub(super) fn sidecar_failure_cause(pod: &Pod) -> Option<Cause> {
     }
 }
 
+/// The cause for a container whose image's entrypoint exited without running the spec's `args`.
+pub(super) fn skipped_args_cause(exit: &ContainerStateTerminated) -> Cause {
+    let output = match str_or_empty(&exit.message).trim() {
+        "" => String::new(),
+        output => format!(" The entrypoint printed: {output}"),
+    };
+    let message = format!(
+        "could not run: its image's entrypoint exited with code {} without running `args`. Use `command` unless the \
+         entrypoint ends by running its arguments.{output}",
+        exit.exit_code
+    );
+    Cause::new(Reason::CommandNotStarted, message)
+}
+
 /// Whether the container was gone when its node came back, as after a power cut.
 fn is_lost_by_node(exit: &ContainerStateTerminated) -> bool {
     str_or_empty(&exit.reason) == "Unknown"

@@ -15,7 +15,9 @@ use k8s_openapi::api::core::v1::{ContainerState, Pod};
 use kube::ResourceExt;
 
 use self::{
-    end_cause::{exit_code_and_cause, interruption_cause, is_announced_disruption, sidecar_failure_cause},
+    end_cause::{
+        exit_code_and_cause, interruption_cause, is_announced_disruption, sidecar_failure_cause, skipped_args_cause,
+    },
     pod_status::{
         blocking_init_container_state, container_state, find_condition, main_container_state, main_termination,
         node_name, str_or_empty,
@@ -23,7 +25,10 @@ use self::{
 };
 pub use self::{
     events::PodEventSummary,
-    pod_status::{has_ended, has_ended_or_is_deleted, has_spool_ended, is_deleted, is_running, was_interrupted},
+    pod_status::{
+        exit_without_running_args, has_ended, has_ended_or_is_deleted, has_spool_ended, is_deleted, is_running,
+        was_interrupted,
+    },
 };
 use super::{
     api::{resource_policy::RESOURCE_CHANGE_ANNOTATION, scheduling_gate},
@@ -59,7 +64,9 @@ pub fn observe_pod(pod: &Pod, events: &PodEventSummary, is_interrupted: bool) ->
 
     if has_ended(pod) {
         observation.state = ReplicaState::Exited;
-        if let Some(exit) = main_termination(pod) {
+        if let Some(exit) = exit_without_running_args(pod) {
+            observation.end_cause.get_or_insert(skipped_args_cause(exit));
+        } else if let Some(exit) = main_termination(pod) {
             let (exit_code, cause) = exit_code_and_cause(exit);
             observation.exit_code = exit_code;
             observation.end_time = exit.finished_at.as_ref().map(|time| time.0);

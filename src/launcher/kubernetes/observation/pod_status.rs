@@ -62,6 +62,18 @@ pub(super) fn main_termination(pod: &Pod) -> Option<&ContainerStateTerminated> {
         .filter(|exit| !(is_sidecar_waiting && was_started_before_sidecar(exit)))
 }
 
+/// How the container ended, if it has kept its image's entrypoint and that entrypoint exited without running its
+/// arguments. The supervisor is among those arguments, and always leaves a termination message unless it gets SIGKILL.
+pub fn exit_without_running_args(pod: &Pod) -> Option<&ContainerStateTerminated> {
+    let main = pod.spec.as_ref()?.containers.iter().find(|container| container.name == MAIN_CONTAINER)?;
+    main_termination(pod).filter(|exit| {
+        main.args.is_some()
+            && matches!(str_or_empty(&exit.reason), "Completed" | "Error")
+            && exit.exit_code != 137
+            && !str_or_empty(&exit.message).starts_with("yard-")
+    })
+}
+
 pub(super) fn find_condition<'a>(pod: &'a Pod, kind: &str, status: &str) -> Option<&'a PodCondition> {
     let conditions = pod.status.as_ref()?.conditions.as_ref()?;
     conditions.iter().find(|condition| condition.type_ == kind && condition.status == status)

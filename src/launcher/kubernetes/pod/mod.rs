@@ -36,6 +36,7 @@ use k8s_openapi::api::core::v1::{Container, LocalObjectReference, Pod, PodSpec};
 
 use super::KubernetesSettings;
 use crate::{
+    domain::cluster::gpu_types::GpuTypeSettings,
     launcher::ReplicaHandle,
     plan::{AttemptPlan, file_access_server},
     proto::TaskKind,
@@ -107,7 +108,10 @@ pub fn build_pod(plan: &AttemptPlan, rank: usize, context: &PodContext) -> Pod {
     containers.extend(copiers.containers);
 
     let vc = plan.vc.message();
-    let vc_settings = vc.pod.clone().unwrap_or_default();
+    let mut vc_settings = vc.pod.clone().unwrap_or_default();
+    if let Some(attached) = gpu_type_attachments(plan, rank, settings) {
+        vc_settings.annotations = attached.annotations.clone().into_iter().chain(vc_settings.annotations).collect();
+    }
     let pull_secrets = vc.image_pull_secrets.iter().map(|name| LocalObjectReference { name: name.clone() });
     let has_peers = plan.replicas.len() > 1;
     let mut spec = PodSpec {
@@ -124,7 +128,7 @@ pub fn build_pod(plan: &AttemptPlan, rank: usize, context: &PodContext) -> Pod {
         share_process_namespace: Some(shares_processes),
         termination_grace_period_seconds: Some(pod_grace_seconds(plan) as i64),
         node_selector: Some(placement::node_selector(plan, &replica.requirements, settings)),
-        affinity: placement::affinity(plan, rank),
+        affinity: placement::affinity(plan, rank, context),
         tolerations: Some(placement::tolerations(plan, &replica.requirements, settings)),
         volumes: Some(volumes_and_env.volumes),
         init_containers: Some(init_containers),
@@ -137,6 +141,16 @@ pub fn build_pod(plan: &AttemptPlan, rank: usize, context: &PodContext) -> Pod {
 
     let metadata = metadata::pod_metadata(plan, &handle, &vc_settings, entrypoint, context.installation);
     Pod { metadata, spec: Some(spec), status: None }
+}
+
+/// The settings of the attempt's GPU type, if the replica at `rank` gets their variables and annotations.
+fn gpu_type_attachments<'a>(
+    plan: &AttemptPlan,
+    rank: usize,
+    settings: &'a KubernetesSettings,
+) -> Option<&'a GpuTypeSettings> {
+    let gpus = plan.replicas[rank].requirements.requested.gpus;
+    settings.gpu_types.get(&plan.gpu_type).filter(|gpu_type| gpu_type.attaches_to(gpus))
 }
 
 /// The init containers that wait for the replica's code and for its peers, in the order in which they run.

@@ -2,13 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use k8s_openapi::api::core::v1::{
-    Affinity, NodeAffinity, NodeSelectorRequirement, NodeSelectorTerm, PreferredSchedulingTerm, Toleration,
+use k8s_openapi::{
+    api::core::v1::{
+        Affinity, NodeAffinity, NodeSelectorRequirement, NodeSelectorTerm, PodAffinityTerm, PreferredSchedulingTerm,
+        Toleration, WeightedPodAffinityTerm,
+    },
+    apimachinery::pkg::apis::meta::v1::LabelSelector,
 };
 use prost_reflect::SerializeOptions;
 use serde::de::DeserializeOwned;
 
-use super::non_empty;
+use super::{ATTEMPT_LABEL, PodContext, TASK_LABEL, non_empty};
 use crate::{
     domain::{
         cluster::node::{MAX_PREFERENCE_WEIGHT, NOT_READY_TAINT, Taint, UNREACHABLE_TAINT, tolerates},
@@ -19,7 +23,7 @@ use crate::{
     proto::to_json,
 };
 
-/// The replica's own node selector, plus the label of the attempt's GPU type.
+/// The replica's own node selector, plus the labels of the attempt's GPU type.
 pub fn node_selector(
     plan: &AttemptPlan,
     requirements: &ReplicaRequirements,
@@ -30,7 +34,10 @@ pub fn node_selector(
     // In a GPU job, a replica with no GPUs, such as a parameter server, need not take room on a GPU node.
     let needs_gpu_type_label = requirements.requested.gpus > 0 || plan.spec.requested().gpus == 0;
     if needs_gpu_type_label && !plan.gpu_type.is_empty() {
-        selector.insert(settings.gpu_type_label.clone(), plan.gpu_type.clone());
+        match settings.gpu_types.get(&plan.gpu_type).filter(|gpu_type| gpu_type.resource.is_some()) {
+            Some(gpu_type) => selector.extend(gpu_type.node_selector.clone()),
+            None => drop(selector.insert(settings.gpu_type_label.clone(), plan.gpu_type.clone())),
+        }
     }
     selector
 }
@@ -45,7 +52,9 @@ pub fn tolerations(
     let mut tolerations: Vec<Toleration> = spec_tolerations.iter().map(to_kubernetes_type).collect();
 
     if plan.node_hints.tolerates_gpu_taint(requirements.requested) {
-        tolerations.push(toleration_of_any_value(&settings.gpu_resource, "NoSchedule"));
+        for resource in settings.all_gpu_types().gpu_resources() {
+            tolerations.push(toleration_of_any_value(resource, "NoSchedule"));
+        }
     }
 
     // Without these tolerations, Kubernetes would leave a pod on a failed node for its default of five minutes.
@@ -71,7 +80,7 @@ fn toleration_of_any_value(key: &str, effect: &str) -> Toleration {
 /// The replica's own affinity, plus a requirement for the node that Marshalyard's scheduler chose, if the replica is
 /// pinned to that node. Otherwise Kubernetes chooses the node, and gets the same hints that Marshalyard's scheduler
 /// had.
-pub fn affinity(plan: &AttemptPlan, rank: usize) -> Option<Affinity> {
+pub fn affinity(plan: &AttemptPlan, rank: usize, context: &PodContext) -> Option<Affinity> {
     let replica = &plan.replicas[rank];
     let mut affinity = replica.requirements.placement.affinity.as_ref().map(to_kubernetes_type);
 
@@ -91,7 +100,35 @@ pub fn affinity(plan: &AttemptPlan, rank: usize) -> Option<Affinity> {
     if let Some(node) = non_empty(&hints.avoided_node) {
         prefer_nodes(&mut affinity, node_name_requirement("NotIn", node));
     }
+    if plan.replicas.len() > 1 {
+        keep_near_peers(&mut affinity, plan, context.settings);
+    }
     affinity
+}
+
+/// Adds to `affinity` that the pod must be, or had better be, in the same domains of the network as the attempt's other
+/// pods. Kubernetes lets the first pod go anywhere, because that pod matches the rule's selector itself.
+fn keep_near_peers(affinity: &mut Option<Affinity>, plan: &AttemptPlan, settings: &KubernetesSettings) {
+    let topology = plan.spec.message().topology.clone().unwrap_or_default();
+    let Some(preferred_depth) = settings.topology.preferred_depth(&topology) else { return };
+    let required_depth = settings.topology.depth_of(topology.required());
+    let peer_labels = [(TASK_LABEL, plan.attempt.task.to_string()), (ATTEMPT_LABEL, plan.attempt.number.to_string())];
+    let peer_labels = BTreeMap::from(peer_labels.map(|(key, value)| (key.to_owned(), value)));
+
+    let rules = affinity.get_or_insert_default().pod_affinity.get_or_insert_default();
+    for (depth, level) in settings.topology.0[..=preferred_depth].iter().enumerate() {
+        let term = PodAffinityTerm {
+            label_selector: Some(LabelSelector { match_labels: Some(peer_labels.clone()), match_expressions: None }),
+            topology_key: level.label.clone(),
+            ..PodAffinityTerm::default()
+        };
+        if Some(depth) <= required_depth {
+            rules.required_during_scheduling_ignored_during_execution.get_or_insert_default().push(term);
+        } else {
+            let preference = WeightedPodAffinityTerm { weight: MAX_PREFERENCE_WEIGHT, pod_affinity_term: term };
+            rules.preferred_during_scheduling_ignored_during_execution.get_or_insert_default().push(preference);
+        }
+    }
 }
 
 /// Narrows `affinity` so that only `node` satisfies it.

@@ -22,7 +22,12 @@ use super::watch_forever;
 use crate::{
     domain::{
         base::{amount::ResourceAmount, quantity::Quantity},
-        cluster::node::{ClusterCapacity, ClusterNode, Taint},
+        cluster::{
+            gpu_types::GpuTypes,
+            node::{ClusterCapacity, ClusterNode, Taint},
+        },
+        excerpt,
+        spec::extended_resources::ExtendedAmounts,
     },
     launcher::kubernetes::{KubernetesSettings, api::ClusterClient, pod::INSTALLATION_LABEL},
 };
@@ -89,6 +94,7 @@ pub fn watch_capacity(
     );
 
     let keep_current = async move {
+        let gpu_types = settings.all_gpu_types();
         let mut batches = pin!(events.ready_chunks(MAX_EVENTS_PER_BATCH));
         let mut nodes = WatchCache { objects: None, partial_list: HashMap::new() };
         // If other pods are not watched, their list is complete and empty from the start.
@@ -98,79 +104,118 @@ pub fn watch_capacity(
             let mut has_changed = false;
             for event in batch {
                 has_changed |= match event {
-                    CapacityEvent::Node(event) => nodes.apply_event(*event, |node| to_domain_node(node, &settings)),
-                    CapacityEvent::Pod(event) => pods.apply_event(*event, |pod| node_and_requests(pod, &settings)),
+                    CapacityEvent::Node(event) => {
+                        nodes.apply_event(*event, |node| to_domain_node(node, &settings, &gpu_types))
+                    }
+                    CapacityEvent::Pod(event) => pods.apply_event(*event, node_and_requests),
                 };
             }
             if has_changed && let (Some(nodes), Some(pods)) = (&nodes.objects, &pods.objects) {
-                sender.send_replace(Some(build_capacity(nodes, pods)));
+                sender.send_replace(Some(build_capacity(nodes, pods, &gpu_types)));
             }
         }
     };
     (receiver, keep_current)
 }
 
+/// The amounts in a Kubernetes resource list, by name. CPU is in thousandths of a core.
+type ResourceList = ExtendedAmounts;
+
+const STANDARD_RESOURCES: [&str; 3] = ["cpu", "memory", "pods"];
+
 /// Combines the nodes with what other pods request on them. Each value of `pods` is from `node_and_requests`.
 fn build_capacity(
     nodes: &HashMap<String, ClusterNode>,
-    pods: &HashMap<String, (String, ResourceAmount)>,
+    pods: &HashMap<String, (String, ResourceList)>,
+    gpu_types: &GpuTypes,
 ) -> ClusterCapacity {
-    let mut used_by_node = HashMap::<_, ResourceAmount>::new();
-    for (node, amount) in pods.values() {
-        used_by_node.entry(node).and_modify(|sum| *sum = sum.saturating_add(*amount)).or_insert(*amount);
+    let mut used_by_node = HashMap::<_, ResourceList>::new();
+    for (node, requests) in pods.values() {
+        let used = used_by_node.entry(node).or_default();
+        *used = std::mem::take(used).saturating_add(requests);
     }
 
-    let with_usage = |node: &ClusterNode| ClusterNode {
-        used_by_other_pods: used_by_node.get(&node.name).copied().unwrap_or_default(),
-        ..node.clone()
+    let with_usage = |node: &ClusterNode| {
+        let used = used_by_node.remove(&node.name).unwrap_or_default();
+        let (used_by_other_pods, extended_used_by_other_pods) = split_resource_list(&used, gpu_types);
+        ClusterNode { used_by_other_pods, extended_used_by_other_pods, ..node.clone() }
     };
     ClusterCapacity::from_nodes(nodes.values().map(with_usage))
 }
 
-/// Converts a Kubernetes resource list. A missing or malformed quantity counts as 0.
-fn amount_from_quantities(
-    quantities: Option<&BTreeMap<String, resource::Quantity>>,
-    settings: &KubernetesSettings,
-) -> ResourceAmount {
-    let quantity = |resource: &str| Quantity::parse(&quantities?.get(resource)?.0);
-    ResourceAmount {
-        gpus: quantity(&settings.gpu_resource).map_or(0, Quantity::units),
-        cpu_millis: quantity("cpu").map_or(0, Quantity::millis),
-        memory_bytes: quantity("memory").map_or(0, Quantity::units),
-        replicas: quantity("pods").map_or(0, Quantity::units),
-    }
+/// Parses a Kubernetes resource list. A malformed quantity counts as 0.
+fn parse_resource_list(quantities: Option<&BTreeMap<String, resource::Quantity>>) -> ResourceList {
+    let parse_entry = |(name, quantity): (&String, &resource::Quantity)| {
+        let quantity = Quantity::parse(&quantity.0)?;
+        Some((name.clone(), if name == "cpu" { quantity.millis() } else { quantity.units() }))
+    };
+    quantities.into_iter().flatten().filter_map(parse_entry).collect()
+}
+
+/// Splits a list into its standard and its extended resources. GPUs are in both parts: in total, and by resource.
+fn split_resource_list(list: &ResourceList, gpu_types: &GpuTypes) -> (ResourceAmount, ExtendedAmounts) {
+    let [cpu_millis, memory_bytes, replicas] = STANDARD_RESOURCES.map(|name| list.get(name));
+    let gpus = gpu_types.gpu_resources().into_iter().map(|name| list.get(name)).fold(0, u64::saturating_add);
+    let extended = list.iter().filter(|(name, _)| !STANDARD_RESOURCES.contains(name));
+    let extended = extended.map(|(name, amount)| (name.to_owned(), amount)).collect();
+    (ResourceAmount { gpus, cpu_millis, memory_bytes, replicas }, extended)
 }
 
 /// Returns the name of the pod's node, and the resources that Kubernetes' scheduler counts for the pod there.
-fn node_and_requests(pod: &Pod, settings: &KubernetesSettings) -> (String, ResourceAmount) {
+fn node_and_requests(pod: &Pod) -> (String, ResourceList) {
     let Some(spec) = &pod.spec else { return Default::default() };
     let requests_in = |resources: Option<&ResourceRequirements>| {
-        amount_from_quantities(resources.and_then(|resources| resources.requests.as_ref()), settings)
+        parse_resource_list(resources.and_then(|resources| resources.requests.as_ref()))
     };
     let requests_of = |container: &Container| requests_in(container.resources.as_ref());
 
     // An init container runs beside the sidecars that come before it. Ordinary containers run beside all sidecars.
-    let mut sidecars = ResourceAmount::default();
-    let mut init_peak = ResourceAmount::default();
+    let mut sidecars = ResourceList::default();
+    let mut init_peak = ResourceList::default();
     for container in spec.init_containers.iter().flatten() {
-        let with_sidecars = sidecars.saturating_add(requests_of(container));
-        init_peak = init_peak.max(with_sidecars);
+        let with_sidecars = requests_of(container).saturating_add(&sidecars);
+        init_peak = init_peak.max(&with_sidecars);
         let is_sidecar = container.restart_policy.as_deref() == Some("Always");
         if is_sidecar {
             sidecars = with_sidecars;
         }
     }
 
-    let running = spec.containers.iter().map(requests_of).fold(sidecars, ResourceAmount::saturating_add);
+    let running = spec.containers.iter().fold(sidecars, |sum, container| sum.saturating_add(&requests_of(container)));
     let pod_level = requests_in(spec.resources.as_ref());
-    let overhead = amount_from_quantities(spec.overhead.as_ref(), settings);
-    let total = running.max(init_peak).max(pod_level).saturating_add(overhead);
-    (spec.node_name.clone().unwrap_or_default(), ResourceAmount { replicas: 1, ..total })
+    let overhead = parse_resource_list(spec.overhead.as_ref());
+    let mut total = running.max(&init_peak).max(&pod_level).saturating_add(&overhead);
+    total.raise_to("pods", 1);
+    (spec.node_name.clone().unwrap_or_default(), total)
+}
+
+/// The node's GPUs of each type, or an empty map if the node offers no type that has a resource of its own.
+/// `labelled_type` is the type of the GPUs that the node offers under the default resource.
+fn gpus_by_type(node: &Node, labelled_type: &str, offered: &ResourceList, types: &GpuTypes) -> BTreeMap<String, u64> {
+    let mut gpus_by_type = BTreeMap::new();
+    for (name, settings) in &types.by_name {
+        let gpus = settings.resource.as_ref().map_or(0, |resource| offered.get(resource));
+        if gpus > 0 && settings.node_selector.iter().all(|(key, value)| node.labels().get(key) == Some(value)) {
+            gpus_by_type.insert(name.clone(), gpus);
+        }
+    }
+    let default_gpus = offered.get(&types.default_resource);
+    if !gpus_by_type.is_empty() && default_gpus > 0 {
+        gpus_by_type.insert(labelled_type.to_owned(), default_gpus);
+    }
+    gpus_by_type
 }
 
 /// Describes a node for the scheduler, leaving out what other pods use on it.
-fn to_domain_node(node: &Node, settings: &KubernetesSettings) -> ClusterNode {
-    let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+fn to_domain_node(node: &Node, settings: &KubernetesSettings, gpu_types: &GpuTypes) -> ClusterNode {
+    let conditions = || node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    let unhealthy_condition = conditions().find(|condition| {
+        let faulty_status = settings.unhealthy_node_conditions.get(&condition.type_);
+        faulty_status.is_some_and(|status| condition.status == if *status { "True" } else { "False" })
+    });
+    let offered = parse_resource_list(node.status.as_ref().and_then(|status| status.allocatable.as_ref()));
+    let (allocatable, extended_allocatable) = split_resource_list(&offered, gpu_types);
+    let labelled_type = node.labels().get(&settings.gpu_type_label).cloned().unwrap_or_default();
     let address = |kind: &str| {
         let found = node.status.as_ref()?.addresses.as_ref()?.iter().find(|address| address.type_ == kind)?;
         Some(found.address.clone())
@@ -179,16 +224,21 @@ fn to_domain_node(node: &Node, settings: &KubernetesSettings) -> ClusterNode {
     ClusterNode {
         name: node.name_any(),
         address: ["ExternalIP", "InternalIP", "Hostname"].into_iter().find_map(address),
-        gpu_type: Some(node.labels().get(&settings.gpu_type_label).cloned().unwrap_or_default()),
-        allocatable: amount_from_quantities(
-            node.status.as_ref().and_then(|status| status.allocatable.as_ref()),
-            settings,
-        ),
+        gpus_by_type: gpus_by_type(node, &labelled_type, &offered, gpu_types),
+        gpu_type: Some(labelled_type),
+        allocatable,
         used_by_other_pods: ResourceAmount::default(),
-        is_ready: conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True"),
+        extended_allocatable: extended_allocatable.into(),
+        extended_used_by_other_pods: ExtendedAmounts::default(),
+        is_quarantined: false,
+        unhealthy_condition: unhealthy_condition.map(|condition| {
+            let message = excerpt(condition.message.as_deref().unwrap_or_default(), 300);
+            format!("{} is {}: {message}", condition.type_, condition.status)
+        }),
+        is_ready: conditions().any(|condition| condition.type_ == "Ready" && condition.status == "True"),
         is_cordoned: node.spec.as_ref().and_then(|spec| spec.unschedulable).unwrap_or(false),
         labels: Arc::new(node.labels().clone()),
-        gpu_taint_key: settings.gpu_resource.clone(),
+        gpu_taint_keys: gpu_types.gpu_resources().into_iter().map(str::to_owned).collect(),
         taints: taints
             .map(|taint| Taint { key: taint.key, value: taint.value.unwrap_or_default(), effect: taint.effect })
             .collect(),
@@ -219,10 +269,8 @@ mod tests {
                 "containers": [container("2500m", None), gpus],
                 "overhead": {"cpu": "10m"},
             });
-            let (node, amount) = node_and_requests(
-                &serde_json::from_value(json!({"spec": spec})).unwrap(),
-                &KubernetesSettings::default(),
-            );
+            let (node, requests) = node_and_requests(&serde_json::from_value(json!({"spec": spec})).unwrap());
+            let (amount, _) = split_resource_list(&requests, &KubernetesSettings::default().all_gpu_types());
             assert_eq!(
                 (&*node, amount),
                 ("n", ResourceAmount { gpus: 2, cpu_millis: expected, memory_bytes: 1024, replicas: 1 })

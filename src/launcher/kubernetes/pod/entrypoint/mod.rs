@@ -38,7 +38,7 @@ use crate::{
 };
 
 /// The folder that the main container shares with the helper containers. It holds the busybox.
-const TOOLS_DIR: &str = "/.yard/tools";
+pub const TOOLS_DIR: &str = "/.yard/tools";
 /// Where the home is mounted when `/work` is only a part of the home.
 const WHOLE_HOME_DIR: &str = "/.yard/home";
 /// A folder that any user can write to, and that is deleted with the pod.
@@ -233,7 +233,8 @@ impl Entrypoint {
 
         let required_program = match plan.kind.http_program() {
             Some(program) => plan.spec.message().command.is_empty().then_some((program.executable, program.title)),
-            None => (plan.kind == TaskKind::Shell).then_some(("/bin/sh", "a shell")),
+            None if plan.kind == TaskKind::Shell => Some(("/bin/sh", "a shell")),
+            None => plan.spec.message().framework_launch().map(|launch| (launch.executable, launch.title)),
         };
         if let Some((executable, title)) = required_program {
             let error_message = format!("its image {image} has no {executable}; name an image that has {title}");

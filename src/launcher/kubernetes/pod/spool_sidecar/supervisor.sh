@@ -9,12 +9,12 @@ yard_box=$0 yard_grace=$1 yard_target=$2 yard_keep=$3 yard_notice=$4
 shift 4
 yard_program='' yard_stopping='' yard_timer='' yard_echo=''
 
-# Sets `yard_others` to the ids of the container's live processes, except the supervisor, its `cat` and its timer. The
-# function fails if there are no such processes.
+# Sets `yard_others` to the ids of the container's live processes, except the supervisor, its `cat` and its timer, and
+# an image's entrypoint that has started the supervisor. The function fails if there are no such processes.
 find_others() {
   yard_others=
   for yard_process in /proc/[0-9]*; do
-    case ${yard_process#/proc/} in "$$" | "$yard_echo" | "$yard_timer") continue ;; esac
+    case ${yard_process#/proc/} in 1 | "$PPID" | "$$" | "$yard_echo" | "$yard_timer") continue ;; esac
     # Where the pod shares its process namespace, other containers' processes have another mount namespace.
     [ $$ = 1 ] || [ "$yard_process/ns/mnt" -ef /proc/$$/ns/mnt ] || continue
     read -r yard_status <"$yard_process/stat" || continue
@@ -97,7 +97,8 @@ read -r yard_code <&5
 if [ -z "$yard_stopping" ]; then
   trap '' TERM INT QUIT
   # The pod's status keeps this message for as long as the pod exists. An error message of the entrypoint is left alone.
-  [ -s /dev/termination-log ] && [ "$yard_code" != 0 ] || printf yard-finished >/dev/termination-log
+  read -r yard_message </dev/termination-log
+  case $yard_code:$yard_message in [1-9]*:yard-*) ;; *) printf yard-finished >/dev/termination-log ;; esac
   if [ "$yard_code" != 0 ] && [ "$yard_keep" != 0 ]; then
     # A background process ignores SIGTERM here, so the handler ends it with SIGKILL.
     "$yard_box" sleep "$yard_keep" 6>&- &

@@ -1,0 +1,59 @@
+//! Tests that a failed gang keeps its nodes for its retry. `topology.rs` explains the nodes' names.
+
+use super::{
+    topology::{gang, racks},
+    *,
+};
+
+impl Scenario {
+    /// Fails the attempt of a gang of two whole nodes, which is retried after ten seconds.
+    fn fail_gang(&mut self, job: usize, failed_node: &str) {
+        let spec = message_from_json(merged(gang(2), json!({"resources": {"gpus": 8}})));
+        self.cluster.fail_attempt(job, spec, failed_node, 10 * SECOND, true);
+    }
+}
+
+#[test]
+fn no_other_job_takes_the_nodes_of_a_gang_that_backs_off() {
+    let mut scenario = racks(&[("a1", 2)]);
+    let job = scenario.start(1, 8, gang(2));
+    scenario.submit(1, 1, json!({"priority": 200}));
+    scenario.fail_gang(job, "a1-0");
+
+    let (explanation, _) = scenario.explain(job);
+    assert!(explanation.summary.ends_with("and keeps its nodes meanwhile."), "{explanation:?}");
+    assert_eq!(scenario.run_for(9 * SECOND), NO_DECISIONS);
+    assert_eq!(scenario.run_for(SECOND), ["start 0"]);
+}
+
+#[test]
+fn a_free_node_of_the_same_rack_replaces_the_node_that_failed() {
+    let mut scenario = racks(&[("a1", 3), ("a2", 4)]);
+    let job = scenario.start(1, 8, gang(2));
+    assert_eq!(scenario.placement(job).1, "a1-0 a1-1");
+
+    scenario.fail_gang(job, "a1-0");
+    scenario.run_for(10 * SECOND);
+    assert_eq!(scenario.placement(job).1, "a1-1 a1-2");
+}
+
+#[test]
+fn a_gang_that_has_lost_a_node_reserves_the_rest_until_another_node_is_free() {
+    let mut scenario = racks(&[("a1", 3)]);
+    let job = scenario.start(1, 8, gang(2));
+    let other = scenario.start(1, 8, json!({"maxRunTime": "1h"}));
+    scenario.submit(1, 1, default_fields());
+
+    scenario.edit_node(0, |node| node.is_ready = false);
+    scenario.fail_gang(job, "a1-0");
+    assert_eq!(scenario.run_for(MINUTE), ["reserve 0"]);
+    assert_eq!(scenario.end(other), ["start 0"]);
+}
+
+#[test]
+fn a_preemptible_gang_keeps_nothing_from_a_task_within_quota() {
+    let mut scenario = racks(&[("a1", 2)]);
+    let job = scenario.start(1, 8, merged(gang(2), preemptible()));
+    scenario.fail_gang(job, "");
+    scenario.start(1, 8, default_fields());
+}
