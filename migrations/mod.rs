@@ -3,9 +3,11 @@
 mod logs_0001_chunks;
 mod logs_0002_report_status;
 mod logs_0003_rungs;
+mod logs_0004_activity_and_usage;
 mod tasks_0001_tables;
 mod tasks_0002_restores_and_scripts;
 mod tasks_0003_names_and_reruns;
+mod tasks_0004_deliveries;
 
 use sea_orm_migration::prelude::*;
 
@@ -17,6 +19,7 @@ impl MigratorTrait for Tasks {
             Box::new(tasks_0001_tables::Migration),
             Box::new(tasks_0002_restores_and_scripts::Migration),
             Box::new(tasks_0003_names_and_reruns::Migration),
+            Box::new(tasks_0004_deliveries::Migration),
         ]
     }
 
@@ -33,6 +36,7 @@ impl MigratorTrait for Logs {
             Box::new(logs_0001_chunks::Migration),
             Box::new(logs_0002_report_status::Migration),
             Box::new(logs_0003_rungs::Migration),
+            Box::new(logs_0004_activity_and_usage::Migration),
         ]
     }
 

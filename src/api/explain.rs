@@ -146,7 +146,10 @@ impl Api {
                 self.explain_unapproved_task(caller, &task, demand, task.message.clone()).await
             }
             TaskState::Queued | TaskState::Paused => summary_only_explanation(Wait::OutsideQueue, task.message),
-            TaskState::Running => summary_only_explanation(Wait::Nothing, "It is RUNNING."),
+            TaskState::Running => {
+                let health = self.store.get_task_with_replica_health(&permit).await?.describe_health(Timestamp::now());
+                summary_only_explanation(Wait::Nothing, [vec!["It is RUNNING.".to_owned()], health].concat().join(" "))
+            }
             state => summary_only_explanation(Wait::Nothing, format!("It is {}. {}", state.as_str(), task.message)),
         })
     }

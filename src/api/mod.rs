@@ -34,9 +34,10 @@ use crate::{
     proto::{
         acl_service_server::AclServiceServer, cluster_service_server::ClusterServiceServer,
         identity_service_server::IdentityServiceServer, job_service_server::JobServiceServer,
-        notebook_service_server::NotebookServiceServer, shell_service_server::ShellServiceServer,
-        sign_in_service_server::SignInServiceServer, task_service_server::TaskServiceServer,
-        template_service_server::TemplateServiceServer, tensorboard_service_server::TensorboardServiceServer,
+        notebook_service_server::NotebookServiceServer, notification_service_server::NotificationServiceServer,
+        shell_service_server::ShellServiceServer, sign_in_service_server::SignInServiceServer,
+        task_service_server::TaskServiceServer, template_service_server::TemplateServiceServer,
+        tensorboard_service_server::TensorboardServiceServer,
     },
     store::Store,
 };
@@ -64,7 +65,7 @@ pub struct Api {
     pub secret_change_lock: Arc<tokio::sync::Mutex<()>>,
     /// The channel through which the API asks the scheduler why a task waits.
     pub explainer: ExplainQuerySender,
-    /// The controller, which the API uses only for diagnoses and other reads. The API does not run the control loops.
+    /// The controller, which the API uses for diagnoses and to test channels. The API does not run the control loops.
     pub control: Controller,
     /// The capacity of the local launcher's machine, or `None` on Kubernetes, where a cluster can grow. A task that
     /// exceeds this capacity is refused, because the task would wait forever.
@@ -88,6 +89,10 @@ pub fn service_routes(api: &Arc<Api>) -> Routes {
         )
         .add_service(
             NotebookServiceServer::new(services::notebooks::NotebookApi(api.clone())).max_decoding_message_size(limit),
+        )
+        .add_service(
+            NotificationServiceServer::new(services::notifications::NotificationApi(api.clone()))
+                .max_decoding_message_size(limit),
         )
         .add_service(ShellServiceServer::new(services::shells::ShellApi(api.clone())).max_decoding_message_size(limit))
         .add_service(

@@ -38,15 +38,6 @@ fn parse_bearer_token(authorization: Option<&str>) -> Result<&str> {
     bearer.map(|(_, token)| token.trim()).ok_or(Error::Unauthenticated("send the header `authorization: Bearer TOKEN`"))
 }
 
-/// Returns the provider of cryptography for TLS. The clients for Kubernetes and PostgreSQL use the same library.
-#[expect(
-    deprecated,
-    reason = "ring has no post-quantum key exchange, but a second library would double the C to build"
-)]
-pub fn crypto_provider() -> rustls::crypto::CryptoProvider {
-    rustls::crypto::ring::default_provider()
-}
-
 /// Generates an API token: a fixed prefix and a random secret.
 pub fn new_token() -> Result<String> {
     Ok(format!("{TOKEN_PREFIX}{}", new_secret()?))

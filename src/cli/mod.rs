@@ -56,7 +56,7 @@ pub enum ClientCommand {
     List(Box<tasks::list::ListArgs>),
     /// Show the details of a task or a sweep
     Get(tasks::inspect::GetArgs),
-    /// Explain why a task is waiting, what would help, and when it may start
+    /// Explain why a task is waiting, what would help and when it may start, or how a running task is doing
     Explain(tasks::explain::ExplainArgs),
     /// Print a task's output
     Logs(tasks::logs::LogsArgs),
@@ -100,12 +100,16 @@ pub enum ClientCommand {
     Usage(admin::usage::UsageArgs),
     /// Manage virtual clusters, each of which holds a team's quota and rules
     Vc(Box<CommandGroup<admin::virtual_clusters::VcCommand>>),
+    /// List the nodes, and close them to new work or open them again
+    Node(CommandGroup<admin::nodes::NodeCommand>),
     /// Manage storages, the volumes and buckets that tasks can mount
     Storage(CommandGroup<admin::storages::StorageCommand>),
     /// Manage templates, the named partial specs that tasks can start from
     Template(CommandGroup<admin::templates::TemplateCommand>),
     /// Manage the personal secrets that your own tasks can use
     Secret(CommandGroup<access::secrets::SecretCommand>),
+    /// Manage the channels (email, Slack and webhooks) through which you are told about tasks
+    Notify(CommandGroup<access::notifications::NotifyCommand>),
     /// Grant, revoke and check access to the cluster, a virtual cluster or a task
     Acl(CommandGroup<access::acl::AclCommand>),
     /// Manage users
@@ -218,6 +222,8 @@ pub async fn execute(command: ClientCommand, data_dir: Option<&Path>) -> Result<
         ClientCommand::Storage(storage) => execute_command_group(storage, data_dir).await,
         ClientCommand::Template(template) => execute_command_group(template, data_dir).await,
         ClientCommand::Secret(secret) => execute_command_group(secret, data_dir).await,
+        ClientCommand::Node(node) => execute_command_group(node, data_dir).await,
+        ClientCommand::Notify(channels) => execute_command_group(channels, data_dir).await,
         ClientCommand::Acl(acl) => execute_command_group(acl, data_dir).await,
         ClientCommand::User(user) => execute_command_group(user, data_dir).await,
         ClientCommand::Group(group) => execute_command_group(group, data_dir).await,

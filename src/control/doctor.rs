@@ -53,6 +53,7 @@ impl Controller {
         let (launcher_checks, replica_checks) =
             tokio::join!(self.launcher.run_diagnostic_checks(&directory), self.check_replicas(&directory));
         let capacity = self.launcher.capacity().borrow().clone();
+        let capacity = capacity.map(|capacity| capacity.with_restrictions(directory.node_restrictions()));
         let gpu_checks = diagnosis::diagnose_gpus(&directory, capacity.as_ref(), self.scheduler_settings.node_fit);
         let restore_checks = self.check_restore(&directory).await?;
         let database_check = self.check_database().await?;

@@ -12,24 +12,30 @@ mod doctor;
 mod garbage_collector;
 mod gauges;
 mod group_expiry;
+mod node_health;
+mod notifications;
 mod restore;
 mod retention;
 #[cfg(test)]
 mod tests;
+mod usage_monitor;
 
 use std::{sync::Arc, time::Duration};
 
 pub use admission::{ExplainQueryReceiver, ExplainQuerySender};
 pub use retention::RetentionSettings;
 use serde::Deserialize;
+use tokio::sync::watch;
 
 use crate::{
     domain::{
         Error, Result,
         base::{id::AttemptId, time::backoff, yaml},
+        health::sick_nodes::SickNodeDetector,
         lifecycle::{Cause, RetryPolicy, TaskChange},
     },
     launcher::{LaunchError, Launcher, TaskProber},
+    messaging::NotificationSender,
     metrics::METRICS,
     proto::TaskState,
     scheduler,
@@ -58,6 +64,9 @@ pub struct TaskControlSettings {
     /// How many faults a task survives. A fault is an unannounced eviction, a lost pod or a lost node.
     #[serde(deserialize_with = "yaml::count")]
     pub max_faults: u16,
+    /// How many stalls in a row a job survives without saving a later checkpoint.
+    #[serde(deserialize_with = "yaml::count")]
+    pub max_stalls: u16,
     /// How long an attempt must run for the count of faults to start again.
     #[serde(deserialize_with = "yaml::duration")]
     pub fault_reset_after: Duration,
@@ -67,6 +76,9 @@ pub struct TaskControlSettings {
     /// How often a notebook or a TensorBoard is probed while it answers.
     #[serde(deserialize_with = "yaml::duration")]
     pub probe_interval: Duration,
+    /// How often the replicas' use of GPUs, CPU and memory is measured.
+    #[serde(deserialize_with = "yaml::duration")]
+    pub usage_interval: Duration,
     /// The address at which jobs can reach this server, if they can.
     pub report_address: Option<String>,
 }
@@ -77,6 +89,8 @@ impl Default for TaskControlSettings {
             start_deadline: Duration::from_secs(15 * 60),
             stop_deadline: Duration::from_secs(2 * 60),
             max_faults: 5,
+            max_stalls: 3,
+            usage_interval: Duration::from_secs(30),
             fault_reset_after: Duration::from_secs(3600),
             retry_backoff: Duration::from_secs(1),
             probe_interval: Duration::from_secs(30),
@@ -92,6 +106,7 @@ impl TaskControlSettings {
     pub fn retry_policy(&self) -> RetryPolicy {
         RetryPolicy {
             max_faults: self.max_faults,
+            max_stalls: self.max_stalls,
             initial_backoff: self.retry_backoff,
             fault_reset_after: self.fault_reset_after,
         }
@@ -112,6 +127,9 @@ pub struct Controller {
     pub retention: RetentionSettings,
     /// How long a user keeps an identity provider's groups after the last token that listed them.
     pub session_lifetime: Duration,
+    pub sender: Arc<NotificationSender>,
+    /// The recent failures of jobs, from which sick nodes are found.
+    pub sick_nodes: Arc<parking_lot::Mutex<SickNodeDetector>>,
 }
 
 impl Controller {
@@ -150,10 +168,12 @@ impl Controller {
                 let term = held_term.filter(|_| restore_checked_term == held_term);
                 let control = Arc::new(self.fenced_by_term(term));
                 METRICS.is_leader.set(held_term.is_some().into());
+                // The attempts whose GPUs have been idle for too long go from the usage monitor to the admission loop.
+                let (idle_sender, idle_attempts) = watch::channel(Vec::new());
                 tokio::select! {
                     () = self.finish_restore_check(held_term), if term != held_term => restore_checked_term = held_term,
-                    () = control.run_leader_loops(), if term.is_some() => {}
-                    () = admission::run(&control, &mut explain_queries, term.is_some()) => {}
+                    () = control.run_leader_loops(idle_sender), if term.is_some() => {}
+                    () = admission::run(&control, &mut explain_queries, idle_attempts, term.is_some()) => {}
                     Ok(_) = membership.wait_for(|membership| membership.term != held_term) => {}
                 }
                 if term.is_some() {
@@ -194,7 +214,7 @@ impl Controller {
     }
 
     /// Runs the loops that only the leader runs.
-    async fn run_leader_loops(self: &Arc<Self>) {
+    async fn run_leader_loops(self: &Arc<Self>, idle_attempts: watch::Sender<Vec<AttemptId>>) {
         tracing::info!(server = %self.store.server_id(), "this server leads");
         METRICS.leader_terms.inc();
         tokio::join!(
@@ -204,6 +224,9 @@ impl Controller {
             commands::run(self),
             dependencies::run(self),
             group_expiry::run(self),
+            node_health::run(self),
+            notifications::run(self),
+            usage_monitor::run(self, idle_attempts),
             restore::maintain_high_water_mark(self)
         );
     }

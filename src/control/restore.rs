@@ -143,7 +143,10 @@ async fn adopt_or_pause(control: &Controller, id: TaskId, existing: HashSet<Repl
     plan.attempt.number = newest_attempt;
     let (attempt, _) = launcher::attempt_from_plan(&*control.launcher, &plan);
     if ReplicaHandle::all_in_attempt(id, &attempt).iter().all(|replica| existing.contains(replica)) {
-        control.store.apply_change(id, TaskChange::ReleaseAttempt { attempt: task.attempt_number() }).await?;
+        control
+            .store
+            .apply_change(id, TaskChange::ReleaseAttempt { attempt: task.attempt_number(), checkpoint_time: None })
+            .await?;
         control.store.apply_change(id, TaskChange::AdoptAttempt(attempt.into())).await?;
     }
     Ok(())

@@ -6,7 +6,9 @@ pub mod base;
 pub mod cluster;
 #[cfg(test)]
 pub mod fixtures;
+pub mod health;
 pub mod lifecycle;
+pub mod notification;
 pub mod spec;
 pub mod submit;
 pub mod tenancy;

@@ -3,7 +3,7 @@
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 
-use super::ReplicaHandle;
+use super::{LaunchError, ReplicaHandle};
 use crate::domain::artifacts::log_text::LogText;
 
 /// The most bytes of output that one `ReplicaOutput` holds.
@@ -20,6 +20,12 @@ pub trait ReplicaLogs: Send + Sync {
 
     /// Tells the launcher that the output up to `position` is stored, and will not be asked for again.
     async fn acknowledge_stored_output(&self, _replica: &ReplicaHandle, _position: &[u8]) {}
+
+    /// Returns once all that a running replica has written before this call is stored. Fails if the replica cannot be
+    /// reached. A launcher whose output does not cross a network need not wait.
+    async fn wait_for_stored_output(&self, _replica: &ReplicaHandle) -> Result<(), LaunchError> {
+        Ok(())
+    }
 }
 
 /// A chunk of a replica's output, of at most `MAX_OUTPUT_BYTES`.

@@ -20,6 +20,8 @@ mod replicas;
 pub mod session;
 mod storage;
 
+use std::collections::HashMap;
+
 use async_trait::async_trait;
 use tokio::sync::watch;
 
@@ -40,7 +42,7 @@ use crate::{
         Error, base::high_water_mark::HighWaterMark, cluster::node::ClusterCapacity, lifecycle::Cause,
         tenancy::directory::Directory,
     },
-    proto::{Check, Reason, Task},
+    proto::{Check, MeasuredUsage, Reason, Task},
 };
 
 /// Everything that the server needs from the system that runs its replicas. Each supertrait serves one kind of caller.
@@ -51,10 +53,16 @@ pub trait Launcher:
     fn name(&self) -> &'static str;
 }
 
-/// Shows the nodes on which replicas can run.
+/// Shows the nodes on which replicas can run, and how much of them the replicas use.
+#[async_trait]
 pub trait CapacitySource: Send + Sync {
     /// Subscribes to the nodes and their resources. The value is `None` until the launcher has listed the nodes.
     fn capacity(&self) -> watch::Receiver<Option<ClusterCapacity>>;
+
+    /// Measures what the running replicas use now. A replica that cannot be measured is left out.
+    async fn measure_usage(&self) -> HashMap<ReplicaHandle, MeasuredUsage> {
+        HashMap::new()
+    }
 }
 
 /// Keeps and checks the state that an installation has outside its database. An installation is one database together

@@ -24,6 +24,7 @@ mod approvals;
 mod cycle;
 mod explain;
 mod fair_share;
+mod idle_gpus;
 mod indexes;
 mod placement;
 mod queue;
@@ -64,6 +65,7 @@ use crate::{
             yaml,
         },
         cluster::{gpu_types::GpuTypes, node::ClusterCapacity, topology::TopologyLevels},
+        health::sick_nodes::QuarantineSettings,
         lifecycle::Cause,
         spec::extended_resources::{EPHEMERAL_STORAGE, MAX_COUNTED},
         tenancy::{quota::VcQuota, vc::Vc},
@@ -101,6 +103,8 @@ pub struct SchedulerSettings {
     pub usage_half_life: Duration,
     /// The levels of the cluster's network, from the widest to the narrowest.
     pub topology: TopologyLevels,
+    /// When a node on which jobs keep failing is closed to new work.
+    pub quarantine: QuarantineSettings,
     /// The resources that come with each GPU type. Copied from the `kubernetes` section.
     #[serde(skip)]
     pub gpu_types: GpuTypes,
@@ -114,6 +118,7 @@ impl Default for SchedulerSettings {
             reserve_after: Duration::from_secs(5 * 60),
             usage_half_life: Duration::from_secs(24 * 3600),
             topology: TopologyLevels::default(),
+            quarantine: QuarantineSettings::default(),
             gpu_types: GpuTypes::default(),
         }
     }
@@ -123,6 +128,7 @@ impl SchedulerSettings {
     pub fn validate(&self) -> crate::domain::Result<()> {
         require(duration_to_millis(self.usage_half_life) > 0, || "must be more than 0".into())
             .at_field("usage_half_life")?;
+        self.quarantine.validate().map_err(|error| error.under_field("quarantine"))?;
         self.topology.validate()
     }
 

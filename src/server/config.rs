@@ -25,7 +25,7 @@ use crate::{
     },
     gateway,
     launcher::{kubernetes, local},
-    scheduler,
+    messaging, scheduler,
     store::Database,
 };
 
@@ -111,6 +111,7 @@ pub struct ServerSettings {
     pub identity: auth::IdentitySettings,
     pub telemetry: telemetry::TelemetrySettings,
     pub retention: control::RetentionSettings,
+    pub notifications: messaging::NotificationSettings,
 }
 
 /// The `grpc` section of the configuration.
@@ -222,7 +223,11 @@ impl ServerSettings {
 
         let tls_files = config.tls.iter_mut().flat_map(tls::ServerTlsSettings::file_paths_mut);
         let provider_files = config.identity.oidc.iter_mut().flat_map(|provider| provider.file_paths_mut());
-        let data_paths = config.data_dir.iter_mut().chain(&mut config.admin_token_file);
+        let data_paths = config
+            .data_dir
+            .iter_mut()
+            .chain(&mut config.admin_token_file)
+            .chain(config.notifications.password_file_mut());
         for configured_path in data_paths.chain(tls_files).chain(provider_files) {
             *configured_path = yaml::resolve_relative_to_file(path, configured_path, std::env::home_dir());
         }
@@ -233,7 +238,8 @@ impl ServerSettings {
     /// from reading them.
     fn credential_paths(&mut self, config_file: Option<PathBuf>) -> Vec<PathBuf> {
         let tls_files = self.tls.iter_mut().flat_map(tls::ServerTlsSettings::file_paths_mut).map(|file| file.clone());
-        let files = tls_files.chain(self.admin_token_file.clone()).chain(config_file);
+        let smtp_password_file = self.notifications.password_file_mut().map(|file| file.clone());
+        let files = tls_files.chain(self.admin_token_file.clone()).chain(smtp_password_file).chain(config_file);
         files.filter_map(|file| std::path::absolute(file).ok()).collect()
     }
 

@@ -35,6 +35,7 @@ use crate::{
     domain::{Error, Result, base::high_water_mark::HighWaterMark, submit::storage_probe::DefaultImages},
     gateway::Gateway,
     launcher::{Launcher, kubernetes::KubernetesLauncher, local::LocalLauncher},
+    messaging::NotificationSender,
     scheduler,
     store::{LeaderElection, Store},
 };
@@ -126,6 +127,13 @@ impl Server {
         let address = format!("{scheme}{}", local_client_address(listen_address));
         let mut task_settings = config.tasks.clone();
         task_settings.report_address = task_settings.report_address.or(is_local.then(|| address.clone()));
+        let mut notification_settings = config.notifications.clone();
+        if listen_address.ip().is_loopback() {
+            let scheme = if config.tls.is_some() { "https" } else { "http" };
+            notification_settings.dashboard_url.get_or_insert(format!("{scheme}://{listen_address}"));
+        }
+        let sender =
+            NotificationSender::new(notification_settings).map_err(|error| error.under_field("notifications"))?;
         let control = Controller {
             store: store.system(),
             launcher: launcher.clone(),
@@ -140,6 +148,8 @@ impl Server {
             log_limit_bytes: config.limits.log_size_per_task,
             retention: config.retention,
             session_lifetime: config.identity.session_lifetime,
+            sender: Arc::new(sender),
+            sick_nodes: Arc::default(),
         };
         control.check_launcher_can_adopt().await?;
 

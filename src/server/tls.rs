@@ -18,7 +18,6 @@ use tokio_rustls::TlsAcceptor;
 use x509_parser::{parse_x509_certificate, x509::X509Version};
 
 use crate::{
-    auth::crypto_provider,
     domain::{
         Error, Result,
         base::{
@@ -27,6 +26,7 @@ use crate::{
         },
     },
     text_file,
+    tls_provider::crypto_provider,
 };
 
 /// The shortest time between two reads of the files.

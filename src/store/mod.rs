@@ -45,6 +45,7 @@ pub use rows::dependencies::ResolvedDependency;
 use sea_orm::{EntityTrait, Set, sea_query::OnConflict};
 pub use system::SystemStore;
 pub use tasks::{
+    deliveries::{LoggedEvent, NotificationCursor},
     events::{EventPage, EventScope},
     list::{TaskListQuery, TaskPage},
     names::NameMatch,
@@ -54,6 +55,7 @@ pub use tenancy::{
     browser_sessions::{BrowserSessionKey, BrowserSessionOwner},
     directory::DIRECTORY_MAX_AGE,
     keys::InstallationKeys,
+    measured_usage::UsageSample,
 };
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;

@@ -29,7 +29,7 @@ use super::{
 use crate::{
     domain::{
         Result,
-        base::id::{AttemptId, ServerId, TaskId},
+        base::id::{AttemptId, ServerId, TaskId, VcId},
         lifecycle::TaskChange,
     },
     notify::Subscription,
@@ -152,6 +152,28 @@ impl SystemStore {
     pub async fn admitted_attempt(&self, id: AttemptId) -> Result<Option<Attempt>> {
         let row = attempt::Entity::find_by_id((id.task.0, id.number)).one(&self.store.inner.readers).await?;
         Ok(row.and_then(|row| Attempt::decode(row.intent.as_slice()).ok()))
+    }
+
+    /// Returns the replica whose failure has ended the attempt `id` of `task`, if there is one.
+    pub async fn failed_replica(&self, task: &Task, id: AttemptId) -> Result<Option<String>> {
+        let name = match task.attempts.last().filter(|latest| latest.number == id.number) {
+            Some(latest) => Some(latest.failed_replica.clone()),
+            None => {
+                let row = attempt::Entity::find_by_id((id.task.0, id.number)).one(&self.store.inner.readers).await?;
+                row.and_then(|row| Attempt::decode(&row.outcome?[..]).ok()).map(|attempt| attempt.failed_replica)
+            }
+        };
+        Ok(name.filter(|name| !name.is_empty()))
+    }
+
+    /// Returns each task in `state` without its spec, with the task's id and virtual cluster.
+    pub async fn task_statuses_in(&self, state: TaskState) -> Result<Vec<(TaskId, VcId, Task)>> {
+        let query =
+            task::Entity::find().select_only().columns([task::Column::Id, task::Column::Vc, task::Column::Status]);
+        let rows: Vec<(Uuid, i64, Vec<u8>)> =
+            query.filter(task::Column::State.eq(state)).into_tuple().all(&self.store.inner.readers).await?;
+        let decode = |(id, vc, status): (_, _, Vec<u8>)| Some((TaskId(id), VcId(vc), Task::decode(&status[..]).ok()?));
+        Ok(rows.into_iter().filter_map(decode).collect())
     }
 
     /// Returns the number of the newest event.

@@ -128,7 +128,9 @@ async fn an_ended_attempts_replica_is_garbage_collected_and_another_installation
     for store in [&own_store, &other_store] {
         let task = store_task(store, "admin", script_spec("sleep 300")).await;
         let replica = half_launch(store, &*site.launcher(store).await, &task, 1, 1).await.remove(0);
-        for change in [TaskChange::Kill { by: "admin".into() }, TaskChange::ReleaseAttempt { attempt: 1 }] {
+        for change in
+            [TaskChange::Kill { by: "admin".into() }, TaskChange::ReleaseAttempt { attempt: 1, checkpoint_time: None }]
+        {
             store.system().apply_change(task_id_of(&task), change).await.unwrap();
         }
         names.push(replica.object_name());

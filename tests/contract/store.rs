@@ -384,7 +384,7 @@ async fn every_attempt_keeps_its_outcome_and_definition_but_a_reply_holds_only_t
         let preempt = TaskChange::Interrupt { attempt: number, cause: Cause::new(Reason::Preempted, "x") };
         let system = store.system();
         join_all(
-            [admit, preempt, TaskChange::ReleaseAttempt { attempt: number }]
+            [admit, preempt, TaskChange::ReleaseAttempt { attempt: number, checkpoint_time: None }]
                 .map(|change| system.apply_change(id, change)),
         )
         .await;

@@ -5,10 +5,10 @@ use regex_lite::Regex;
 
 /// The top-level modules of `src`, from the lowest layer to the highest.
 const LAYERS: &[&[&str]] = &[
-    &["proto", "clock", "notify", "private_file", "text_file"],
+    &["proto", "clock", "notify", "private_file", "text_file", "tls_provider"],
     &["domain", "metrics"],
     &["plan", "scheduler"],
-    &["store", "launcher"],
+    &["store", "launcher", "messaging"],
     &["auth"],
     &["control", "gateway"],
     &["api"],
@@ -22,13 +22,14 @@ const RESTRICTED_PATTERNS: &[(&str, &[&str])] = &[
     (r"\b(kube|k8s_openapi)::", &["launcher/kubernetes"]),
     (r"\btonic", &["proto", "api", "server", "cli"]),
     (r"\.system\(\)", &["server", "control/tests"]),
+    (r"\blettre::", &["messaging"]),
     (r"\b(russh|russh_sftp)::", &["gateway"]),
 ];
 
 /// Matches async code, I/O, clocks and randomness, which `domain`, `plan` and `scheduler` may not use.
 const IMPURE_PATTERN: &str = concat!(
     r"\basync\b|\btokio|::now\(|std::(fs|env|net|process|thread)|new_v4",
-    r"|\bnotify\b|\bMETRICS\b|(private|text)_file|getrandom",
+    r"|\bnotify::|\bMETRICS\b|(private|text)_file|getrandom",
 );
 
 fn layer_of(module: &str) -> usize {

@@ -38,6 +38,7 @@ pub const RETRY_RULES: RetryPolicy = RetryPolicy {
     max_faults: 5,
     initial_backoff: Duration::from_millis(10),
     fault_reset_after: Duration::from_secs(3600),
+    max_stalls: 3,
 };
 
 /// A shell snippet that blocks a job's script until a file named `gate` appears in its working folder. A test creates

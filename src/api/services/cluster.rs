@@ -26,8 +26,9 @@ pub struct ClusterApi(pub Arc<Api>);
 
 impl ClusterApi {
     /// Returns the cluster's nodes and their resources. The result has no nodes until the launcher has listed them.
-    fn capacity(&self) -> ClusterCapacity {
-        self.0.launcher.capacity().borrow().clone().unwrap_or_default()
+    fn capacity(&self, caller: &Caller) -> ClusterCapacity {
+        let nodes = self.0.launcher.capacity().borrow().clone().unwrap_or_default();
+        nodes.with_restrictions(caller.directory().node_restrictions())
     }
 }
 
@@ -66,9 +67,12 @@ impl ClusterService for ClusterApi {
         let permit = [caller.authorize_vc_usage(vc)?];
         let (gpu_tasks, active_count) =
             tokio::try_join!(self.0.store.live_gpu_tasks(&permit), self.0.store.count_active_tasks(&permit[0]))?;
+        let mut usage =
+            usage::summarize_vc_usage(vc, caller.directory(), &self.capacity(&caller), &gpu_tasks, active_count);
+        usage::add_measured_usage(&mut usage.nodes, &mut usage.users, &self.0.store.measured_replicas(&permit).await?);
         ok_response(GetVirtualClusterResponse {
             virtual_cluster: Some(with_caller_level(&caller, vc.message().clone())),
-            usage: Some(usage::summarize_vc_usage(vc, caller.directory(), &self.capacity(), &gpu_tasks, active_count)),
+            usage: Some(usage),
         })
     }
 
@@ -187,10 +191,37 @@ impl ClusterService for ClusterApi {
 
     async fn list_nodes(&self, request: Request<ListNodesRequest>) -> RpcResult<ListNodesResponse> {
         let (caller, request) = caller_and_message(request)?;
-        let gpu_tasks = self.0.store.live_gpu_tasks(&caller.authorize_list_nodes()?).await?;
+        let permits = caller.authorize_list_nodes()?;
+        let gpu_tasks = self.0.store.live_gpu_tasks(&permits).await?;
         let all_gpu_tasks = self.0.store.live_gpu_tasks(&caller.authorize_free_gpu_count()?).await?;
-        let nodes = usage::describe_nodes_with_free_gpus(self.capacity().nodes(), &gpu_tasks, &all_gpu_tasks);
+        let mut nodes =
+            usage::describe_nodes_with_free_gpus(self.capacity(&caller).nodes(), &gpu_tasks, &all_gpu_tasks);
+        usage::add_measured_usage(&mut nodes, &mut [], &self.0.store.measured_replicas(&permits).await?);
+        for node in &mut nodes {
+            node.restriction = caller.find_node_restriction(&node.name).cloned();
+        }
         let (nodes, next_page_token) = self.0.paginate(&nodes, request.page_size, &request.page_token)?;
         ok_response(ListNodesResponse { nodes, next_page_token })
+    }
+
+    async fn cordon_node(&self, request: Request<CordonNodeRequest>) -> RpcResult<CordonNodeResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        let audit_entry = caller.audit_entry(format!("node {}", request.name)).with_detail(&request);
+        let capacity = self.capacity(&caller);
+        let restriction = self
+            .0
+            .edit_directory(&caller, audit_entry, move |editor| {
+                editor.cordon_node(&capacity, request.name, request.reason)
+            })
+            .await?;
+        ok_response(CordonNodeResponse { restriction: Some(restriction) })
+    }
+
+    async fn release_node(&self, request: Request<ReleaseNodeRequest>) -> RpcResult<ReleaseNodeResponse> {
+        let (caller, ReleaseNodeRequest { name }) = caller_and_message(request)?;
+        let audit_entry = caller.audit_entry(format!("node {name}"));
+        let capacity = self.capacity(&caller);
+        self.0.edit_directory(&caller, audit_entry, move |editor| editor.release_node(&capacity, &name)).await?;
+        ok_response(ReleaseNodeResponse {})
     }
 }

@@ -152,7 +152,7 @@ pub struct OidcProvider {
 
 impl OidcProvider {
     pub fn new(settings: OidcSettings) -> Result<Self> {
-        let _ = super::crypto_provider().install_default();
+        crate::tls_provider::install_default();
 
         let mut builder =
             reqwest::Client::builder().timeout(FETCH_TIMEOUT).https_only(settings.issuer.starts_with("https"));

@@ -1,8 +1,9 @@
-//! Holds the commands for logins, users, groups, tokens, personal secrets, ACLs and the audit log.
+//! Holds the commands for logins, users, groups, tokens, personal secrets, notification channels, ACLs and the audit log.
 
 pub(crate) mod acl;
 pub(crate) mod dashboard;
 pub(crate) mod login;
+pub(crate) mod notifications;
 mod provider_login;
 pub(crate) mod secrets;
 pub(crate) mod tokens;

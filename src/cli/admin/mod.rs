@@ -1,7 +1,8 @@
-//! Holds the commands for virtual clusters, storages, templates, GPU usage and checking the installation.
+//! Holds the commands for virtual clusters, nodes, storages, templates, GPU usage and checking the installation.
 
 pub(crate) mod doctor;
 mod gpu_tables;
+pub(crate) mod nodes;
 pub(crate) mod storages;
 pub(crate) mod templates;
 pub(crate) mod top;

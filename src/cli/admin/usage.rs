@@ -65,6 +65,13 @@ impl UsageGroupKey {
     }
 }
 
+/// Formats the GPU-hours in all, those of preemptible tasks, those that were measured, and their utilization in percent.
+fn format_sums(sums: &UsageRecord, decimals: usize) -> [String; 4] {
+    let utilization = (sums.measured_gpu_hours > 0.0).then(|| 100.0 * sums.busy_gpu_hours / sums.measured_gpu_hours);
+    [Some(sums.gpu_hours), Some(sums.preemptible_gpu_hours), Some(sums.measured_gpu_hours), utilization]
+        .map(|number| number.map(|number| format!("{number:.decimals$}")).unwrap_or_default())
+}
+
 impl UsageArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let mut cluster = client.cluster();
@@ -80,32 +87,43 @@ impl UsageArgs {
             records
         );
 
-        let mut hours_by_group = BTreeMap::<_, [f64; 2]>::new();
+        let mut sums_by_group = BTreeMap::<_, UsageRecord>::new();
         for record in &reply.records {
-            let group = Vec::from_iter(self.by.iter().map(|key| key.value_in(record)));
-            let [total_hours, preemptible_hours] = hours_by_group.entry(group).or_default();
-            *total_hours += record.gpu_hours;
-            *preemptible_hours += record.preemptible_gpu_hours;
+            let sums = sums_by_group.entry(Vec::from_iter(self.by.iter().map(|key| key.value_in(record)))).or_default();
+            sums.gpu_hours += record.gpu_hours;
+            sums.preemptible_gpu_hours += record.preemptible_gpu_hours;
+            sums.measured_gpu_hours += record.measured_gpu_hours;
+            sums.busy_gpu_hours += record.busy_gpu_hours;
         }
 
-        // Of the five names, the first three are for the variants of `UsageGroupKey`, and the last two for the sums.
-        let build_header = |names: [&'static str; 5]| {
-            Vec::from_iter(self.by.iter().map(|key| names[*key as usize]).chain(names[3..].to_vec()))
+        let sum_columns = if reply.records.iter().any(|record| record.measured_gpu_hours > 0.0) { 4 } else { 2 };
+        // The first three names are for the variants of `UsageGroupKey`, and the others for the sums.
+        let build_header = |names: [&'static str; 7]| {
+            Vec::from_iter(self.by.iter().map(|key| names[*key as usize]).chain(names[3..][..sum_columns].to_vec()))
         };
         let build_rows = |format_name: fn(&str) -> String, decimals: usize| {
-            hours_by_group.iter().map(move |(group, sums)| {
+            sums_by_group.iter().map(move |(group, sums)| {
                 let names = group.iter().map(|name| format_name(name));
-                Vec::from_iter(names.chain(sums.map(|hours| format!("{hours:.decimals$}"))))
+                Vec::from_iter(names.chain(format_sums(sums, decimals).into_iter().take(sum_columns)))
             })
         };
         if !self.csv {
-            let header = build_header(["VC", "USER", "GPU TYPE", "GPU-HOURS", "OF WHICH PREEMPTIBLE"]);
+            let header =
+                build_header(["VC", "USER", "GPU TYPE", "GPU-HOURS", "OF WHICH PREEMPTIBLE", "MEASURED", "GPU UTIL %"]);
             return self
                 .global_flags
                 .print_reply(&reply, |_| print::format_dynamic_table(header, build_rows(str::to_owned, 2)));
         }
 
-        let header = build_header(["virtual_cluster", "user", "gpu_type", "gpu_hours", "preemptible_gpu_hours"]);
+        let header = build_header([
+            "virtual_cluster",
+            "user",
+            "gpu_type",
+            "gpu_hours",
+            "preemptible_gpu_hours",
+            "measured_gpu_hours",
+            "gpu_utilization_percent",
+        ]);
         print_csv(header, build_rows(escape_for_spreadsheet, 6))?;
         Ok(ExitCode::SUCCESS)
     }

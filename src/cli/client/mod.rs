@@ -201,6 +201,7 @@ impl ApiClient {
         notebooks: notebook_service_client::NotebookServiceClient,
         shells: shell_service_client::ShellServiceClient,
         tensorboards: tensorboard_service_client::TensorboardServiceClient,
+        notifications: notification_service_client::NotificationServiceClient,
         acl: acl_service_client::AclServiceClient,
         identity: identity_service_client::IdentityServiceClient,
         sign_in: sign_in_service_client::SignInServiceClient,

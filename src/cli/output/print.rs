@@ -70,6 +70,15 @@ pub fn format_dynamic_table(header: Vec<&str>, rows: impl Iterator<Item = Vec<St
     table.trim_fmt()
 }
 
+/// Formats a table like [`format_table`], without the columns that are empty in every row. The first `kept_columns`
+/// columns always stay.
+pub fn format_table_without_empty_columns(header: &[&str], rows: Vec<Vec<String>>, kept_columns: usize) -> String {
+    let is_shown = |column: &usize| *column < kept_columns || rows.iter().any(|row| !row[*column].is_empty());
+    let shown = Vec::from_iter((0..header.len()).filter(is_shown));
+    let shown_cells = |row: &Vec<String>| shown.iter().map(|column| row[*column].clone()).collect();
+    format_dynamic_table(shown.iter().map(|column| header[*column]).collect(), rows.iter().map(shown_cells))
+}
+
 /// Formats a `Name: value` line for each field whose value is not empty.
 pub fn format_fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) -> String {
     let lines = fields

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use jiff::Timestamp;
 
-use super::{logs, sweep, sweep::TaskOrSweep};
+use super::{health, logs, sweep, sweep::TaskOrSweep};
 use crate::{
     cli::{
         ApiClient, CliError, GlobalFlags, Result,
@@ -16,8 +16,8 @@ use crate::{
             print::{FULL_TIME_FORMAT, display_or_blank, format_elapsed, format_local_time, format_table},
         },
     },
-    domain::base::overlay,
-    proto::{Attempt, GetTaskRequest, ListMetricsRequest, Reason, Replica, Task, TaskKind, TaskSpec},
+    domain::base::{overlay, time},
+    proto::{Attempt, GetTaskRequest, ListMetricsRequest, Reason, Replica, Task, TaskKind, TaskSpec, TopologyDomains},
 };
 
 /// The arguments of `yard get`.
@@ -95,7 +95,11 @@ fn print_task_details(
 ) -> std::io::Result<()> {
     let git = task.spec.as_ref().and_then(|spec| spec.git.clone()).unwrap_or_default();
     let reason = Some(task.reason()).filter(|reason| *reason != Reason::Unspecified);
+    let idle_time = |since| format!("for {}", format_elapsed(time::duration_until(Timestamp::now(), since)));
     let blank_if_zero = |count: i32| if count > 0 { count.to_string() } else { String::new() };
+    let domains = task.attempts.last().and_then(|attempt| attempt.domains.as_ref());
+    let now = Timestamp::now();
+    let [time_spent, goodput] = health::time_fields(task, now);
     let fields = [
         ("ID", task.id.clone()),
         ("Name", task.name.clone()),
@@ -116,15 +120,20 @@ fn print_task_details(
         ("Message", task.message.clone()),
         ("Exit code", display_or_blank(task.exit_code)),
         ("From", task.attempts.last().map(|attempt| attempt.latest_checkpoint().to_owned()).unwrap_or_default()),
+        ("Placed in", domains.map(TopologyDomains::describe).unwrap_or_default()),
         ("Retries", blank_if_zero(task.retries)),
         ("Requeues", blank_if_zero(task.requeues)),
         ("Faults", blank_if_zero(task.faults)),
+        ("Stalls", blank_if_zero(task.stalls)),
         ("Submitted", format_local_time(task.create_time, FULL_TIME_FORMAT)),
         ("Started", format_local_time(task.start_time, FULL_TIME_FORMAT)),
         ("Next try", format_local_time(task.retry_time, FULL_TIME_FORMAT)),
         ("Idle stop", format_local_time(task.idle_stop_time, FULL_TIME_FORMAT)),
+        ("GPUs idle", time::from_proto(task.gpu_idle_time).map(idle_time).unwrap_or_default()),
         ("Ended", format_local_time(task.end_time, FULL_TIME_FORMAT)),
-        ("Ran", task.run_time(Timestamp::now()).map(format_elapsed).unwrap_or_default()),
+        ("Ran", task.run_time(now).map(format_elapsed).unwrap_or_default()),
+        time_spent,
+        goodput,
         ("Metrics", refused_reports.unwrap_or_default()),
     ];
     let notices = task.notices.iter().map(|notice| ("Notice", notice.clone()));
@@ -134,7 +143,7 @@ fn print_task_details(
         let header = ["ATTEMPT", "REPLICA", "STATE", "NAMESPACE", "NODE", "EXIT", "MESSAGE"];
         print::stdout_line(format_args!("\n{}", format_table(header, task.attempts.iter().flat_map(replica_rows))))?;
     }
-    if let Some(lines) = failure_tail {
+    for lines in [health::activity_table(task, now), health::stall_record(task), failure_tail].into_iter().flatten() {
         print::stdout_line(format_args!("\n{lines}"))?;
     }
     print_spec(task)

@@ -2,6 +2,7 @@
 
 pub(crate) mod events;
 pub(crate) mod explain;
+mod health;
 pub(crate) mod inspect;
 pub(crate) mod kill;
 pub(crate) mod list;

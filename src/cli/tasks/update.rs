@@ -14,8 +14,8 @@ use crate::{
 pub struct UpdateArgs {
     /// The task's name, its id, or the id's first four or more characters
     id: String,
-    /// Set name, labels.KEY, max_run_time, max_retries or max_requeues, such as max_run_time=24h. Once the task has
-    /// ended, only its name and labels can change
+    /// Set name, labels.KEY, max_run_time, stall_timeout, max_retries or max_requeues, such as max_run_time=24h. Once
+    /// the task has ended, only its name and labels can change
     #[arg(long, value_name = "KEY=VALUE", required_unless_present = "unset")]
     set: Vec<String>,
     /// Remove a label, such as labels.phase, or give a limit its default

@@ -7,8 +7,11 @@ use crate::{
     control::Controller,
     domain::{
         Error, Result,
-        base::{id::TaskId, time},
-        lifecycle::{Cause, TaskChange},
+        base::{
+            id::{AttemptId, TaskId},
+            time,
+        },
+        lifecycle::{Cause, MonitorFinding, TaskChange},
         tenancy::directory::Directory,
     },
     launcher,
@@ -32,6 +35,8 @@ pub enum AdmissionAction {
     /// Check again whether a task may start. The task waits with the reason `NOT_ALLOWED`, for example because its
     /// owner has lost access to its virtual cluster.
     RecheckNotAllowed(TaskId),
+    /// Pause an attempt whose GPUs are idle, because another task can start on them.
+    FreeIdleGpus(AttemptId),
     /// Store a decision of the scheduler, such as an admission or a preemption.
     ApplyDecision(SchedulingDecision),
 }
@@ -43,6 +48,10 @@ pub async fn commit_action(control: &Controller, directory: &Arc<Directory>, act
         AdmissionAction::Approve(id) => control.store.approve_if_within_quota(id).await,
         AdmissionAction::TakeSweepSlot(id) => control.store.take_sweep_turn(id).await,
         AdmissionAction::RecheckNotAllowed(id) => recheck_not_allowed(control, directory, id).await,
+        AdmissionAction::FreeIdleGpus(AttemptId { task, number }) => {
+            let change = TaskChange::RecordFinding { attempt: number, finding: MonitorFinding::IdleGpusNeeded };
+            control.store.apply_change(task, change).await.map(drop)
+        }
         AdmissionAction::ApplyDecision(decision) => commit_decision(control, directory, decision).await,
     };
     match committed {
@@ -66,7 +75,7 @@ async fn commit_decision(control: &Controller, directory: &Arc<Directory>, decis
         SchedulingDecision::Admit(_, assignment) => {
             let task = control.store.get_task(id).await?;
             match plan_next_attempt(control, directory, &task, &assignment) {
-                Ok(plan) => return commit_admission(control, &task, &plan).await,
+                Ok(plan) => return commit_admission(control, &task, &avoid_unhealthy_nodes(control, plan)).await,
                 Err(refusal) => refusal,
             }
         }
@@ -85,6 +94,16 @@ async fn commit_decision(control: &Controller, directory: &Arc<Directory>, decis
         SchedulingDecision::ReturnToQueue(_) => TaskChange::SetWaitReason(None),
     };
     control.store.apply_change(id, change).await.map(drop)
+}
+
+/// Closes the nodes that report a fault to an attempt whose nodes Kubernetes chooses, since Kubernetes ignores such
+/// conditions.
+fn avoid_unhealthy_nodes(control: &Controller, mut plan: AttemptPlan) -> AttemptPlan {
+    if let Some(capacity) = control.launcher.capacity().borrow().as_ref().filter(|_| !plan.is_pinned) {
+        let unhealthy = capacity.nodes().iter().filter(|node| node.unhealthy_condition.is_some());
+        plan.closed_nodes.extend(unhealthy.map(|node| node.name.clone()));
+    }
+    plan
 }
 
 /// Stores the new attempt with all its replicas, and measures how long the task waited in the queue.

@@ -19,7 +19,7 @@ use std::{
 
 pub use explain_queries::{ExplainQueryReceiver, ExplainQuerySender};
 use futures::{StreamExt, TryStreamExt, stream};
-use tokio::time::sleep;
+use tokio::{sync::watch, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 
 use self::commit::{AdmissionAction, commit_action};
@@ -29,9 +29,10 @@ use crate::{
     domain::{
         Result,
         base::{
-            id::{TaskId, VcId},
+            id::{AttemptId, TaskId, VcId},
             time,
         },
+        cluster::node::ClusterCapacity,
     },
     proto::{Reason, TaskState},
     scheduler::{
@@ -62,11 +63,30 @@ struct AdmissionState {
     borrowing_vcs: BTreeSet<VcId>,
 }
 
+impl AdmissionState {
+    /// Decides to pause those of `idle_attempts` whose GPUs would let a waiting task start.
+    fn pauses_for_idle_gpus(
+        &mut self,
+        idle_attempts: Vec<AttemptId>,
+        capacity: &ClusterCapacity,
+    ) -> Vec<AdmissionAction> {
+        if idle_attempts.is_empty() {
+            return Vec::new();
+        }
+        let idle_tasks = Vec::from_iter(idle_attempts.iter().map(|attempt| attempt.task));
+        let in_the_way = self.scheduler.idle_tasks_in_the_way(&idle_tasks, capacity, clock::now());
+        let to_pause = idle_attempts.into_iter().filter(|attempt| in_the_way.contains(&attempt.task));
+        to_pause.map(AdmissionAction::FreeIdleGpus).collect()
+    }
+}
+
 /// The parts of the loop that outlast a rebuild of its `AdmissionState`.
 struct AdmissionLoop<'a> {
     control: Arc<Controller>,
     is_leader: bool,
     explain_queries: &'a mut ExplainQueryReceiver,
+    /// The attempts that were past their `gpu_idle_timeout` at the latest measurement, longest idle first.
+    idle_attempts: watch::Receiver<Vec<AttemptId>>,
     /// The reconciler of each live task. A follower has an entry for each live task too, but runs no reconciler.
     reconcilers: HashMap<TaskId, Option<AbortOnDropHandle<()>>>,
     /// For each queued task that its namespace's ResourceQuota has refused, the loop that waits for room in that quota.
@@ -76,11 +96,17 @@ struct AdmissionLoop<'a> {
 }
 
 /// Runs the admission loop until the future is dropped, which also stops the reconcilers.
-pub async fn run(control: &Arc<Controller>, explain_queries: &mut ExplainQueryReceiver, is_leader: bool) {
+pub async fn run(
+    control: &Arc<Controller>,
+    explain_queries: &mut ExplainQueryReceiver,
+    idle_attempts: watch::Receiver<Vec<AttemptId>>,
+    is_leader: bool,
+) {
     let mut admission = AdmissionLoop {
         control: control.clone(),
         is_leader,
         explain_queries,
+        idle_attempts,
         reconcilers: HashMap::new(),
         namespace_quota_waits: HashMap::new(),
         retry: RetryBackoff::default(),
@@ -133,6 +159,11 @@ impl AdmissionLoop<'_> {
         let mut may_have_new_usage = true;
         let mut state = self.load_state().await?;
         let mut disk_problem = None;
+        let mut launcher_capacity = None::<ClusterCapacity>;
+        // The launcher's nodes with the cordons and quarantines applied. The scheduler indexes each new snapshot, so
+        // this one is made again only after a change.
+        let mut capacity = None;
+        let mut idle_attempts = Vec::<AttemptId>::new();
         loop {
             // Queries are received before the store is read, so that an answer reflects all that was committed before
             // its query was sent.
@@ -149,8 +180,15 @@ impl AdmissionLoop<'_> {
                 may_have_new_usage = has_more;
             }
 
-            let capacity = capacity_changes.borrow_and_update().clone();
             let directory = directory_changes.borrow_and_update().clone();
+            let earlier_capacity =
+                std::mem::replace(&mut launcher_capacity, capacity_changes.borrow_and_update().clone());
+            let has_same_nodes =
+                earlier_capacity.zip(launcher_capacity.as_ref()).is_some_and(|(a, b)| a.is_same_snapshot(b));
+            if !has_same_nodes || directory_revision != Some(directory.revision()) {
+                capacity =
+                    launcher_capacity.as_ref().map(|nodes| nodes.with_restrictions(directory.node_restrictions()));
+            }
             if directory_revision != Some(directory.revision()) {
                 directory_revision = Some(directory.revision());
                 if state.borrowing_vcs != directory.borrowing_vcs() {
@@ -172,6 +210,14 @@ impl AdmissionLoop<'_> {
             }
             let may_decide = self.is_leader && disk_problem.is_none();
 
+            let pauses = match &capacity {
+                Some(capacity) if may_decide => {
+                    state.pauses_for_idle_gpus(std::mem::take(&mut idle_attempts), capacity)
+                }
+                _ => Vec::new(),
+            };
+            idle_attempts.clear();
+
             let (queries, replies) = self.explain_queries.take_queries();
             let (CycleOutcome { decisions, next_cycle_at }, answers) = match &capacity {
                 Some(capacity) if may_decide || !queries.is_empty() => {
@@ -188,6 +234,7 @@ impl AdmissionLoop<'_> {
             let rechecks = state.tasks_to_recheck.extract_if(|_| true).take(NOT_ALLOWED_RECHECKS_PER_CYCLE);
             actions.extend(rechecks.map(AdmissionAction::RecheckNotAllowed));
             actions.extend(state.sweeps.grant_free_slots().into_iter().map(AdmissionAction::TakeSweepSlot));
+            actions.extend(pauses);
             if !may_decide {
                 actions.clear();
             }
@@ -204,6 +251,7 @@ impl AdmissionLoop<'_> {
                 () = tokio::task::yield_now(), if !state.tasks_to_recheck.is_empty() => {}
                 Ok(()) = capacity_changes.changed() => {}
                 Ok(()) = directory_changes.changed() => {}
+                Ok(()) = self.idle_attempts.changed() => idle_attempts.clone_from(&self.idle_attempts.borrow()),
                 () = self.explain_queries.wait_for_query() => {}
                 () = sleep(wait) => {}
             }

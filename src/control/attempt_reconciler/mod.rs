@@ -21,6 +21,7 @@ pub(crate) mod exposed_ports;
 mod launch;
 pub(crate) mod log_collector;
 pub(crate) mod probes_and_idle;
+mod stall_monitor;
 
 use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
@@ -29,7 +30,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 use tracing::Instrument;
 
-use super::{ControlLoopError, Controller, RetryBackoff};
+use super::{ControlLoopError, Controller, RetryBackoff, node_health};
 use crate::{
     clock,
     domain::{
@@ -93,10 +94,12 @@ async fn reconcile_live_attempt(control: &Arc<Controller>, id: TaskId) -> Result
         probe_loop: None,
         port_exposure_loop: None,
         early_stopping_loop: None,
+        stall_loop: None,
         phase: ReconcilerPhase::BeforeStop,
         phase_started_at: Instant::now(),
         unplaceable_since: None,
         chief_succeeded_at: None,
+        has_recorded_node_health: false,
         task,
     };
     let mut replica_changes = control.launcher.notifications().attempt_changes.subscribe(reconciler.id);
@@ -165,6 +168,8 @@ struct AttemptReconciler {
     port_exposure_loop: Option<AbortOnDropHandle<()>>,
     /// The `early_stopping` loop, which runs while a trial of a search with early stopping is RUNNING.
     early_stopping_loop: Option<AbortOnDropHandle<()>>,
+    /// The `stall_monitor` loop, which runs while a job with a `stall_timeout` is RUNNING.
+    stall_loop: Option<AbortOnDropHandle<()>>,
     phase: ReconcilerPhase,
     /// When this server began the phase. Deadlines count from this time, because a server's downtime is no replica's
     /// fault.
@@ -175,6 +180,8 @@ struct AttemptReconciler {
     /// When the job's chief replica was first seen to have succeeded. Since then the job has only been waiting for its
     /// evaluator replica.
     chief_succeeded_at: Option<Instant>,
+    /// Whether the attempt's outcome has been taken as evidence about its nodes.
+    has_recorded_node_health: bool,
 }
 
 impl Drop for AttemptReconciler {
@@ -204,9 +211,17 @@ impl AttemptReconciler {
     /// Keeps a newer version of the task, whose spec a user may have updated.
     fn set_task(&mut self, task: Task) {
         if task.spec != self.task.spec {
+            let earlier_stall_timeout = self.stall_timeout();
             self.spec = ParsedSpec::parse_partial(task.spec.clone().unwrap_or_default()).ok();
+            if self.stall_timeout() != earlier_stall_timeout {
+                self.stall_loop = None;
+            }
         }
         self.task = task;
+    }
+
+    fn stall_timeout(&self) -> Option<Duration> {
+        self.spec.as_ref().and_then(ParsedSpec::stall_timeout)
     }
 
     /// The task's latest attempt.
@@ -297,6 +312,12 @@ impl AttemptReconciler {
             is_running && EarlyStoppingRule::for_trial(&self.task).is_some(),
             early_stopping::run(self.control.clone(), self.id.task),
         );
+        let stall_timeout = self.stall_timeout();
+        spawn_or_abort(
+            &mut self.stall_loop,
+            is_running && stall_timeout.is_some() && !self.task.is_exempt_from_stall_timeout(),
+            stall_monitor::run(self.control.clone(), self.id, stall_timeout.unwrap_or_default()),
+        );
     }
 
     /// Stores a change. Most observations change nothing, so the change is first tried on a copy of the task, and is
@@ -363,8 +384,21 @@ impl AttemptReconciler {
             if self.handles.len() > 1 {
                 self.control.launcher.delete_peer_service(&self.handles[0]).await?;
             }
-            self.commit_change(TaskChange::ReleaseAttempt { attempt: self.id.number }).await?;
+            self.release_attempt().await?;
         }
         Ok(())
+    }
+
+    /// Ends an attempt whose replicas are gone.
+    async fn release_attempt(&mut self) -> Result<(), Error> {
+        let may_lose_work = self.task.kind() == TaskKind::Job
+            && !matches!(self.task.next_state(), TaskState::Succeeded | TaskState::Killed);
+        let checkpoint_time =
+            if may_lose_work { self.control.store.checkpoint_progress(self.id).await?.last_time } else { None };
+        // The release ends this reconciler, so the evidence about the nodes must be recorded first.
+        if !std::mem::replace(&mut self.has_recorded_node_health, true) {
+            node_health::record_attempt(&self.control, &self.task).await;
+        }
+        self.commit_change(TaskChange::ReleaseAttempt { attempt: self.id.number, checkpoint_time }).await
     }
 }

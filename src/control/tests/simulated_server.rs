@@ -101,6 +101,8 @@ impl SimulatedServer {
             log_limit_bytes: Limits::default().log_size_per_task,
             retention: Default::default(),
             session_lifetime: 12 * HOUR,
+            sender: Default::default(),
+            sick_nodes: Default::default(),
         };
         let control_loops = AbortOnDropHandle::new(tokio::spawn(run_control_loops(control, launcher.clone())));
         Self { launcher, store, _control_loops: control_loops, _election: election, _folder: folder }

@@ -10,16 +10,17 @@ const MAX_TASK_BYTES: usize = 3 << 20;
 impl Task {
     /// Leaves out details until the task fits in a reply.
     ///
-    /// Older attempts go first. Then the replicas lose their launch details (such as the pod definition), their
-    /// warnings and their messages, in that order, starting with the last replica. The task's events still have every
-    /// warning and message.
+    /// Older attempts go first. Then the replicas lose their stacks, their launch details (such as the pod definition),
+    /// their warnings and their messages, in that order, starting with the last replica. The task's events still have
+    /// every warning and message.
     pub fn fitted_to_reply(mut self) -> Self {
         while self.attempts.len() > 1 && self.encoded_len() > MAX_TASK_BYTES {
             self.attempts.remove(0);
         }
 
         let mut excess_bytes = self.encoded_len().saturating_sub(MAX_TASK_BYTES);
-        let trims: [fn(&mut Replica); 3] = [
+        let trims: [fn(&mut Replica); 4] = [
+            |replica| replica.stacks.clear(),
             |replica| replica.swap_launch_details(&mut Replica::default()),
             |replica| replica.warnings.clear(),
             |replica| replica.message.clear(),

@@ -33,6 +33,16 @@ pub fn format_duration(duration: Duration) -> String {
     format!("{:#}", SignedDuration::try_from(duration).unwrap_or(SignedDuration::MAX)).replace(' ', "")
 }
 
+/// Formats a duration as `format_duration` does, rounded to whole seconds.
+pub fn format_whole_seconds(duration: Duration) -> String {
+    format_duration(Duration::from_secs(duration.as_secs_f64().round() as u64))
+}
+
+/// Converts a protobuf duration. An absent or negative duration counts as zero.
+pub fn duration_from_proto(duration: Option<prost_types::Duration>) -> Duration {
+    duration.and_then(|duration| duration.try_into().ok()).unwrap_or_default()
+}
+
 pub fn to_proto(time: Timestamp) -> prost_types::Timestamp {
     std::time::SystemTime::from(time).into()
 }

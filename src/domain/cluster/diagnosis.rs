@@ -72,7 +72,7 @@ pub fn diagnose_gpus(directory: &Directory, capacity: Option<&ClusterCapacity>, 
             "These nodes have GPUs, but are not schedulable: {}.",
             summarize_names(unschedulable.iter().map(|node| &node.name))
         );
-        checks.push(Check::warning("GPUs", message, "Uncordon them, or find out why they are not ready."));
+        checks.push(Check::warning("GPUs", message, "`yard node list` says why. Repair, uncordon or release them."));
     }
 
     // A quota for one type also counts towards the total of all types.

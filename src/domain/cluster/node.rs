@@ -8,7 +8,7 @@ use crate::{
         base::amount::{ANY_GPU_TYPE, ResourceAmount},
         spec::{extended_resources::ExtendedAmounts, replicas::PlacementSpec},
     },
-    proto::{NodeSelectorTerm, Requirement, Toleration},
+    proto::{NodeRestriction, NodeSelectorTerm, Requirement, Toleration},
 };
 
 /// The greatest weight of a preference in Kubernetes.
@@ -209,6 +209,18 @@ impl ClusterCapacity {
 
     pub fn node(&self, name: &str) -> Option<&ClusterNode> {
         self.0.binary_search_by(|node| node.name.as_str().cmp(name)).ok().map(|index| &self.0[index])
+    }
+
+    /// Returns the nodes with those in `restrictions` closed to new work.
+    pub fn with_restrictions<'a>(&self, restrictions: impl IntoIterator<Item = &'a NodeRestriction>) -> Self {
+        let mut nodes = None;
+        for restriction in restrictions {
+            let Ok(index) = self.0.binary_search_by(|node| node.name.cmp(&restriction.node)) else { continue };
+            let node = &mut nodes.get_or_insert_with(|| self.0.to_vec())[index];
+            node.is_quarantined = restriction.quarantined;
+            node.is_cordoned |= !restriction.quarantined;
+        }
+        nodes.map_or_else(|| self.clone(), |nodes| Self(nodes.into()))
     }
 
     /// Whether `self` and `other` are clones of one snapshot. This compares pointers, not nodes.

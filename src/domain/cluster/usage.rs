@@ -17,7 +17,7 @@ use crate::{
         },
     },
     proto,
-    proto::{GpuUsage, Usage, UserUsage},
+    proto::{GpuUsage, MeasuredUsage, Usage, UserUsage},
 };
 
 /// A task that currently holds GPUs.
@@ -27,6 +27,26 @@ pub struct GpuHolder {
     pub demand: TaskDemand,
     /// The node and the number of GPUs of each replica. The node's name is empty while the replica has no node.
     pub gpus_by_node: Vec<(String, u64)>,
+}
+
+/// What one running replica was last measured to use.
+#[derive(Debug, Clone)]
+pub struct MeasuredReplica {
+    pub owner: String,
+    pub node: String,
+    pub usage: MeasuredUsage,
+}
+
+/// Adds the usage of `replicas` to their nodes and to their owners. `nodes` and `users` must be sorted by name.
+pub fn add_measured_usage(nodes: &mut [proto::Node], users: &mut [UserUsage], replicas: &[MeasuredReplica]) {
+    for MeasuredReplica { owner, node, usage } in replicas {
+        if let Ok(index) = nodes.binary_search_by(|described| described.name.cmp(node)) {
+            nodes[index].measured.get_or_insert_default().add(usage);
+        }
+        if let Ok(index) = users.binary_search_by(|described| described.user.cmp(owner)) {
+            users[index].measured.get_or_insert_default().add(usage);
+        }
+    }
 }
 
 fn saturating_i64(count: u64) -> i64 {
@@ -138,6 +158,10 @@ pub fn describe_nodes<'a>(nodes: impl IntoIterator<Item = &'a ClusterNode>, hold
         ready: node.is_ready,
         cordoned: node.is_cordoned,
         free_gpus: 0,
+        quarantined: node.is_quarantined,
+        unhealthy_condition: node.unhealthy_condition.clone().unwrap_or_default(),
+        restriction: None,
+        measured: None,
         gpus_by_type: node.gpus_by_type.iter().map(|(name, gpus)| (name.clone(), saturating_i64(*gpus))).collect(),
     };
     nodes.into_iter().map(describe).collect()

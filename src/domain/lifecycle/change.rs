@@ -1,9 +1,12 @@
 //! Lists everything that can happen to a task, as the input of the state machine in `lifecycle::apply`.
 
+use jiff::Timestamp;
+
 use super::{Cause, MonitorFinding, ReplicaObservation};
 use crate::{
     domain::{
         base::id::TaskId,
+        health::stall_report::StallReport,
         spec::{dependency::DependencyOutcome, update::SpecUpdate},
     },
     proto::{Assignment, Attempt, Port, Task},
@@ -78,6 +81,13 @@ pub enum TaskChange {
         attempt: i32,
         cause: Cause,
     },
+    /// Stops a running attempt that has made no progress for its `stall_timeout`. `has_later_checkpoint` says whether
+    /// the attempt has reported a checkpoint of a later step than the step that it started from.
+    Stall {
+        attempt: i32,
+        report: Box<StallReport>,
+        has_later_checkpoint: bool,
+    },
     /// Reports a probe's result, idleness or the owner's loss of access, for an attempt that is RUNNING.
     RecordFinding {
         attempt: i32,
@@ -118,7 +128,9 @@ pub enum TaskChange {
     /// Gives a task that is paused after a restore an attempt that began after the backup, and whose replicas exist.
     AdoptAttempt(Box<Attempt>),
     /// Reports that nothing of a stopping attempt is left, so the task frees its resources and enters its next state.
+    /// `checkpoint_time` is when the attempt last reported a checkpoint.
     ReleaseAttempt {
         attempt: i32,
+        checkpoint_time: Option<Timestamp>,
     },
 }

@@ -9,7 +9,11 @@ use jiff::Timestamp;
 
 use super::{Approval, Cause, LifecycleState, RetryPolicy, TaskChange, TaskTransition};
 use crate::{
-    domain::base::{id::TaskId, time, time::format_duration},
+    domain::base::{
+        id::TaskId,
+        time,
+        time::{format_duration, format_whole_seconds},
+    },
     proto::{EventType, Reason, Task, TaskKind, TaskState},
 };
 
@@ -27,9 +31,23 @@ pub enum MonitorFinding {
     IdleTimeoutExpired(Duration),
     /// The task's owner is disabled, or is no longer a user of its virtual cluster. The text says which.
     OwnerLostAccess(String),
+    /// The task's GPUs have been idle `since` this time, and the task may be paused from `pause_time` on.
+    GpusIdle {
+        since: Timestamp,
+        pause_time: Timestamp,
+    },
+    /// The task's GPUs are in use again after a warning, or are no longer measured.
+    GpusNoLongerIdle,
+    /// The task's GPUs have been idle for the whole `gpu_idle_timeout`, and another task could start on them.
+    IdleGpusNeeded,
 }
 
 impl Task {
+    /// Whether the task keeps something to go on from after a pause: a job its checkpoints, and a notebook its files.
+    pub(super) fn can_be_resumed(&self) -> bool {
+        matches!(self.kind(), TaskKind::Job | TaskKind::Notebook)
+    }
+
     /// Whether this is a job whose next change may start, move or end the job's own TensorBoard.
     pub fn may_affect_own_tensorboard(&self) -> bool {
         let may_start = self.state() == TaskState::Starting || (self.start_time.is_none() && !self.state().has_ended());
@@ -44,10 +62,6 @@ impl Task {
         }
         Some((self.tensorboard_id.parse().ok()?, TaskChange::FollowJob(self.clone().into())))
     }
-}
-
-fn format_whole_seconds(duration: Duration) -> String {
-    format_duration(Duration::from_secs(duration.as_secs_f64().round() as u64))
 }
 
 impl TaskTransition<'_> {
@@ -76,7 +90,7 @@ impl TaskTransition<'_> {
                 self.task.idle_stop_time = Some(time::to_proto(stop_time));
                 let idle_time = format_whole_seconds(idle_time);
                 let time_left = format_whole_seconds(time::duration_until(stop_time, self.now));
-                let action = if self.task.kind() == TaskKind::Notebook { "paused" } else { "stopped" };
+                let action = if self.task.can_be_resumed() { "paused" } else { "stopped" };
                 let message = format!(
                     "Nobody has used this task for {idle_time}. It will be {action} in {time_left} unless someone \
                      uses it."
@@ -88,12 +102,15 @@ impl TaskTransition<'_> {
                 self.pause_or_kill(Reason::Idle, &format!("nobody used it for {}", format_duration(timeout)));
             }
             MonitorFinding::OwnerLostAccess(explanation) => self.pause_or_kill(Reason::NotAllowed, &explanation),
+            MonitorFinding::GpusIdle { since, pause_time } => self.warn_of_idle_gpus(since, pause_time),
+            MonitorFinding::GpusNoLongerIdle => self.task.gpu_idle_time = None,
+            MonitorFinding::IdleGpusNeeded => self.free_idle_gpus(),
         }
     }
 
-    /// Pauses a running notebook, so that its owner can resume work on its files, and kills a shell or a TensorBoard.
-    fn pause_or_kill(&mut self, reason: Reason, explanation: &str) {
-        match LifecycleState::Running.after_pause().filter(|_| self.task.kind() == TaskKind::Notebook) {
+    /// Pauses a running job or notebook, so that its owner can resume it, and kills a shell or a TensorBoard.
+    pub(super) fn pause_or_kill(&mut self, reason: Reason, explanation: &str) {
+        match LifecycleState::Running.after_pause().filter(|_| self.task.can_be_resumed()) {
             Some(next) => {
                 self.enter_state(next, reason, format!("Paused, since {explanation}. Resume the task to continue."))
             }

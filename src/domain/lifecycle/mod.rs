@@ -24,6 +24,7 @@ mod approval;
 mod cause;
 mod change;
 mod dependency;
+mod health;
 mod interactive;
 pub mod keep_on_failure;
 mod outcome;
@@ -35,6 +36,7 @@ mod retry;
 mod state;
 #[cfg(test)]
 mod tests;
+mod time_spent;
 mod transition;
 mod update;
 
@@ -57,7 +59,7 @@ use super::{
     quoted,
     spec::replicas::canonical_name,
 };
-use crate::proto::{Event, EventType, Reason, Replica, Task, TaskState};
+use crate::proto::{Event, EventType, Reason, Replica, Task, TaskState, TimeSpent};
 
 const WAITING_MESSAGE: &str = "Waiting to start. `yard explain ID` says why.";
 
@@ -67,6 +69,7 @@ const WAITING_MESSAGE: &str = "Waiting to start. `yard explain ID` says why.";
 /// for the job to start.
 pub fn submit(task: &mut Task, approval: Option<Approval>, now: Timestamp) -> Vec<Event> {
     task.create_time = Some(time::to_proto(now));
+    task.time_spent = Some(TimeSpent { update_time: task.create_time, ..TimeSpent::default() });
 
     let mut transition = TaskTransition { task, events: Vec::new(), now };
     match approval {
@@ -172,8 +175,15 @@ pub fn apply(task: &mut Task, change: TaskChange, policy: RetryPolicy, now: Time
         {
             transition.interrupt_attempt(&cause, policy);
         }
-        TaskChange::ReleaseAttempt { attempt } if transition.task.is_live_attempt(attempt) => {
-            transition.release_attempt(policy)
+        TaskChange::Stall { attempt, report, has_later_checkpoint }
+            if transition.task.is_live_attempt(attempt)
+                && state == LifecycleState::Running
+                && !transition.task.is_exempt_from_stall_timeout() =>
+        {
+            transition.stop_stalled_attempt(*report, has_later_checkpoint, policy)
+        }
+        TaskChange::ReleaseAttempt { attempt, checkpoint_time } if transition.task.is_live_attempt(attempt) => {
+            transition.release_attempt(checkpoint_time, policy)
         }
         TaskChange::RecordFinding { attempt, finding }
             if transition.task.is_live_attempt(attempt) && state == LifecycleState::Running =>
@@ -227,6 +237,7 @@ pub fn apply(task: &mut Task, change: TaskChange, policy: RetryPolicy, now: Time
         | TaskChange::AdoptAttempt(_)
         | TaskChange::Observe { .. }
         | TaskChange::Interrupt { .. }
+        | TaskChange::Stall { .. }
         | TaskChange::ReleaseAttempt { .. } => {}
     }
     Ok(transition.events)

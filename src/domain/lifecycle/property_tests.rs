@@ -56,7 +56,7 @@ fn any_change() -> impl Strategy<Value = Option<TaskChange>> {
             .prop_map(|(attempt, observations)| Some(TaskChange::Observe { attempt, observations })),
         2 => (age(), reason)
             .prop_map(|(attempt, reason)| Some(TaskChange::Interrupt { attempt, cause: Cause::new(reason, "x") })),
-        8 => age().prop_map(|attempt| Some(TaskChange::ReleaseAttempt { attempt })),
+        8 => age().prop_map(|attempt| Some(TaskChange::ReleaseAttempt { attempt, checkpoint_time: None })),
     ]
 }
 
@@ -142,7 +142,7 @@ proptest! {
             let mut change = change.unwrap_or_else(|| admit_change(&task, replicas));
             if let TaskChange::Observe { attempt, .. }
             | TaskChange::Interrupt { attempt, .. }
-            | TaskChange::ReleaseAttempt { attempt } = &mut change
+            | TaskChange::ReleaseAttempt { attempt, .. } = &mut change
             {
                 *attempt = task.attempt_number() - *attempt;
             }
@@ -163,7 +163,7 @@ proptest! {
         }
 
         let attempt = task.attempt_number();
-        for change in [TaskChange::Kill { by: "ana".into() }, TaskChange::ReleaseAttempt { attempt }] {
+        for change in [TaskChange::Kill { by: "ana".into() }, TaskChange::ReleaseAttempt { attempt, checkpoint_time: None }] {
             apply(&mut task, change, RETRY_POLICY, NOW).unwrap();
         }
         assert!(task.state().has_ended());

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     domain::base::time,
-    proto::{Event, EventType, Reason, Replica, ReplicaState, Task, TaskKind, TaskSpec},
+    proto::{Event, EventType, Reason, Replica, ReplicaState, Task, TaskKind, TaskSpec, TaskState},
 };
 
 pub const MAX_WARNINGS_PER_REPLICA: usize = 16;
@@ -304,7 +304,10 @@ impl TaskTransition<'_> {
             let last_start = attempt.replicas.iter().filter_map(|replica| time::from_proto(replica.start_time)).max();
             let missed_start =
                 last_start.filter(|start| time::duration_until(self.now, *start) >= LATE_START_THRESHOLD);
-            attempt.start_time = Some(missed_start.map_or(now, time::to_proto));
+            let start = missed_start.unwrap_or(self.now);
+            attempt.start_time = Some(time::to_proto(start));
+            self.count_time_until(start);
+            self.task.set_state(TaskState::Running);
         }
 
         if self.task.kind() == TaskKind::Job {

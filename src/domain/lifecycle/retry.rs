@@ -8,6 +8,7 @@
 //! |---|---|---|
 //! | The program failed: a non-zero exit, out of memory | a retry | requeued after a backoff; FAILED if none is left |
 //! | A fault: a lost node, an eviction | a fault | requeued after a backoff; FAILED if none is left |
+//! | The job made no progress for its `stall_timeout` | one of the server's `max_stalls` | as after a fault |
 //! | A preemption, or an announced disruption such as a drain | nothing | requeued at once |
 //! | The attempt reached `max_run_time` | one of `max_requeues` | requeued at once; FAILED if none is left |
 //! | The namespace's ResourceQuota is full | nothing | requeued after a backoff |
@@ -17,8 +18,9 @@
 //! node spends a fault, the preemption is free, the first exit spends the only retry, and the second exit fails the
 //! job.
 //!
-//! Spending is undone in two cases. A retry is given back if the program turns out to have failed because another
-//! replica lost its node. The count of faults is reset once an attempt has run for `fault_reset_after`.
+//! Spending is undone in three cases. A retry is given back if the program turns out to have failed because another
+//! replica lost its node. The count of faults is reset once an attempt has run for `fault_reset_after`, and the count
+//! of stalls when a stalled attempt has saved a later checkpoint.
 //!
 //! An attempt that ran for [`HEALTHY_RUN_TIME`] is retried without a backoff. A job with several replicas keeps its
 //! nodes during a short backoff.
@@ -47,6 +49,8 @@ const MAX_BACKOFF_WITH_KEPT_NODES: Duration = Duration::from_secs(30);
 pub struct RetryPolicy {
     /// How many faults of the infrastructure a task survives. The next fault fails the task.
     pub max_faults: u16,
+    /// How many stalls in a row a job survives.
+    pub max_stalls: u16,
     /// The wait before the first retry. The wait doubles with each further failure or fault.
     pub initial_backoff: Duration,
     /// After an attempt has run for this long, the count of faults starts again.
@@ -61,6 +65,9 @@ pub(super) enum StopCategory {
     Program,
     /// The cluster had a fault. This spends one of the server's `max_faults`.
     Infrastructure,
+    /// The job made no progress, which may be the fault of its program or of the cluster. This spends one of the
+    /// server's `max_stalls`.
+    Stall,
     /// The scheduler or the cluster wants the task off its nodes. This spends nothing.
     Scheduler,
     /// The attempt has reached its `max_run_time`. This spends one of the spec's `max_requeues`.
@@ -91,6 +98,7 @@ pub(super) fn categorize_reason(reason: Reason) -> StopCategory {
         Evicted | RejectedByNode | ReplicaLost | NodeLost | Stopped | PeerUnreachable | CheckpointsUnreadable => {
             StopCategory::Infrastructure
         }
+        Stalled => StopCategory::Stall,
         Preempted | Misplaced => StopCategory::Scheduler,
         NamespaceQuota => StopCategory::NamespaceQuota,
         RunTimeExceeded => StopCategory::TimeLimit,
@@ -106,6 +114,7 @@ pub(super) fn categorize_reason(reason: Reason) -> StopCategory {
         | Paused
         | Killed
         | Idle
+        | GpusIdle
         | AwaitingJob
         | AwaitingDependency
         | AwaitingSweep
@@ -116,6 +125,13 @@ pub(super) fn categorize_reason(reason: Reason) -> StopCategory {
         | StoppedEarly
         | KeptAfterFailure
         | ExceedsNamespaceQuota => StopCategory::NotRetryable,
+    }
+}
+
+impl Reason {
+    /// Whether an attempt that stops for this reason has failed in a way that another attempt may not.
+    pub fn is_retryable_failure(self) -> bool {
+        matches!(categorize_reason(self), StopCategory::Program | StopCategory::Infrastructure)
     }
 }
 
@@ -226,6 +242,21 @@ impl TaskTransition<'_> {
             }
             StopCategory::Program if max_retries == 0 => (failed, "See its log.".into()),
             StopCategory::Program => (failed, format!("No retry is left of {max_retries}. See its log.")),
+            StopCategory::Stall => {
+                self.task.stalls += 1;
+                let stalls = self.task.stalls;
+                let max_stalls = policy.max_stalls;
+                if stalls <= max_stalls.into() {
+                    let explanation =
+                        format!("The job will run again from its checkpoint (stall {stalls} of {max_stalls}).");
+                    (NextState::Requeue, explanation)
+                } else {
+                    (
+                        failed,
+                        format!("That is stall {stalls} without a later checkpoint, past the limit of {max_stalls}."),
+                    )
+                }
+            }
             StopCategory::Infrastructure => {
                 self.task.faults += 1;
                 let faults = self.task.faults;
@@ -252,7 +283,7 @@ impl TaskTransition<'_> {
             category if category.is_planned() => return None,
             // A full ResourceQuota spends neither budget, so its backoff grows with the number of attempts.
             StopCategory::NamespaceQuota => (MAX_NAMESPACE_QUOTA_BACKOFF, self.task.attempt_number()),
-            _ => (MAX_BACKOFF, self.task.retries + self.task.faults),
+            _ => (MAX_BACKOFF, self.task.retries + self.task.faults + self.task.stalls),
         };
         let start = time::from_proto(self.task.attempts.last().and_then(|attempt| attempt.start_time));
         if start.is_some_and(|start| time::duration_until(self.now, start) >= HEALTHY_RUN_TIME) {
@@ -271,8 +302,9 @@ impl TaskTransition<'_> {
 
     /// Ends a stopping attempt whose replicas are gone, and moves the task to the state that was decided at the stop. A
     /// requeued task gets its backoff here.
-    pub(super) fn release_attempt(&mut self, policy: RetryPolicy) {
+    pub(super) fn release_attempt(&mut self, checkpoint_time: Option<Timestamp>, policy: RetryPolicy) {
         let Some(next) = LifecycleState::from_task(self.task).after_release() else { return };
+        self.count_lost_work(next, checkpoint_time);
         if let Some(attempt) = self.task.attempts.last_mut() {
             attempt.end_time = Some(time::to_proto(self.now));
         }

@@ -15,6 +15,7 @@ pub const RETRY_POLICY: RetryPolicy = RetryPolicy {
     max_faults: 2,
     initial_backoff: Duration::from_secs(10),
     fault_reset_after: Duration::from_secs(3600),
+    max_stalls: 3,
 };
 
 pub fn submitted_task(max_retries: i32, is_approved: bool) -> Task {
@@ -73,7 +74,7 @@ fn observe_replica(task: &mut Task, position: usize, observation: ReplicaObserva
 }
 
 fn release_attempt(task: &mut Task) -> TaskState {
-    apply_change(task, TaskChange::ReleaseAttempt { attempt: task.attempt_number() });
+    apply_change(task, TaskChange::ReleaseAttempt { attempt: task.attempt_number(), checkpoint_time: None });
     task.state()
 }
 

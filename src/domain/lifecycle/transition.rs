@@ -29,11 +29,13 @@ impl TaskTransition<'_> {
             self.emit_event(EventType::Readiness, Reason::Unspecified, "No longer ready.".into());
         }
 
+        self.count_time_until(self.now);
         self.task.set_state(state.to_proto());
         self.task.set_next_state(state.after_release().map(LifecycleState::to_proto).unwrap_or_default());
         self.task.set_reason(reason);
         self.task.message = message;
         self.task.idle_stop_time = None;
+        self.task.gpu_idle_time = None;
         self.task.assignment = None;
         if state != LifecycleState::Queued {
             self.task.retry_time = None;
@@ -48,6 +50,7 @@ impl TaskTransition<'_> {
             && (attempt.reason() == Reason::Unspecified || reason == Reason::Completed)
         {
             attempt.set_reason(reason);
+            attempt.stop_time.get_or_insert(time::to_proto(self.now));
             attempt.message.clone_from(&self.task.message);
         }
 

@@ -79,6 +79,7 @@ impl TaskKind {
             ("setup", clear_unless(self == Job || self == Notebook, &mut spec.setup)),
             ("inputs", clear_unless(self != Tensorboard, &mut spec.inputs)),
             ("keep_on_failure", clear_unless(self == Job, &mut spec.keep_on_failure)),
+            ("stall_timeout", clear_unless(self == Job, &mut spec.stall_timeout)),
             ("max_parallel", clear_unless(self == Job, &mut spec.max_parallel)),
             ("after", clear_unless(self == Job, &mut spec.after)),
             ("checkpoint_dir", clear_unless(self == Job, &mut spec.checkpoint_dir)),

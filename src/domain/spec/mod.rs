@@ -7,6 +7,7 @@ pub mod frameworks;
 pub mod inputs;
 pub mod kind;
 mod names;
+pub mod notify_field;
 pub mod output_folders;
 mod placement;
 pub mod ports;
@@ -55,6 +56,7 @@ pub struct ParsedSpec {
     grace_period: Duration,
     max_run_time: Option<Duration>,
     idle_timeout: Option<Duration>,
+    stall_timeout: Option<Duration>,
     evaluator_timeout: Duration,
     keep_on_failure: Duration,
     mounts: Vec<ParsedMount>,
@@ -124,6 +126,14 @@ impl ParsedSpec {
         let idle_timeout =
             message.idle_timeout.as_deref().map(time::parse_duration).transpose().at_field("idle_timeout")?;
         let idle_timeout = idle_timeout.filter(|timeout| !timeout.is_zero());
+        let stall_timeout =
+            message.stall_timeout.as_deref().map(time::parse_duration).transpose().at_field("stall_timeout")?;
+        let stall_timeout = stall_timeout.filter(|timeout| !timeout.is_zero());
+        require(stall_timeout.is_none_or(|timeout| timeout.as_secs() >= 1), || "must be 0, or at least 1s".into())
+            .at_field("stall_timeout")?;
+        if let Some(notify) = &message.notify {
+            notify_field::check_notify(notify).map_err(|error| error.under_field("notify"))?;
+        }
         let evaluator_timeout = frameworks::tensorflow::parse_evaluator_timeout(&message)?;
         let keep_on_failure =
             time::parse_duration(message.keep_on_failure.as_deref().unwrap_or("0")).at_field("keep_on_failure")?;
@@ -152,6 +162,7 @@ impl ParsedSpec {
             grace_period,
             max_run_time,
             idle_timeout,
+            stall_timeout,
             evaluator_timeout,
             keep_on_failure,
             mounts,
@@ -185,6 +196,11 @@ impl ParsedSpec {
     /// Returns how long the task may be idle. `None` means no limit, which a spec can also write as 0.
     pub fn idle_timeout(&self) -> Option<Duration> {
         self.idle_timeout
+    }
+
+    /// Returns how long a job may run without progress. `None` means no limit, which a spec can also write as 0.
+    pub fn stall_timeout(&self) -> Option<Duration> {
+        self.stall_timeout
     }
 
     /// Returns how long a TensorFlow evaluator may keep running after the chief has succeeded.

@@ -20,7 +20,7 @@ use crate::{
 /// The fields that only describe a task, and so can change even after the task has ended.
 const DESCRIPTIVE_FIELDS: [&str; 2] = ["name", "labels"];
 /// The fields that limit how long and how often a task runs.
-const LIMIT_FIELDS: [&str; 3] = ["max_run_time", "max_retries", "max_requeues"];
+const LIMIT_FIELDS: [&str; 4] = ["max_run_time", "max_retries", "max_requeues", "stall_timeout"];
 
 /// New values for some fields of a task's spec.
 #[derive(Debug, Clone, PartialEq)]
@@ -80,6 +80,7 @@ impl SpecUpdate {
             let value = match field.as_str() {
                 "name" => quoted(values.name()),
                 "max_run_time" => values.max_run_time.clone().unwrap_or_else(|| "no limit".into()),
+                "stall_timeout" => values.stall_timeout.clone().unwrap_or_else(|| "no limit".into()),
                 "max_retries" => values.max_retries().to_string(),
                 "max_requeues" => values.max_requeues().to_string(),
                 _ => {

@@ -294,8 +294,12 @@ fn a_jobs_own_tensorboard_waits_for_it_and_follows_it_to_another_node() {
     let mut tensorboard = initial_task("ana", new_job.tensorboard.as_ref().unwrap());
     lifecycle::submit(&mut tensorboard, None, NOW);
     job.start_time = Some(Default::default());
-    let policy =
-        RetryPolicy { fault_reset_after: Default::default(), max_faults: 0, initial_backoff: Default::default() };
+    let policy = RetryPolicy {
+        fault_reset_after: Default::default(),
+        max_faults: 0,
+        max_stalls: 0,
+        initial_backoff: Default::default(),
+    };
     let mut follow = |tensorboard: &mut Task, node: &str| {
         job.log_folders[0].node = node.into();
         lifecycle::apply(tensorboard, TaskChange::FollowJob(job.clone().into()), policy, NOW).unwrap();

@@ -8,6 +8,7 @@ use crate::{
     domain::{
         Error, Result,
         base::{overlay, path},
+        spec::notify_field,
         tenancy::{access::Caller, vc::Vc},
     },
     proto::{Mount, TaskKind, TaskSpec, TemplateScope},
@@ -21,6 +22,10 @@ impl Caller {
     pub(super) fn merge_template_and_defaults(&self, vc: &Vc, proposal: &ProposedTask) -> Result<TaskSpec> {
         let &ProposedTask { kind, sent_spec, .. } = proposal;
         kind.check_no_unused_fields(sent_spec)?;
+        if let Some(request) = &sent_spec.notify {
+            notify_field::check_notify(request).map_err(|error| error.under_field("notify"))?;
+            self.check_notified_channels(request)?;
+        }
         let template_spec = match sent_spec.template.as_ref().filter(|name| !name.is_empty()) {
             Some(name) => {
                 let template = self

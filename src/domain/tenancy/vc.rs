@@ -42,6 +42,7 @@ pub struct Vc {
     message: VirtualCluster,
     pub quota: VcQuota,
     pub maximums: VcMaximums,
+    pub gpu_idle_timeout: Option<Duration>,
 }
 
 /// A virtual cluster's `Maximums`, parsed: the limits on a single task, and on one user's number of tasks. `None` means
@@ -89,7 +90,11 @@ impl Vc {
             VcQuota::parse(&message.quota.clone().unwrap_or_default()).map_err(|error| error.under_field("quota"))?;
         let maximums = parse_maximums(&message.maximums.clone().unwrap_or_default())
             .map_err(|error| error.under_field("maximums"))?;
-        Ok(Self { message, quota, maximums })
+        let gpu_idle_timeout =
+            message.gpu_idle_timeout.as_deref().map(time::parse_duration).transpose().at_field("gpu_idle_timeout")?;
+        require(gpu_idle_timeout != Some(Duration::ZERO), || "must be more than 0; leave it out for no limit".into())
+            .at_field("gpu_idle_timeout")?;
+        Ok(Self { message, quota, maximums, gpu_idle_timeout })
     }
 
     /// The settings as they are stored.

@@ -10,7 +10,7 @@ use futures::{
 };
 
 use super::{KubernetesLauncher, kubelet_log, log_spool::SpoolReader, pod::spool_sidecar};
-use crate::launcher::{ReplicaHandle, ReplicaLogs, ReplicaOutput};
+use crate::launcher::{LaunchError, ReplicaHandle, ReplicaLogs, ReplicaOutput};
 
 #[async_trait]
 impl ReplicaLogs for KubernetesLauncher {
@@ -42,5 +42,9 @@ impl ReplicaLogs for KubernetesLauncher {
 
     async fn acknowledge_stored_output(&self, replica: &ReplicaHandle, position: &[u8]) {
         self.stored_positions.advance(replica, position);
+    }
+
+    async fn wait_for_stored_output(&self, replica: &ReplicaHandle) -> Result<(), LaunchError> {
+        self.stored_positions.wait_until_caught_up(&self.cluster, replica).await
     }
 }

@@ -15,6 +15,7 @@ mod replicas;
 mod session;
 mod settings;
 mod token_review;
+mod usage;
 mod watch;
 
 use std::{
@@ -51,7 +52,7 @@ use crate::{
         tenancy::{directory::Directory, task_inputs::TaskInputs},
     },
     plan::{AttemptPlan, PeerAddress},
-    proto::{Check, TaskSpec},
+    proto::{Check, MeasuredUsage, TaskSpec},
 };
 
 /// This launcher's name, as `--launcher` takes it.
@@ -75,6 +76,8 @@ pub struct KubernetesLauncher {
     /// How much the server has stored of each pod's log spool, which is the copy of the output that the pod's sidecar
     /// keeps.
     stored_positions: StoredSpoolPositions,
+    /// The client that reads the DCGM exporters at their IP addresses.
+    exporter_client: reqwest::Client,
     /// The watch that keeps `capacity` current. It is held only so that it ends with the launcher.
     _node_watch: WatchTask,
 }
@@ -111,6 +114,7 @@ impl KubernetesLauncher {
             capacity,
             pod_watches: Mutex::default(),
             stored_positions: StoredSpoolPositions::default(),
+            exporter_client: usage::exporter_client().map_err(Error::internal)?,
             _node_watch: AbortOnDropHandle::new(tokio::spawn(node_watch)),
         };
         // Asking for a namespace's cache starts its watch.
@@ -152,9 +156,14 @@ impl Launcher for KubernetesLauncher {
     }
 }
 
+#[async_trait]
 impl CapacitySource for KubernetesLauncher {
     fn capacity(&self) -> tokio::sync::watch::Receiver<Option<ClusterCapacity>> {
         self.capacity.clone()
+    }
+
+    async fn measure_usage(&self) -> HashMap<ReplicaHandle, MeasuredUsage> {
+        self.measure_pods().await
     }
 }
 

@@ -54,6 +54,8 @@ pub struct KubernetesSettings {
     pub gpu_types: BTreeMap<String, GpuTypeSettings>,
     /// For each type of node condition that can report a fault, the status that does so.
     pub unhealthy_node_conditions: BTreeMap<String, bool>,
+    /// Where the pods of NVIDIA's DCGM exporter are.
+    pub gpu_exporter: GpuExporterSettings,
     /// The size of a pod's `/dev/shm` in bytes. By default it may grow up to the pod's memory limit.
     #[serde(deserialize_with = "yaml::some_size")]
     pub shared_memory: Option<u64>,
@@ -84,6 +86,24 @@ pub struct KubernetesSettings {
     pub topology: TopologyLevels,
 }
 
+/// The `kubernetes.gpu_exporter` section of the configuration. The defaults are those of NVIDIA's GPU Operator.
+#[derive(Debug, Clone, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct GpuExporterSettings {
+    /// The namespace of the exporter's pods. Whoever can create pods there can make GPUs look idle.
+    pub namespace: String,
+    /// The label selector of the exporter's pods.
+    pub selector: String,
+    #[serde(deserialize_with = "yaml::count")]
+    pub port: u16,
+}
+
+impl Default for GpuExporterSettings {
+    fn default() -> Self {
+        Self { namespace: "gpu-operator".into(), selector: "app=nvidia-dcgm-exporter".into(), port: 9400 }
+    }
+}
+
 /// How the server connects to a pod's port.
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -110,6 +130,7 @@ impl Default for KubernetesSettings {
             gpu_types: BTreeMap::new(),
             unhealthy_node_conditions: DEFAULT_UNHEALTHY_CONDITIONS.map(|(name, status)| (name.into(), status)).into(),
             topology: TopologyLevels::default(),
+            gpu_exporter: GpuExporterSettings::default(),
             shared_memory: None,
             request_timeout: Duration::from_secs(20),
             watch_timeout: Duration::from_secs(60),
@@ -132,6 +153,9 @@ impl KubernetesSettings {
     pub fn validate(&self) -> Result<()> {
         self.namespace.as_deref().map_or(Ok(()), check_dns_label).at_field("namespace")?;
         require(self.watch_timeout.as_secs() <= 290, || "must be at most 290s".into()).at_field("watch_timeout")?;
+        check_dns_label(&self.gpu_exporter.namespace).at_field("gpu_exporter.namespace")?;
+        require(!self.gpu_exporter.selector.trim().is_empty(), || "is empty".into())
+            .at_field("gpu_exporter.selector")?;
         check_image(&self.helper_image).at_field("helper_image")?;
         check_image(&self.rclone_image).at_field("rclone_image")?;
         check_image(&self.notebook_image).at_field("notebook_image")?;

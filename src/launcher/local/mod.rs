@@ -7,6 +7,7 @@
 mod confinement;
 mod definition;
 mod folders_and_secrets;
+mod gpu_usage;
 mod gpus;
 mod inputs;
 #[cfg_attr(not(target_os = "linux"), path = "no_landlock.rs")]
@@ -59,7 +60,7 @@ use crate::{
     notify::Notifier,
     plan::{AttemptPlan, PeerAddress},
     private_file,
-    proto::{Check, TaskSpec},
+    proto::{Check, MeasuredUsage, TaskSpec},
 };
 
 /// This launcher's name, as `--launcher` takes it.
@@ -205,9 +206,15 @@ impl Launcher for LocalLauncher {
     }
 }
 
+#[async_trait]
 impl CapacitySource for LocalLauncher {
     fn capacity(&self) -> watch::Receiver<Option<ClusterCapacity>> {
         self.0.capacity.subscribe()
+    }
+
+    async fn measure_usage(&self) -> HashMap<ReplicaHandle, MeasuredUsage> {
+        let launcher = self.clone();
+        tokio::task::spawn_blocking(move || launcher.measure_gpus()).await.unwrap_or_default()
     }
 }
 

@@ -1,5 +1,6 @@
 //! These modules store the inputs and outputs of tasks: uploaded code, logs, metrics and checkpoints.
 
+mod activity;
 pub(in crate::store) mod checkpoints;
 pub(in crate::store) mod code;
 mod continuation;

@@ -68,7 +68,7 @@ fn replica_progress_row(source: &ReplicaLogId, last_steps: &BTreeMap<String, i64
     let line = |(name, last): (&String, &i64)| if *last == step { name.clone() } else { format!("{name}\t{last}") };
     let names = Vec::from_iter(last_steps.iter().map(line)).join("\n");
     let (task_id, attempt, replica) = source.primary_key();
-    replica_progress::Model { task_id, attempt, replica, step, names }
+    replica_progress::Model { task_id, attempt, replica, step, names, step_time: Some(clock::now().as_millisecond()) }
 }
 
 impl ReportAccumulator {
@@ -294,8 +294,7 @@ impl SystemStore {
         step: Option<i64>,
     ) -> Result<()> {
         let step = step.unwrap_or(NO_STEP);
-        let row =
-            replica_progress::Model { task_id: task.0, attempt, replica: String::new(), step, names: String::new() };
+        let row = replica_progress::Model { task_id: task.0, attempt, step, ..Default::default() };
         let transaction = self.begin_log_transaction().await?;
         upsert_rows(&transaction, vec![row]).await?;
         Ok(transaction.commit().await?)

@@ -14,8 +14,7 @@ use crate::{
 /// Makes all other writers of the task's reports wait for this transaction. It does so by writing the task's
 /// `replica_progress` row for attempt 0, which exists only to be locked.
 pub async fn lock_task_reports(transaction: &Transaction, task: TaskId) -> Result<()> {
-    let row =
-        replica_progress::Model { task_id: task.0, attempt: 0, replica: String::new(), step: 0, names: String::new() };
+    let row = replica_progress::Model { task_id: task.0, ..Default::default() };
     upsert_rows(transaction, vec![row]).await
 }
 

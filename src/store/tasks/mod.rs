@@ -2,6 +2,7 @@
 
 pub(in crate::store) mod commands;
 mod count;
+pub(in crate::store) mod deliveries;
 pub(in crate::store) mod dependencies;
 pub(in crate::store) mod events;
 pub(in crate::store) mod list;
@@ -33,11 +34,11 @@ use super::{
 use crate::{
     domain::{
         Error, Result,
-        base::id::{IdPrefix, TaskId, VcId},
+        base::id::{AttemptId, IdPrefix, TaskId, VcId},
         lifecycle::TaskChange,
         tenancy::access::{AddPortAccess, Caller, Permit, TaskIdentity, TaskOperationAccess, UpdateAccess},
     },
-    proto::{Attempt, Task, TaskKind, TaskSpec},
+    proto::{Attempt, Reason, Task, TaskKind, TaskSpec},
 };
 
 const MAX_SHOWN_ATTEMPTS: u64 = 10;
@@ -141,7 +142,31 @@ impl Store {
             }
             task.attempts.insert(0, attempt);
         }
+        self.fill_in_replica_health(*permit.subject(), &mut task).await?;
         Ok(task)
+    }
+
+    /// Returns the task with only its latest attempt, and with the activity and the usage of that attempt's replicas.
+    pub async fn get_task_with_replica_health(&self, permit: &Permit<TaskId>) -> Result<Task> {
+        let mut task = self.get_task(permit).await?;
+        self.fill_in_replica_health(*permit.subject(), &mut task).await?;
+        Ok(task)
+    }
+
+    /// Fills in the replicas' activity for the task's last attempt and its stalled attempts, and what a running
+    /// attempt's replicas use.
+    async fn fill_in_replica_health(&self, id: TaskId, task: &mut Task) -> Result<()> {
+        let last_number = task.attempt_number();
+        for attempt in task.attempts.iter_mut().filter(|attempt| attempt.start_time.is_some()) {
+            let attempt_id = AttemptId { task: id, number: attempt.number };
+            if attempt.number == last_number || attempt.reason() == Reason::Stalled {
+                self.fill_in_activity(attempt_id, attempt).await?;
+            }
+            if attempt.reason() == Reason::Unspecified {
+                self.fill_in_usage(attempt_id, attempt).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Reads the spec as the client sent it, or `None` if that spec is not stored or is damaged.

@@ -63,7 +63,7 @@ impl Store {
         self.sweep_with_vc_name(&row).await
     }
 
-    async fn sweep_with_vc_name(&self, row: &sweep::Model) -> Result<Sweep> {
+    pub(super) async fn sweep_with_vc_name(&self, row: &sweep::Model) -> Result<Sweep> {
         let vc = self.directory().await?.vc_by_id(VcId(row.vc)).map(|vc| vc.name().to_owned());
         Ok(Sweep { virtual_cluster: vc.unwrap_or_default(), ..row.to_proto() })
     }

@@ -11,6 +11,7 @@ use sea_orm::{
     sea_query::{Expr, ExprTrait, Func},
 };
 
+use super::measured_usage::UtilizationKey;
 use crate::{
     clock,
     domain::{
@@ -91,6 +92,8 @@ impl Store {
         let user = Some(user).filter(|user| !user.is_empty());
         let directory = self.directory().await?;
 
+        let utilization = self.gpu_utilization_sums(vcs.clone(), user, since, until).await?;
+
         // Both queries read one snapshot, so that an attempt that ends between them counts once.
         let is_postgres = self.inner.readers.get_database_backend() == DbBackend::Postgres;
         let options = TransactionOptions {
@@ -165,7 +168,7 @@ impl Store {
                 });
             }
         }
-        Ok(merge_into_records(sums, &directory))
+        Ok(merge_into_records(sums, utilization, &directory))
     }
 }
 
@@ -180,11 +183,18 @@ struct UsageSum {
     gpu_millis: Vec<i64>,
 }
 
-/// Adds up the sums that have the same virtual cluster, user and GPU type.
-fn merge_into_records(sums: Vec<UsageSum>, directory: &Directory) -> Vec<UsageRecord> {
+/// Adds up the sums that have the same virtual cluster, user and GPU type. `utilization` has their measured and their
+/// busy GPU-milliseconds.
+fn merge_into_records(
+    sums: Vec<UsageSum>,
+    mut utilization: BTreeMap<UtilizationKey, (i64, i64)>,
+    directory: &Directory,
+) -> Vec<UsageRecord> {
     let mut records = BTreeMap::new();
     for sum in sums {
         let hours = Vec::from_iter(sum.gpu_millis.iter().map(|millis| *millis as f64 / MILLIS_PER_HOUR));
+        let (measured, busy) =
+            utilization.remove(&(sum.vc.0, sum.user.clone(), sum.gpu_type.clone())).unwrap_or_default();
         let empty_record = UsageRecord {
             virtual_cluster: sum.vc_name,
             virtual_cluster_deleted: directory.vc_by_id(sum.vc).is_none(),
@@ -195,6 +205,8 @@ fn merge_into_records(sums: Vec<UsageSum>, directory: &Directory) -> Vec<UsageRe
         };
         let record = records.entry(empty_record.key()).or_insert(empty_record);
         record.gpu_hours += hours[0];
+        record.measured_gpu_hours += measured as f64 / MILLIS_PER_HOUR;
+        record.busy_gpu_hours += busy as f64 / MILLIS_PER_HOUR;
         if sum.is_preemptible {
             record.preemptible_gpu_hours += hours[0];
         }

@@ -6,5 +6,6 @@ pub(in crate::store) mod browser_sessions;
 pub(in crate::store) mod directory;
 pub(in crate::store) mod gpu_usage;
 pub(in crate::store) mod keys;
+pub(in crate::store) mod measured_usage;
 pub(in crate::store) mod quota_usage;
 mod sessions;

@@ -11,7 +11,10 @@ use crate::{
         base::{id::VcId, time},
         tenancy::vc::Vc,
     },
-    proto::{Ace, Group, Level, Scope, Secret, Storage, Template, TemplateScope, Token, User, WhoAmIResponse},
+    proto::{
+        Ace, Group, Level, NodeRestriction, Scope, Secret, Storage, Template, TemplateScope, Token, User,
+        WhoAmIResponse,
+    },
 };
 
 /// The subject of a permit to read the audit records of one virtual cluster, or with `None` all audit records.
@@ -149,6 +152,12 @@ impl Caller {
     pub fn authorize_free_gpu_count(&self) -> Result<Vec<Permit<VcId>>> {
         self.require_user_of_any_vc()?;
         Ok(self.directory.all_vcs().map(|vc| self.issue_permit(vc.id())).collect())
+    }
+
+    /// Returns why a node is cordoned or quarantined. The reason may name other teams' jobs, so only a cluster admin
+    /// gets it.
+    pub fn find_node_restriction(&self, node: &str) -> Option<&NodeRestriction> {
+        self.directory.node_restrictions.get(&[node]).filter(|_| self.level_on("") == Level::Admin)
     }
 
     pub fn find_storage(&self, vc: &str, name: &str) -> Result<&Storage> {

@@ -3,7 +3,8 @@
 
 use super::table::join_key;
 use crate::proto::{
-    Ace, Group, Node, Secret, SshKey, Storage, Template, TemplateScope, Token, UsageRecord, User, VirtualCluster,
+    Ace, Channel, Group, Node, NodeRestriction, Secret, SshKey, Storage, Template, TemplateScope, Token, UsageRecord,
+    User, VirtualCluster,
 };
 
 /// One entry of the directory, as the database stores it.
@@ -39,6 +40,45 @@ impl prost::Name for RefreshToken {
     const PACKAGE: &'static str = "marshalyard.store";
 }
 
+/// The URL of a notification channel, and the key that signs a webhook's messages. They are not part of the stored
+/// `Channel`, so that no reply can contain them.
+#[derive(Clone, prost::Message)]
+#[prost(skip_debug)]
+pub struct ChannelSecret {
+    /// The key of the channel in the directory.
+    #[prost(string, tag = "1")]
+    pub channel_key: String,
+    #[prost(string, tag = "2")]
+    pub url: String,
+    #[prost(bytes, tag = "3")]
+    pub signing_key: Vec<u8>,
+}
+
+impl std::fmt::Debug for ChannelSecret {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        formatter.debug_struct("ChannelSecret").field("channel_key", &self.channel_key).finish_non_exhaustive()
+    }
+}
+
+impl prost::Name for ChannelSecret {
+    const NAME: &'static str = "ChannelSecret";
+    const PACKAGE: &'static str = "marshalyard.store";
+}
+
+impl KeyedMessage for ChannelSecret {
+    fn key(&self) -> String {
+        self.channel_key.clone()
+    }
+}
+
+impl Channel {
+    /// The virtual cluster that the channel belongs to, the user that it belongs to, and its name. One of the first two
+    /// is empty.
+    pub fn key_parts(&self) -> [&str; 3] {
+        [&self.virtual_cluster, if self.virtual_cluster.is_empty() { &self.user } else { "" }, &self.name]
+    }
+}
+
 /// A protobuf message that has a key, either because the directory stores it or because the API lists it in pages.
 pub trait KeyedMessage: prost::Name + Clone {
     /// The key that identifies the entry among those of its kind. Lists are sorted by this key.
@@ -68,6 +108,8 @@ impl_keyed_message! {
     VirtualCluster: |vc| [&vc.name];
     Storage: |storage| [&storage.virtual_cluster, &storage.name];
     Template: |template| [template.scope().as_str(), template.owner_name(), &template.name];
+    NodeRestriction: |restriction| [&restriction.node];
+    Channel: |channel| channel.key_parts();
     // These two have keys only so that lists of them can be paged. They are never stored in the directory.
     Node: |node| [&node.name];
     UsageRecord: |record| [

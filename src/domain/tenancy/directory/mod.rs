@@ -1,5 +1,6 @@
-//! Holds the directory in memory: the users, groups, tokens, access-control entries, virtual clusters, storages and
-//! templates. Unlike the tasks, the directory is small enough to keep in memory, so no access check needs the database.
+//! Holds the directory in memory: the users, groups, tokens, access-control entries, virtual clusters, storages,
+//! templates, notification channels and node restrictions. Unlike the tasks, the directory is small enough to keep in
+//! memory, so no access check needs the database.
 //!
 //! An access-control entry (`Ace`) gives a principal, which is a user or a group, a level (user, collaborator or admin)
 //! on one scope. An entry on the cluster or on a virtual cluster is called a grant, and an entry on a task is called a
@@ -12,12 +13,15 @@ use std::collections::BTreeSet;
 
 use prost::{Message, Name};
 
-pub use self::entries::{DirectoryRow, KeyedMessage, RefreshToken};
+pub use self::entries::{ChannelSecret, DirectoryRow, KeyedMessage, RefreshToken};
 use self::table::DirectoryTable;
 use super::{storage::StorageLocation, vc::Vc};
 use crate::{
     domain::base::id::VcId,
-    proto::{Ace, Group, Level, Principal, Scope, Secret, SshKey, Storage, Template, Token, User, VirtualCluster},
+    proto::{
+        Ace, Channel, Group, Level, NodeRestriction, Principal, Scope, Secret, SshKey, Storage, Template, Token, User,
+        VirtualCluster,
+    },
 };
 
 /// A snapshot of the directory. A clone is cheap, because it shares everything that it does not change.
@@ -36,6 +40,10 @@ pub struct Directory {
     pub(crate) vcs: DirectoryTable<Vc>,
     pub(crate) storages: DirectoryTable<Storage>,
     pub(crate) templates: DirectoryTable<Template>,
+    pub(crate) node_restrictions: DirectoryTable<NodeRestriction>,
+    /// The notification channels, keyed by the parts of `Channel::key_parts`.
+    pub(crate) channels: DirectoryTable<Channel>,
+    pub(crate) channel_secrets: DirectoryTable<ChannelSecret>,
     /// The tokens, keyed by user and id.
     pub(crate) tokens_by_user: DirectoryTable<Token>,
     /// For each storage that holds users' home folders, the name of its virtual cluster and its location.
@@ -81,6 +89,9 @@ impl Directory {
             SshKey::NAME => self.ssh_keys.set(&row.key, decode_row(row)?),
             Storage::NAME => self.set_storage(&row.key, decode_row(row)?),
             Template::NAME => self.templates.set(&row.key, decode_row(row)?),
+            NodeRestriction::NAME => self.node_restrictions.set(&row.key, decode_row(row)?),
+            Channel::NAME => self.channels.set(&row.key, decode_row(row)?),
+            ChannelSecret::NAME => self.channel_secrets.set(&row.key, decode_row(row)?),
             Group::NAME => self.set_group(&row.key, decode_row(row)?),
             Ace::NAME => self.set_ace(&row.key, decode_row(row)?),
             VirtualCluster::NAME => {
@@ -165,6 +176,11 @@ impl Directory {
 
     pub fn all_vcs(&self) -> impl Iterator<Item = &Vc> {
         self.vcs.values_under(&[])
+    }
+
+    /// The records of the nodes that are cordoned or quarantined, sorted by node.
+    pub fn node_restrictions(&self) -> impl Iterator<Item = &NodeRestriction> {
+        self.node_restrictions.values_under(&[])
     }
 
     pub fn is_cluster_admin(&self, user: &str) -> bool {

@@ -41,7 +41,7 @@ impl<T> DirectoryTable<T> {
         self.0.range(prefix.clone()..).take_while(move |(key, _)| key.starts_with(&prefix)).map(|(_, value)| value)
     }
 
-    pub(super) fn get_by_key(&self, key: &str) -> Option<&T> {
+    pub fn get_by_key(&self, key: &str) -> Option<&T> {
         self.0.get(key)
     }
 

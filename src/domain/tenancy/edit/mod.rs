@@ -6,6 +6,8 @@
 //! edit sees the first and is refused.
 
 mod aces;
+mod channels;
+mod nodes;
 mod secrets;
 mod sessions;
 mod ssh_keys;

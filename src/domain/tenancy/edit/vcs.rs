@@ -34,13 +34,15 @@ impl DirectoryEditor<'_> {
         self.put_vc(VirtualCluster { uid: stored.uid, ..overlay::apply_update(&stored, update, mask)? })
     }
 
-    /// Deletes a virtual cluster with its access-control entries, storages and templates.
+    /// Deletes a virtual cluster with its access-control entries, storages, templates and notification channels.
     pub fn delete_vc(&mut self, name: &str) -> Result<()> {
         let vc = self.find_vc_as_cluster_admin(name, "delete virtual clusters")?.clone();
         self.edit.deleted_vc = Some(vc.id());
         self.edit.remove([vc.message()]);
         self.edit.remove(self.directory.aces.values_under(&[name]));
         self.edit.remove(self.directory.storages.values_under(&[name]));
+        self.edit.remove(self.directory.channels.values_under(&[name]));
+        self.edit.remove(self.directory.channel_secrets.values_under(&[name]));
         self.edit.remove(self.directory.templates.values_under(&[TemplateScope::VirtualCluster.as_str(), name]));
         Ok(())
     }

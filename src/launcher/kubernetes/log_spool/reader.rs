@@ -13,6 +13,7 @@ use futures::{Stream, StreamExt};
 use jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio::{
+    io::AsyncReadExt,
     sync::watch,
     time::{sleep, timeout},
 };
@@ -28,12 +29,13 @@ use crate::{
             pod::{script::minify_script, spool_sidecar::SIDECAR_CONTAINER},
             watch::pod_cache::PodCache,
         },
-        session::{SessionInput, SessionInputStream, SessionOutput, SessionOutputStream},
+        session::{SessionInput, SessionInputStream, SessionOutput, SessionOutputStream, SessionTarget, output_reader},
     },
     notify::Subscription,
 };
 
 const READER_SCRIPT: &str = include_str!("reader.sh");
+const SPOOL_END_SCRIPT: &str = include_str!("spool_end.sh");
 
 /// How many more bytes the server stores before it sends the stored offset to `reader.sh` again. This is about the size
 /// of one segment.
@@ -62,6 +64,25 @@ impl StoredSpoolPositions {
         if let Some(sender) = self.0.lock().get(replica) {
             sender.send_replace(SpoolPosition::decode(stored_position));
         }
+    }
+
+    /// Asks the replica's sidecar where the spool ends now, and waits until the output is stored up to there.
+    pub async fn wait_until_caught_up(
+        &self,
+        cluster: &ClusterClient,
+        replica: &ReplicaHandle,
+    ) -> Result<(), LaunchError> {
+        let not_read = || LaunchError::Transient(format!("the output of {} is not being read", replica.replica));
+        let mut stored_position = self.0.lock().get(replica).ok_or_else(not_read)?.subscribe();
+
+        let argv = ["sh", "-c", &minify_script(SPOOL_END_SCRIPT)].map(str::to_owned).into();
+        let target = SessionTarget::Command { argv, terminal: None };
+        let session =
+            cluster.open_session(replica, SIDECAR_CONTAINER, target, futures::stream::empty().boxed()).await?;
+        let mut printed = String::new();
+        output_reader(session).read_to_string(&mut printed).await?;
+        let end: u64 = printed.trim().parse().map_err(|_| not_read())?;
+        stored_position.wait_for(|stored| stored.offset >= end).await.map(drop).map_err(|_| not_read())
     }
 
     pub fn remove(&self, replica: &ReplicaHandle) {

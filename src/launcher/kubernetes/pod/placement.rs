@@ -85,14 +85,17 @@ pub fn affinity(plan: &AttemptPlan, rank: usize, context: &PodContext) -> Option
     let mut affinity = replica.requirements.placement.affinity.as_ref().map(to_kubernetes_type);
 
     if plan.is_pinned && !replica.node.is_empty() {
-        require_node(&mut affinity, &replica.node);
+        require_nodes(&mut affinity, node_name_requirement("In", &replica.node));
         return affinity;
+    }
+    for node in &plan.closed_nodes {
+        require_nodes(&mut affinity, node_name_requirement("NotIn", node));
     }
 
     let hints = &plan.node_hints;
     if rank == 0 && !hints.log_folder_node.is_empty() {
         if hints.requires_log_folder_node {
-            require_node(&mut affinity, &hints.log_folder_node);
+            require_nodes(&mut affinity, node_name_requirement("In", &hints.log_folder_node));
         } else {
             prefer_nodes(&mut affinity, node_name_requirement("In", &hints.log_folder_node));
         }
@@ -131,17 +134,17 @@ fn keep_near_peers(affinity: &mut Option<Affinity>, plan: &AttemptPlan, settings
     }
 }
 
-/// Narrows `affinity` so that only `node` satisfies it.
-fn require_node(affinity: &mut Option<Affinity>, node: &str) {
+/// Narrows `affinity` so that only the nodes that meet `requirement` satisfy it.
+fn require_nodes(affinity: &mut Option<Affinity>, requirement: NodeSelectorRequirement) {
     let required = &mut node_affinity_mut(affinity).required_during_scheduling_ignored_during_execution;
     let terms = &mut required.get_or_insert_default().node_selector_terms;
     if terms.is_empty() {
         terms.push(NodeSelectorTerm::default());
     }
 
-    // The terms are alternatives, so every term must name the node.
+    // The terms are alternatives, so every term must have the requirement.
     for term in terms {
-        term.match_fields.get_or_insert_default().push(node_name_requirement("In", node));
+        term.match_fields.get_or_insert_default().push(requirement.clone());
     }
 }
 

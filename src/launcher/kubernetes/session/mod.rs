@@ -40,7 +40,7 @@ impl KubernetesLauncher {
     }
 
     /// Whether to connect to pods' IP addresses, instead of going through the API server's port forwarding.
-    fn should_connect_directly(&self) -> bool {
+    pub(super) fn should_connect_directly(&self) -> bool {
         match self.settings.reach {
             PodConnectionMode::Auto => std::env::var_os("KUBERNETES_SERVICE_HOST").is_some(),
             PodConnectionMode::Direct => true,

@@ -11,7 +11,7 @@ use std::{
 };
 
 use futures::StreamExt;
-use k8s_openapi::api::core::v1::{Event as ClusterEvent, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{Container, Event as ClusterEvent, Pod, PodSpec};
 use kube::{
     ResourceExt,
     runtime::watcher::{Config, Event},
@@ -147,8 +147,11 @@ fn updated_cache_entry(earlier: Option<CachedPod>, mut pod: Pod) -> CachedPod {
 
     // The spec is most of a pod's size, so only the fields that the launcher reads are kept.
     pod.metadata.managed_fields = None;
-    let PodSpec { node_name, host_network, subdomain, scheduling_gates, .. } = pod.spec.unwrap_or_default();
-    pod.spec = Some(PodSpec { node_name, host_network, subdomain, scheduling_gates, ..PodSpec::default() });
+    let PodSpec { node_name, host_network, subdomain, scheduling_gates, containers, .. } = pod.spec.unwrap_or_default();
+    // Of a container's `args`, it matters only whether there are any.
+    let trim = |Container { name, args, .. }| Container { name, args: args.map(|_| Vec::new()), ..Default::default() };
+    let containers = containers.into_iter().filter(|container| container.args.is_some()).map(trim).collect();
+    pod.spec = Some(PodSpec { node_name, host_network, subdomain, scheduling_gates, containers, ..PodSpec::default() });
 
     if was_interrupted.is_none() && observation::has_ended_or_is_deleted(&pod) {
         was_interrupted = observation::was_interrupted(&pod);

@@ -78,6 +78,7 @@ impl SystemStore {
 
         // A report may have begun in the previous text, but cannot continue across a gap.
         let source_row = log_source::Entity::find_by_id(source.primary_key()).one(logs.readers()).await?;
+        let output_time = text.last_time().or(source_row.as_ref().and_then(|row| row.output_time));
         let mut pending = source_row.filter(|_| gap.data().is_empty()).map(|row| row.pending).unwrap_or_default();
         let reports = report::scan_for_reports(&mut pending, text.data(), state.is_complete);
 
@@ -108,6 +109,7 @@ impl SystemStore {
             complete: state.is_complete,
             position: state.resume_position,
             pending,
+            output_time,
         };
         upsert_rows(&transaction, vec![source_row]).await?;
         let refusals = reports::store_reports(&transaction, source, reports).await?;

@@ -10,12 +10,15 @@ use crate::{
     domain::{
         Error, Result,
         artifacts::log_text::LogText,
-        base::{id::TaskId, quantity::format_bytes},
+        base::{
+            id::{AttemptId, TaskId},
+            quantity::format_bytes,
+        },
         tenancy::access::Permit,
     },
     notify::Subscription,
     store::{
-        Store,
+        Store, SystemStore,
         db::entities::{LogChunkKind, log_chunk, log_chunk::Column},
     },
 };
@@ -23,6 +26,10 @@ use crate::{
 const CHUNKS_PER_PAGE: u64 = 256;
 /// Bounds what a reader holds in memory, give or take one chunk.
 const BYTES_PER_PAGE: i64 = 1 << 20;
+
+/// `last_output` reads this many chunks, and decodes them until it has this many bytes.
+const LAST_OUTPUT_CHUNKS: u64 = 32;
+const LAST_OUTPUT_BYTES: usize = 64 << 10;
 
 /// Selects a part of a task's log. A field that is `None` selects everything.
 #[derive(Debug, Clone, Default)]
@@ -169,6 +176,25 @@ impl Store {
             }
             end = oldest - 1;
         }
+    }
+}
+
+impl SystemStore {
+    /// Returns at least the last few lines that an attempt has written, or that one `replica` of the attempt has.
+    pub async fn last_output(&self, id: AttemptId, replica: Option<&str>) -> Result<Vec<u8>> {
+        let newest_first = log_chunk::Entity::find()
+            .filter(Column::TaskId.eq(id.task.0))
+            .filter(Column::Attempt.eq(id.number))
+            .filter(Column::Kind.eq(LogChunkKind::Output))
+            .apply_if(replica, |query, replica| query.filter(Column::Replica.eq(replica)))
+            .order_by_desc(Column::EndOffset);
+        let mut output = Vec::new();
+        for row in newest_first.limit(LAST_OUTPUT_CHUNKS).all(self.store.inner.logs.readers()).await? {
+            if output.len() < LAST_OUTPUT_BYTES {
+                output = [chunk_text_or_empty(&row).data(), &output].concat();
+            }
+        }
+        Ok(output)
     }
 }
 

@@ -70,6 +70,8 @@ pub mod log_source {
         /// The last bytes of the stored output, if they may be the beginning of a report that the next output
         /// completes.
         pub pending: Vec<u8>,
+        /// When the replica last wrote output, in Unix milliseconds.
+        pub output_time: Option<i64>,
     }
 
     standalone!();
@@ -83,7 +85,7 @@ pub mod log_source {
 pub mod replica_progress {
     use super::*;
 
-    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[derive(Clone, Debug, Default, DeriveEntityModel)]
     #[sea_orm(table_name = "reporters")]
     pub struct Model {
         #[sea_orm(primary_key, auto_increment = false)]
@@ -96,6 +98,8 @@ pub mod replica_progress {
         pub step: i64,
         /// One line for each metric: `NAME<tab>LAST_STEP`, or only `NAME` if its last step equals the `step` column.
         pub names: String,
+        /// When the server last received a new step from the replica, in Unix milliseconds.
+        pub step_time: Option<i64>,
     }
     standalone!();
 }
@@ -211,6 +215,54 @@ pub mod checkpoint {
         pub step: Option<i64>,
         /// Unix milliseconds.
         pub time: i64,
+    }
+    standalone!();
+}
+
+/// What each running replica used at the latest round of measurements.
+pub mod replica_usage {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "replica_usage")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub task_id: Uuid,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub attempt: i32,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub replica: String,
+        pub vc: i64,
+        pub owner: String,
+        pub node: String,
+        /// When the measurement becomes too old to show, in Unix milliseconds.
+        pub expire_time: i64,
+        /// A `MeasuredUsage`.
+        pub body: Vec<u8>,
+    }
+    standalone!();
+}
+
+/// How busy each user's GPUs were in each hour. These rows are never deleted.
+pub mod gpu_utilization {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "gpu_utilization")]
+    pub struct Model {
+        /// Hours since the Unix epoch.
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub hour: i64,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub vc: i64,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub owner: String,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub gpu_type: String,
+        /// GPUs times the milliseconds for which they were measured.
+        pub measured_millis: i64,
+        /// `measured_millis` times the mean utilization.
+        pub busy_millis: i64,
     }
     standalone!();
 }

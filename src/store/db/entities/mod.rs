@@ -59,6 +59,12 @@ pub mod installation {
         /// The largest amount by which a task's `create_nanos` is earlier than that of a task submitted before it. This
         /// happens when servers' clocks differ.
         pub clock_lag_nanos: i64,
+        /// The number up to which events have been turned into deliveries.
+        pub notified_event: i64,
+        /// When the newest quarantine that has been turned into deliveries began, in Unix nanoseconds.
+        pub notified_quarantine_nanos: i64,
+        /// The number of the newest delivery.
+        pub last_delivery: i64,
     }
 
     standalone!();
@@ -281,6 +287,39 @@ pub mod event {
         pub kind: EventType,
         /// An `Event`.
         pub body: Vec<u8>,
+    }
+
+    standalone!();
+}
+
+/// The deliveries of the last days, each of which is one notification for one channel.
+pub mod delivery {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "deliveries")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub id: Uuid,
+        /// The delivery's number, which orders deliveries by when they were queued.
+        pub seq: i64,
+        /// The channel's key in the directory.
+        pub channel: String,
+        /// The channel's `Channel::owner_key`.
+        pub channel_owner: String,
+        pub is_pending: bool,
+        /// Whether the last try has failed.
+        pub has_error: bool,
+        /// Unix milliseconds.
+        pub create_time: i64,
+        /// The task or the sweep that the notification is about. Null for a notification about a node.
+        pub task_id: Option<Uuid>,
+        /// The virtual cluster of `task_id`.
+        pub task_vc: i64,
+        /// A `Delivery`.
+        pub status: Vec<u8>,
+        /// A `Notification`. Empty once the delivery is over.
+        pub notification: Vec<u8>,
     }
 
     standalone!();

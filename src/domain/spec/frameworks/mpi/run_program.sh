@@ -20,6 +20,8 @@ default PRTE_MCA_plm_ssh_no_tree_spawn 1
 # A pod sees all the cores of its node, so two pods that bound their processes would choose the same cores.
 default OMPI_MCA_hwloc_base_binding_policy none
 default PRTE_MCA_hwloc_default_binding_policy none
+# For a user whom the image does not know, mpirun finds the kind of shell only in this variable.
+default SHELL /bin/sh
 # Many images run as root.
 default OMPI_ALLOW_RUN_AS_ROOT 1
 default OMPI_ALLOW_RUN_AS_ROOT_CONFIRM 1
