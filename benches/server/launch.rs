@@ -50,7 +50,7 @@ fn has_succeeded(pod: &Pod) -> bool {
 }
 
 /// Deletes all pods with no grace period, and waits until they are gone.
-async fn force_delete_pods(pods: &Api<Pod>) {
+pub async fn force_delete_pods(pods: &Api<Pod>) {
     pods.delete_collection(&DeleteParams::default().grace_period(0), &Default::default()).await.unwrap();
     wait_until("the pods to go", async || pods.list_metadata(&Default::default()).await.unwrap().items.is_empty())
         .await;

@@ -7,6 +7,7 @@ mod environment;
 mod figures;
 mod launch;
 mod queue;
+mod restart;
 mod submit;
 #[path = "../../tests/support/mod.rs"]
 pub mod support;
@@ -30,6 +31,8 @@ enum Part {
     Launch,
     /// Many short jobs through the cluster's GPUs
     Drain,
+    /// From a replica's failure until its gang runs again
+    Restart,
     Logs,
     /// Needs to run where pods' addresses answer
     Gateway,
@@ -77,6 +80,7 @@ async fn main() {
             (_, None) => println!("  not measured: it needs --kubeconfig"),
             (Part::Launch, Some(cluster)) => launch::time_to_first_pod(&environment, cluster).await,
             (Part::Drain, Some(cluster)) => launch::time_many_jobs(&environment, cluster).await,
+            (Part::Restart, Some(cluster)) => restart::run(&environment, cluster).await,
             (Part::Logs, Some(cluster)) => traffic::logs(&environment, cluster).await,
             (Part::Gateway, Some(cluster)) => traffic::download(&environment, cluster).await,
         }

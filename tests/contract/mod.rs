@@ -19,6 +19,7 @@ mod limits;
 mod logs;
 mod metrics;
 mod names;
+mod notifications;
 mod operations;
 pub mod recovery;
 mod replicas;

@@ -8,13 +8,18 @@ pub mod support;
 mod access;
 mod api;
 mod backup;
+mod channels;
 mod cli;
 mod confinement;
 mod dashboard_sessions;
 mod docs;
+// This module is here only to be linted. A test compiles it by itself.
+mod fake_nvml;
 mod finding_tasks;
 mod gateway;
+mod gpu_usage;
 mod grpc_web;
+mod healing;
 mod hostile_input;
 mod identity;
 mod idle;

@@ -71,6 +71,7 @@ struct Fixture {
     port: u16,
     /// The ids of one of the caller's tokens and of another user's token.
     tokens: [String; 2],
+    webhook_url: String,
 }
 
 /// Returns the rows of the matrix in the order in which they are called.
@@ -87,7 +88,9 @@ fn calls(fixture: &Fixture) -> Vec<(&'static str, Value, &str)> {
         services,
         port,
         tokens,
+        webhook_url,
     } = fixture;
+    let channel = |vc: &str| json!({"channel": {"name": "hook", "virtualCluster": vc, "type": "CHANNEL_TYPE_WEBHOOK", "address": webhook_url}});
     let [notebook, tensorboard, shell, paused_notebook] = services;
     let in_team_only = json!({"spec": {"virtualCluster": "team"}});
     let key = ssh::key_from_seed(&[1; 32]).public_key().clone();
@@ -260,6 +263,20 @@ fn calls(fixture: &Fixture) -> Vec<(&'static str, Value, &str)> {
         ),
         ("DeleteStorage", in_team("sets"), ""),
         ("ListNodes", json!({}), ""),
+        ("CordonNode", json!({"name": "localhost"}), ""),
+        ("ListNodes: why a node is closed", json!({}), "restriction"),
+        ("ReleaseNode", json!({"name": "localhost"}), ""),
+        ("PutChannel: own", channel(""), ""),
+        ("PutChannel: of team", channel("team"), ""),
+        ("ListChannels: another's", json!({}), "guests-channel"),
+        ("ListChannels: of team", json!({"virtualCluster": "team"}), "hook"),
+        ("TestChannel: own", json!({"name": "hook"}), ""),
+        ("TestChannel: another's", json!({"name": "guests-channel"}), ""),
+        ("TestChannel: of team", in_team("hook"), ""),
+        ("ListDeliveries: own", json!({}), ""),
+        ("ListDeliveries: of team", json!({"virtualCluster": "team"}), ""),
+        ("DeleteChannel: own", json!({"name": "hook"}), ""),
+        ("DeleteChannel: of team", in_team("hook"), ""),
         ("Diagnose", json!({}), ""),
         ("ListUsage", json!({}), ""),
         ("ListUsage: of team", json!({"virtualCluster": "team"}), ""),
@@ -298,6 +315,8 @@ async fn create_fixture(admin: &Client, port: u16, (role, level, scope): (&str, 
     let guest = admin.add_member("guest", "USER", "team").await;
     admin.call("CreateGroup", json!({"group": {"name": "guests"}})).await;
     guest.call("SetSecret", json!({"name": "guests-secret", "value": "x"})).await;
+    let receiver = WebhookReceiver::start().await;
+    receiver.add_channel(&guest, "guests-channel", json!({})).await;
     guest.call("PutTemplate", json!({"template": {"name": "t"}})).await;
     admin.call("PutTemplate", json!({"template": {"name": "t", "virtualCluster": "team"}})).await;
     admin.call("PutTemplate", json!({"template": {"name": "t", "scope": "TEMPLATE_SCOPE_CLUSTER"}})).await;
@@ -369,6 +388,7 @@ async fn create_fixture(admin: &Client, port: u16, (role, level, scope): (&str, 
         services,
         port,
         tokens,
+        webhook_url: receiver.url("hook"),
     };
     (fixture, if role == "unknown" { admin.with_token("yard_wrong") } else { caller })
 }
@@ -378,7 +398,8 @@ async fn create_fixture(admin: &Client, port: u16, (role, level, scope): (&str, 
 /// Also checks that each authenticated call that would change something leaves one audit record, and that no other call
 /// leaves any.
 async fn column_for_role(role: (&str, &str, &str)) -> Vec<(&'static str, &'static str)> {
-    let (_site, admin) = Site::started_with(json!({"local": {"gpus": 1}})).await;
+    let (_site, admin) =
+        Site::started_with(json!({"local": {"gpus": 1}, "notifications": {"allowed_hosts": ["127.0.0.1"]}})).await;
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let (fixture, caller) = create_fixture(&admin, listener.local_addr().unwrap().port(), role).await;
     let audit_lines = async || admin.audit_lines(json!({"user": "caller", "pageSize": 1000})).await;

@@ -10,6 +10,7 @@ mod research;
 mod server;
 mod stored;
 mod web;
+mod webhook_receiver;
 pub mod world;
 
 use std::time::{Duration, Instant};
@@ -27,6 +28,7 @@ use serde_json::{Value, json};
 pub use server::{FinishedCommand, Server, YARD_BINARY};
 pub use stored::{edit_as_admin, ensure_user, new_submission, plan_next_attempt, read_permit, store_task};
 pub use web::HttpTestClient;
+pub use webhook_receiver::{PlannedAnswer, ReceivedPost, WebhookReceiver};
 
 /// The deadline of every wait, which is longer than anything takes on a slow, busy machine. The cluster suite gets more
 /// time, because one of its waits may span two attempts of real training.

@@ -8,3 +8,4 @@ mod crashes;
 mod deadlines;
 mod failures;
 mod simulated_server;
+mod stalls;

@@ -7,6 +7,7 @@
 mod backfill;
 mod explanations;
 mod hardware;
+mod idle_gpus;
 mod invariants;
 mod nodes;
 mod order;

@@ -1,0 +1,87 @@
+//! This module measures how soon a gang runs again after one of its replicas has failed, beside the time that as many
+//! bare pods take to start.
+//!
+//! Each program prints the node's uptime when it starts and when it fails, so the times do not depend on how soon
+//! Kubernetes or Marshalyard reports a change. The cluster's nodes must run on this machine, and so share its uptime.
+
+use futures::future::join_all;
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Api, ResourceExt};
+use serde_json::json;
+
+use crate::{
+    environment::{Cluster, Environment, object_from_json},
+    figures::{Series, print_figure},
+    launch::force_delete_pods,
+    support::*,
+};
+
+const REPLICAS: usize = 4;
+/// The start of each program, which stops at once on SIGTERM.
+const PRINT_START: &str = "trap exit TERM; read -r now _ </proc/uptime; echo start $now";
+const WAIT: &str = "sleep 600 & wait";
+
+fn uptime() -> f64 {
+    std::fs::read_to_string("/proc/uptime").unwrap().split(' ').next().unwrap().parse().unwrap()
+}
+
+/// The latest time that a line of `log` gives after `word`.
+fn latest_time(log: &str, word: &str) -> f64 {
+    log.lines().filter_map(|line| line.strip_prefix(word)?.trim().parse().ok()).fold(0.0, f64::max)
+}
+
+/// Returns the seconds from creating the pods until the programs of all of them have started.
+async fn time_bare_pods(cluster: &Cluster, pods: &Api<Pod>) -> f64 {
+    let spec = cluster.pod_spec(&["sh", "-c", &format!("{PRINT_START}; {WAIT}")]);
+    let pod = object_from_json(json!({"metadata": {"generateName": "bare-"}, "spec": spec}));
+    let created_at = uptime();
+    let start_time = async || {
+        let name = pods.create(&Default::default(), &pod).await.unwrap().name_any();
+        let mut log = String::new();
+        let has_started = async || {
+            log = pods.logs(&name, &Default::default()).await.unwrap_or_default();
+            log.contains("start")
+        };
+        wait_until("a bare pod to start", has_started).await;
+        latest_time(&log, "start")
+    };
+    let all_started_at = join_all((0..REPLICAS).map(|_| start_time())).await.into_iter().fold(0.0, f64::max);
+    force_delete_pods(pods).await;
+    all_started_at - created_at
+}
+
+/// Returns the seconds from the failure of one replica until the programs of all replicas have started again.
+async fn time_restart(client: &Client) -> f64 {
+    let fail_once =
+        "[ $YARD_ATTEMPT$YARD_RANK != 11 ] || { sleep 8; read -r now _ </proc/uptime; echo fail $now; exit 1; }";
+    let script = format!("{PRINT_START}; {fail_once}; {WAIT}");
+    let spec = json!({"script": script, "pytorch": {"nodes": REPLICAS}, "resources": {"gpus": 1}, "maxRetries": 1});
+    let id = client.submit(spec).await;
+    client.wait_for_ready_attempt(&id, 2).await;
+    wait_until("all programs to start", async || client.log(&id).await.matches("start").count() == 2 * REPLICAS).await;
+
+    let log = client.log(&id).await;
+    client.kill(&id).await;
+    client.wait_for_task(&id, "ended", |task| task.state().has_ended()).await;
+    latest_time(&log, "start") - latest_time(&log, "fail")
+}
+
+pub async fn run(environment: &Environment, cluster: &Cluster) {
+    let mut bare_times = Series::default();
+    let mut restart_times = Series::default();
+    let measure = async |namespace: &str| {
+        let (_server, client) = cluster.start_server(namespace).await;
+        let pods = cluster.pods(namespace);
+        for _ in 0..environment.full_or_tiny(7, 1) {
+            // The pause lets the kubelet finish with the previous pods.
+            tokio::time::sleep(std::time::Duration::from_secs(environment.full_or_tiny(5, 0) as u64)).await;
+            bare_times.add(time_bare_pods(cluster, &pods).await);
+            restart_times.add(time_restart(&client).await);
+        }
+    };
+    cluster.with_namespace(measure).await;
+
+    print_figure(&format!("create until {REPLICAS} bare pods run, p50"), bare_times.median(), "s");
+    print_figure(&format!("a replica's failure until all {REPLICAS} run again, p50"), restart_times.median(), "s");
+    print_figure("  to bare pods", restart_times.median() / bare_times.median(), "times");
+}
