@@ -48,6 +48,7 @@ test("every page shows the example's data, passes axe in both themes, and fits a
     ["log-search", "/tasks/spirals-typo?search=error", "The text is in 2 lines"],
     ["curves", "/tasks/spirals-long/metrics", "at step"],
     ["timeline", "/tasks/spirals-typo/timeline", "Attempt 2"],
+    ["health", "/tasks/spirals-long/health", "Goodput"],
     ["checkpoints", "/tasks/spirals-baseline/checkpoints", "epoch-60.json"],
     ["files", "/tasks/spirals-baseline/files", "train.py"],
     ["terminal", "/tasks/spirals-long/terminal", "/code"],

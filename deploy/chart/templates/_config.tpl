@@ -18,6 +18,12 @@
 {{- $_ := set $usual "gateway" (dict "apps_domain" .domain "https" $https "public_port" (ternary 443 80 $https)) }}
 {{- end }}
 {{- end }}
+{{- with .Values.ingress.grpc }}
+{{- if .host }}
+{{- $scheme := ternary "http" "https" (empty .tlsSecretName) }}
+{{- $_ := set $usual "notifications" (dict "dashboard_url" (printf "%s://%s" $scheme .host)) }}
+{{- end }}
+{{- end }}
 {{- $any := ternary "[::]" "0.0.0.0" .Values.service.ipv6 }}
 {{- $fixed := dict
   "listen" (printf "%s:50051" $any)

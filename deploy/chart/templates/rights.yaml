@@ -12,7 +12,7 @@ metadata: {name: {{ $name }}}
 rules:
   - {apiGroups: [""], resources: [nodes], verbs: [list, watch]}
   {{- if ne (dig "scheduler" "node_fit" true $config | toString) "false" }}
-  # For what other people's pods take of each node.
+  # For what other people's pods take of each node, and to find the DCGM exporter's pods.
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   {{- end }}
   {{- if kindIs "map" (get (default dict $config.identity) "service_accounts") }}
@@ -36,6 +36,8 @@ rules:
   - {apiGroups: [""], resources: [events], verbs: [list, watch]}
   - {apiGroups: [""], resources: [services], verbs: [create, get, delete]}
   - {apiGroups: [""], resources: [secrets], verbs: [create, delete]}
+  # For the CPU and the memory that tasks use.
+  - {apiGroups: [metrics.k8s.io], resources: [pods], verbs: [list]}
   # To give pods the requests and limits that the namespace demands.
   - {apiGroups: [""], resources: [limitranges, resourcequotas], verbs: [list]}
   # The namespace owns the pods. A Role grants this for its own namespace only.

@@ -160,6 +160,8 @@ struct NodeFailure {
     run_time: Duration,
     /// The attempts of the same program that have done well since, without the node.
     good_runs: HashSet<AttemptId>,
+    /// Whether a job has done well on the node since. The failure then counts only against the program.
+    is_node_cleared: bool,
 }
 
 /// A node that should be quarantined.
@@ -195,6 +197,7 @@ impl SickNodeDetector {
                 time: now,
                 run_time,
                 good_runs: HashSet::new(),
+                is_node_cleared: false,
             });
             return Vec::new();
         }
@@ -203,14 +206,14 @@ impl SickNodeDetector {
             run.outcome == RunOutcome::Succeeded || run_time >= MIN_GOOD_RUN_TIME.max(2 * failure.run_time)
         };
         // A run with fewer GPUs than the failed attempt may have missed the broken GPU.
-        let is_cleared = |failure: &NodeFailure| {
+        for failure in &mut self.failures {
             let has_used_as_much = run.gpus_by_node.get(&failure.node).is_some_and(|gpus| *gpus >= failure.gpus);
-            has_used_as_much && run.admitted_at >= failure.time && has_outlasted(failure)
-        };
-        self.failures.retain(|failure| !is_cleared(failure));
+            failure.is_node_cleared |= has_used_as_much && run.admitted_at >= failure.time && has_outlasted(failure);
+        }
 
         let mut suspected_nodes = BTreeSet::new();
-        for failure in self.failures.iter_mut().filter(|failure| failure.program == run.program) {
+        let is_open_for_program = |failure: &&mut NodeFailure| failure.program == run.program && !failure.is_node_cleared;
+        for failure in self.failures.iter_mut().filter(is_open_for_program) {
             let is_good_run_elsewhere = !run.gpus_by_node.contains_key(&failure.node) && has_outlasted(failure);
             if is_good_run_elsewhere && failure.good_runs.len() < MAX_GOOD_RUNS && failure.good_runs.insert(run.attempt)
             {
@@ -222,7 +225,8 @@ impl SickNodeDetector {
 
     /// Returns the node as a `SickNode` if the failures on it are enough for a quarantine.
     fn judge_node(&self, node: String, settings: &QuarantineSettings) -> Option<SickNode> {
-        let evidence = self.failures.iter().filter(|failure| failure.node == node && !failure.good_runs.is_empty());
+        let on_node = self.failures.iter().filter(|failure| failure.node == node && !failure.is_node_cleared);
+        let evidence = on_node.filter(|failure| !failure.good_runs.is_empty());
         let by_job = BTreeMap::from_iter(evidence.map(|failure| (failure.job, failure)));
         let owners = BTreeSet::from_iter(by_job.values().map(|failure| &failure.owner));
         if by_job.len() < settings.min_failures.into() || owners.len() < 2 {
@@ -258,7 +262,8 @@ impl SickNodeDetector {
     /// The jobs with a failure whose program has had no good run yet. A long job may not end for weeks, so the caller
     /// should record the running attempts of these jobs from time to time.
     pub fn jobs_awaiting_good_run(&self) -> BTreeSet<TaskId> {
-        self.failures.iter().filter(|failure| failure.good_runs.is_empty()).map(|failure| failure.job).collect()
+        let is_awaiting = |failure: &&NodeFailure| !failure.is_node_cleared && failure.good_runs.is_empty();
+        self.failures.iter().filter(is_awaiting).map(|failure| failure.job).collect()
     }
 }
 

@@ -1,6 +1,7 @@
 // Turns numbers, times and ids into text.
 
 import { type Timestamp, timestampMs } from "@bufbuild/protobuf/wkt";
+import type { MeasuredUsage } from "@proto/health_pb";
 
 /** Matches the id of a task or a sweep within a message. */
 export const ID_PATTERN = /([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})/g;
@@ -56,6 +57,11 @@ export function formatBytes(bytes: bigint): string {
   const units = ["B", "KiB", "MiB", "GiB", "TiB"];
   const power = Math.min(units.length - 1, Math.floor(Math.log2(Number(bytes) || 1) / 10));
   return `${Number((Number(bytes) / 1024 ** power).toFixed(1))} ${units[power]}`;
+}
+
+/** Writes the mean utilization of the measured GPUs, or "" if no GPU was measured. */
+export function formatGpuUtilization(usage: MeasuredUsage | undefined): string {
+  return usage?.gpus ? `${Math.round(usage.gpuUtilization)}%` : "";
 }
 
 /** Turns the name of an enum's value, such as `STOPPED_EARLY`, into words. */

@@ -9,7 +9,7 @@ import { Meter } from "../../charts/meter";
 import { useQuery } from "../../live/use-query";
 import { TaskLink } from "../../tasks/columns";
 import { LIVE_STATES } from "../../tasks/facts";
-import { sum } from "../../ui/format";
+import { formatGpuUtilization, sum } from "../../ui/format";
 import { Card, Empty, Loaded } from "../../ui/layout";
 import { ShowMore, Table } from "../../ui/table";
 
@@ -38,8 +38,16 @@ function holdersByNode(tasks: Task[]): Map<string, Holder[]> {
   return byNode;
 }
 
+/** Returns why the node gets no new work, or "" if it does get work. */
+function closedState(node: Node): string {
+  if (!node.ready) return "Not ready";
+  if (node.quarantined) return "Quarantined";
+  if (node.unhealthyCondition) return "Unhealthy";
+  return node.cordoned ? "Cordoned" : "";
+}
+
 function isSchedulable(node: Node): boolean {
-  return node.ready && !node.cordoned;
+  return closedState(node) === "";
 }
 
 function GpuSquares({ node }: { node: Node }): JSX.Element {
@@ -56,6 +64,7 @@ function GpuSquares({ node }: { node: Node }): JSX.Element {
 
 function Holders({ node, holders }: { node: Node; holders: Holder[] }): JSX.Element {
   const hiddenGpus = isSchedulable(node) ? Number(node.gpus - node.freeGpus) - sum(holders.map(({ gpus }) => gpus)) : 0;
+  const problem = node.restriction?.reason || node.unhealthyCondition;
   return (
     <ul class="holders">
       {holders.map(({ task, gpus }) => (
@@ -64,6 +73,7 @@ function Holders({ node, holders }: { node: Node; holders: Holder[] }): JSX.Elem
         </li>
       ))}
       {hiddenGpus > 0 && <li class="muted">{hiddenGpus} × work that you cannot see</li>}
+      {problem && <li class="muted">{problem}</li>}
     </ul>
   );
 }
@@ -78,11 +88,7 @@ export function Nodes(): JSX.Element {
     return { nodes, holders: holdersByNode(live.items) };
   });
   const describeFree = (node: Node) =>
-    isSchedulable(node) ? (
-      `${node.freeGpus} of ${node.gpus}`
-    ) : (
-      <span class="badge failed">{node.ready ? "Cordoned" : "Not ready"}</span>
-    );
+    isSchedulable(node) ? `${node.freeGpus} of ${node.gpus}` : <span class="badge failed">{closedState(node)}</span>;
   return (
     <Card title="Nodes">
       <Loaded query={loaded}>
@@ -102,6 +108,11 @@ export function Nodes(): JSX.Element {
                 },
                 { title: "GPUs", style: "detail", cell: (node) => <GpuSquares node={node} /> },
                 { title: "Free", style: "number", cell: describeFree },
+                nodes.some((node) => node.measured?.gpus) && {
+                  title: "GPU utilization",
+                  style: "number detail",
+                  cell: (node) => formatGpuUtilization(node.measured),
+                },
                 {
                   title: "Held by",
                   style: "text",

@@ -48,6 +48,24 @@ function groupRecords(records: UsageRecord[], nameOf: (record: UsageRecord) => s
   return [...series, { name: `${others.length} others`, values: addUp(others.map(({ values }) => values)) }];
 }
 
+/** Lists the mean utilization of each name's GPUs. A name whose GPUs were never measured is left out. */
+function Utilization({
+  records,
+  nameOf,
+}: {
+  records: UsageRecord[];
+  nameOf: (record: UsageRecord) => string;
+}): JSX.Element | null {
+  const measured = records.filter((record) => record.measuredGpuHours > 0);
+  const describe = (name: string): string => {
+    const own = measured.filter((record) => nameOf(record) === name);
+    const share = sum(own.map((record) => record.busyGpuHours)) / sum(own.map((record) => record.measuredGpuHours));
+    return `${name} ${Math.round(100 * share)}%`;
+  };
+  const names = [...new Set(measured.map(nameOf))].sort();
+  return names.length === 0 ? null : <p class="muted">Mean GPU utilization: {names.map(describe).join(", ")}</p>;
+}
+
 export function UsageOverTime(): JSX.Element {
   const values = Object.fromEntries(useUrl().searchParams);
   const { intervals, intervalMs } = PERIODS.find(({ name }) => name === values.period) ?? DEFAULT_PERIOD;
@@ -73,7 +91,10 @@ export function UsageOverTime(): JSX.Element {
           records.length === 0 ? (
             <Empty>No GPU was used in this period.</Empty>
           ) : (
-            <BarChart unit="GPU-hours" intervalNames={intervalNames} series={groupRecords(records, nameOf)} />
+            <>
+              <BarChart unit="GPU-hours" intervalNames={intervalNames} series={groupRecords(records, nameOf)} />
+              <Utilization records={records} nameOf={nameOf} />
+            </>
           )
         }
       </Loaded>

@@ -16,6 +16,7 @@ import { Empty, Facts, Loaded, PageHeader, Tabs } from "../../ui/layout";
 import { AccessEntries } from "../admin/access-entries";
 import { TaskPageButtons } from "./buttons";
 import { FilesTab } from "./files";
+import { HealthTab, IdleGpuWarning } from "./health";
 import { LogTab } from "./log";
 import { CheckpointsTab, MetricsTab } from "./metrics";
 import { SpecTab } from "./spec";
@@ -45,6 +46,7 @@ const TABS: TaskTab[] = [
   { path: "", title: "Log", View: LogTab },
   { path: "metrics", title: "Curves", View: MetricsTab, isOnlyForJobs: true },
   { path: "timeline", title: "Timeline", View: TimelineTab },
+  { path: "health", title: "Health", View: HealthTab },
   { path: "checkpoints", title: "Checkpoints", View: CheckpointsTab, isOnlyForJobs: true },
   { path: "files", title: "Files", View: FilesTab, needsManager: true },
   { path: "terminal", title: "Terminal", View: TerminalTab, needsManager: true },
@@ -92,12 +94,14 @@ function TaskFacts({ task }: { task: Task }): JSX.Element {
       .map((pair) => pair.join("="))
       .join(", ");
   const gpus = taskGpus(task);
+  const domains = task.attempts.at(-1)?.domains;
   const facts = {
     Id: <code>{shortId(task.id)}</code>,
     Kind: kindTitle(task.kind) + (task.spec?.preemptible ? ", preemptible" : ""),
     Owner: task.owner,
     Team: task.virtualCluster,
     GPUs: gpus > 0 && `${gpus} ${task.attempts.at(-1)?.gpuType ?? ""}`,
+    "Placed in": domains && `${domains.level} ${domains.names.join(", ")}`,
     Submitted: formatTime(task.createTime),
     "Run time": task.startTime && <RunTime task={task} />,
     "Time limit": task.spec?.maxRunTime,
@@ -138,6 +142,7 @@ export function TaskPage({ id, tab }: { id: string; tab: string }): JSX.Element 
       </PageHeader>
       <TaskFacts task={task} />
       <Status task={task} />
+      <IdleGpuWarning task={task} />
       {task.notices.map((notice) => (
         <p key={notice} class="callout">
           {notice}
