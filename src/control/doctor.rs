@@ -64,7 +64,10 @@ impl Controller {
     /// Makes a dry run of the next attempt of `task`. Returns the cause if the cluster would refuse the task's replicas
     /// however long the task waited.
     pub async fn admission_refusal(&self, task: &Task, directory: &Arc<Directory>) -> Option<Cause> {
-        self.dry_run_refusal(&plan::plan_next_attempt(task, directory, &Assignment::default()).ok()?).await
+        let mut plan = plan::plan_next_attempt(task, directory, &Assignment::default()).ok()?;
+        // The attempt may begin during the dry run, so the dry run must not use the names of the attempt's objects.
+        plan.attempt.task.0 = uuid::Uuid::new_v4();
+        self.dry_run_refusal(&plan).await
     }
 
     /// The cause with which a dry run of `plan` is refused, if waiting would not help.

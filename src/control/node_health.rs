@@ -35,13 +35,10 @@ pub async fn record_attempt(control: &Controller, task: &Task) {
 
 async fn quarantine(control: &Controller, node: SickNode) -> Result<()> {
     let name = node.name.clone();
-    let capacity = control.launcher.capacity().borrow().clone().unwrap_or_default();
+    let nodes = control.launcher.capacity().borrow().clone().unwrap_or_default().node_names();
     let settings = control.scheduler_settings.quarantine;
     let audit_entry = AuditEntry::for_operator("QuarantineNode", format!("node {name}: {}", node.reason));
-    control
-        .store
-        .edit_directory(Some(audit_entry), move |edit| edit.quarantine_node(&capacity, node, &settings))
-        .await?;
+    control.store.edit_directory(Some(audit_entry), move |edit| edit.quarantine_node(&nodes, node, &settings)).await?;
     control.sick_nodes.lock().forget_node(&name);
     Ok(())
 }

@@ -128,7 +128,13 @@ impl EmailSender {
 
         self.transport.send(email).await.map(drop).map_err(|error| {
             let message = format!("the SMTP server did not take the email: {error}");
-            if error.is_permanent() { SendError::Permanent(message) } else { SendError::transient(message) }
+            // The codes 53x refuse the server's own credentials, which an admin can repair while the email waits.
+            let is_refused_login = error.status().is_some_and(|code| u16::from(code) / 10 == 53);
+            if error.is_permanent() && !is_refused_login {
+                SendError::Permanent(message)
+            } else {
+                SendError::transient(message)
+            }
         })
     }
 }

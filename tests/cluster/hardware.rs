@@ -94,13 +94,22 @@ async fn a_gang_stays_in_one_rack_whether_marshalyard_or_kubernetes_chooses_its_
     let east = BTreeSet::from([names[0].clone(), names[2].clone()]);
     let nodes_of =
         |task: &Task| BTreeSet::from_iter(task.attempts[0].replicas.iter().map(|replica| replica.node.clone()));
-    let gang = |nodes: u8, topology: Value| json!({"script": "true", "pytorch": {"nodes": nodes}, "resources": workers.whole_node(), "topology": topology});
+    let gang = |nodes: u8, topology: Value| {
+        let resources = workers.whole_node();
+        json!({"script": "true", "pytorch": {"nodes": nodes}, "resources": resources, "topology": topology})
+    };
 
     let misspelt = json!({"spec": gang(2, json!({"required": "rak"}))});
     assert_contains(admin.call_expecting_error("SubmitJob", misspelt).await, "the levels are rack");
     let too_large = admin.submit(gang(3, json!({"required": "rack"}))).await;
-    let task = admin.wait_for_task(&too_large, "set aside", |task| task.message.contains("more than 2 of its 3")).await;
-    assert_eq!(task.reason(), Reason::ExceedsCapacity);
+    admin.wait_for_task(&too_large, "set aside", |task| task.reason() == Reason::ExceedsCapacity).await;
+    let explanation = async || admin.call("ExplainTask", json!({"id": too_large})).await.to_string();
+    wait_until("the racks to be known", async || explanation().await.contains("more than 2 of its 3")).await;
+    // An attempt may create its Service while its task is being explained, which is no reason why it cannot start.
+    let service = format!("yard-{}-1", too_large.replace('-', ""));
+    kubectl(&["create", "service", "clusterip", &service, "--clusterip=None", "-n", site.namespace()]).await;
+    assert_contains(explanation().await, "more than 2 of its 3");
+    kubectl(&["delete", "service", &service, "-n", site.namespace()]).await;
     admin.kill(&too_large).await;
 
     let id = admin.submit(gang(2, json!({}))).await;

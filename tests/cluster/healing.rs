@@ -39,8 +39,8 @@ async fn pytorch_in_one_rack_is_found_stalled_and_trains_on_to_the_loss_of_an_un
     // PyTorch may load in silence for a long time on a busy machine, so the short timeout applies only from here on.
     let set_timeout =
         async |timeout| ana.call("UpdateTask", json!({"id": id, "spec": {"stallTimeout": timeout}})).await;
-    let freeze = "for p in /proc/[0-9]*; do grep -qa LOCAL_RANK=0 $p/environ && grep -qa 'python.*-u.train' $p/cmdline \
-                  && [ $p != /proc/$$ ] && kill -STOP ${p#/proc/}; done; true";
+    let freeze = "for p in /proc/[0-9]*; do grep -qa LOCAL_RANK=0 $p/environ \
+                  && grep -qa '[p]ython.*-u.train' $p/cmdline && kill -STOP ${p#/proc/}; done; true";
     site.server.run_yard(&["exec", &id, "--replica", "worker-1", "--", "sh", "-c", freeze]).await.expect_success();
     set_timeout("8s").await;
     ana.wait_for_task(&id, "stalled", |task| task.stalls == 1).await;

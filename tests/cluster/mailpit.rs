@@ -27,8 +27,8 @@ impl Mailpit {
         for (name, contents) in [
             ("mail-ca.pem", authority.pem()),
             ("mail.pem", authority.issue("mail", &[host])),
-            ("mail-users", "yard:open sesame".into()),
-            ("mail-password", "open sesame\n".into()),
+            ("mail-users", "yard:open-sesame".into()),
+            ("mail-password", "open-sesame\n".into()),
         ] {
             fs::write(folder.join(name), contents).unwrap();
         }

@@ -1,5 +1,6 @@
 # shellcheck shell=bash
-# For scripts at the root of the checkout that need the test cluster and PostgreSQL. What they start stops when they end.
+# For scripts at the root of the checkout that need the test cluster and PostgreSQL. What they start stops when they
+# end.
 
 command -v micromamba >/dev/null || { echo "$0: install micromamba first" >&2; exit 1; }
 

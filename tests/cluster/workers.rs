@@ -53,6 +53,11 @@ impl WorkerNodes {
             workers.power_on(&name).await;
         }
 
+        for name in workers.names() {
+            let taints = async || kubectl(&["get", "node", &name, "-o", "jsonpath={.spec.taints[*].key}"]).await;
+            wait_until("Kubernetes to lift its taints", async || taints().await.trim() == POOL_KEY).await;
+        }
+
         let defaults =
             json!({"nodeSelector": {POOL_KEY: workers.pool}, "tolerations": [{"key": POOL_KEY, "operator": "Exists"}]});
         admin.update_vc(json!({"name": "default", "defaults": {"job": defaults}}), "").await;

@@ -146,9 +146,17 @@ async fn write_a_fixture() {
         ("LD_LIBRARY_PATH", "/usr/lib".into()),
         ("USER", "yard".into()),
     ]);
+    site.server.config["notifications"] = json!({"allowed_hosts": ["127.0.0.1"]});
     let admin = site.server.start().await;
     let ana = fill_directory(&admin).await;
     let trained = run_jobs(&ana).await;
+    let receiver = WebhookReceiver::start().await;
+    receiver.add_channel(&admin, "hook", json!({"on": ["failed"]})).await;
+    admin
+        .wait_for_state(&admin.submit(json!({"script": "false", "stallTimeout": "15m"})).await, TaskState::Failed)
+        .await;
+    let is_delivered = async || admin.call("ListDeliveries", json!({})).await.to_string().contains("STATE_DELIVERED");
+    wait_until("the notification to be delivered", is_delivered).await;
     admin.grant("ana", "ADMIN", &trained).await;
 
     // A drained virtual cluster starts no task. Both are drained from here on, so the tasks below are stored as
@@ -174,7 +182,7 @@ async fn write_a_fixture() {
     let mut requests = Vec::from_iter(lists.map(|list| (format!("List{list}"), json!({}))));
     let mut add_request = |rpc: &str, request: Value| requests.push((rpc.into(), request));
     add_request("ListTemplates", json!({"virtualCluster": "vision"}));
-    add_request("ListVirtualClusters", json!({}));
+    ["ListVirtualClusters", "ListChannels", "ListDeliveries"].iter().for_each(|rpc| add_request(rpc, json!({})));
     add_request("GetSweep", json!({"id": sweep}));
     add_request("WatchEvents", json!({"replayOnly": true}));
     add_request("ListTasks", json!({"filter": {"allOwners": true, "labels": {"team": "a"}}}));

@@ -90,7 +90,10 @@ fn calls(fixture: &Fixture) -> Vec<(&'static str, Value, &str)> {
         tokens,
         webhook_url,
     } = fixture;
-    let channel = |vc: &str| json!({"channel": {"name": "hook", "virtualCluster": vc, "type": "CHANNEL_TYPE_WEBHOOK", "address": webhook_url}});
+    let channel = |vc: &str| {
+        let channel_type = "CHANNEL_TYPE_WEBHOOK";
+        json!({"channel": {"name": "hook", "virtualCluster": vc, "type": channel_type, "address": webhook_url}})
+    };
     let [notebook, tensorboard, shell, paused_notebook] = services;
     let in_team_only = json!({"spec": {"virtualCluster": "team"}});
     let key = ssh::key_from_seed(&[1; 32]).public_key().clone();

@@ -207,11 +207,11 @@ impl ClusterService for ClusterApi {
     async fn cordon_node(&self, request: Request<CordonNodeRequest>) -> RpcResult<CordonNodeResponse> {
         let (caller, request) = caller_and_message(request)?;
         let audit_entry = caller.audit_entry(format!("node {}", request.name)).with_detail(&request);
-        let capacity = self.capacity(&caller);
+        let nodes = self.capacity(&caller).node_names();
         let restriction = self
             .0
             .edit_directory(&caller, audit_entry, move |editor| {
-                editor.cordon_node(&capacity, request.name, request.reason)
+                editor.cordon_node(&nodes, request.name, request.reason)
             })
             .await?;
         ok_response(CordonNodeResponse { restriction: Some(restriction) })
@@ -221,7 +221,11 @@ impl ClusterService for ClusterApi {
         let (caller, ReleaseNodeRequest { name }) = caller_and_message(request)?;
         let audit_entry = caller.audit_entry(format!("node {name}"));
         let capacity = self.capacity(&caller);
-        self.0.edit_directory(&caller, audit_entry, move |editor| editor.release_node(&capacity, &name)).await?;
+        self.0
+            .edit_directory(&caller, audit_entry, move |editor| {
+                editor.release_node(&name)?.then_some(()).ok_or_else(|| capacity.nothing_to_release_error(&name))
+            })
+            .await?;
         ok_response(ReleaseNodeResponse {})
     }
 }

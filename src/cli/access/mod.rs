@@ -1,4 +1,5 @@
-//! Holds the commands for logins, users, groups, tokens, personal secrets, notification channels, ACLs and the audit log.
+//! Holds the commands for logins, users, groups, tokens, personal secrets, notification channels, ACLs and the audit
+//! log.
 
 pub(crate) mod acl;
 pub(crate) mod dashboard;

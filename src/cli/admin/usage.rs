@@ -65,7 +65,8 @@ impl UsageGroupKey {
     }
 }
 
-/// Formats the GPU-hours in all, those of preemptible tasks, those that were measured, and their utilization in percent.
+/// Formats the GPU-hours in all, those of preemptible tasks, those that were measured, and their utilization in
+/// percent.
 fn format_sums(sums: &UsageRecord, decimals: usize) -> [String; 4] {
     let utilization = (sums.measured_gpu_hours > 0.0).then(|| 100.0 * sums.busy_gpu_hours / sums.measured_gpu_hours);
     [Some(sums.gpu_hours), Some(sums.preemptible_gpu_hours), Some(sums.measured_gpu_hours), utilization]

@@ -11,7 +11,7 @@ identity=$(identity_of /proc/$$ | grep -v '^YARD_LISTING=')
 stacks_left=8
 for process in /proc/[0-9]*; do
   id=${process#/proc/}
-  [ "$id" != "$PPID" ] && [ "$(identity_of "$process")" = "$identity" ] || continue
+  if [ "$id" = "$PPID" ] || [ "$(identity_of "$process")" != "$identity" ]; then continue; fi
   read -r status <"$process/stat" || continue
   read -r name <"$process/comm"
   state=${status##*) } kernel_function=$(cat "$process/wchan")

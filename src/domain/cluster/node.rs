@@ -1,10 +1,14 @@
 //! This module describes the nodes that a launcher offers, and decides by Kubernetes' rules which nodes a replica may
 //! use. A launcher runs each replica of a task as a Kubernetes pod or as a local process.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use crate::{
     domain::{
+        Error,
         base::amount::{ANY_GPU_TYPE, ResourceAmount},
         spec::{extended_resources::ExtendedAmounts, replicas::PlacementSpec},
     },
@@ -209,6 +213,20 @@ impl ClusterCapacity {
 
     pub fn node(&self, name: &str) -> Option<&ClusterNode> {
         self.0.binary_search_by(|node| node.name.as_str().cmp(name)).ok().map(|index| &self.0[index])
+    }
+
+    pub fn node_names(&self) -> BTreeSet<String> {
+        self.0.iter().map(|node| node.name.clone()).collect()
+    }
+
+    /// Returns the error for an admin who releases a node that Marshalyard has neither cordoned nor quarantined.
+    pub fn nothing_to_release_error(&self, name: &str) -> Error {
+        let Some(node) = self.node(name) else { return Error::not_found("node", name) };
+        Error::refused(match &node.unhealthy_condition {
+            Some(condition) => format!("node {name} is closed for as long as it reports {condition}"),
+            None if node.is_cordoned => format!("node {name} is cordoned in Kubernetes; run `kubectl uncordon {name}`"),
+            None => format!("node {name} is neither cordoned nor quarantined"),
+        })
     }
 
     /// Returns the nodes with those in `restrictions` closed to new work.

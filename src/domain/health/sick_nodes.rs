@@ -212,7 +212,8 @@ impl SickNodeDetector {
         }
 
         let mut suspected_nodes = BTreeSet::new();
-        let is_open_for_program = |failure: &&mut NodeFailure| failure.program == run.program && !failure.is_node_cleared;
+        let is_open_for_program =
+            |failure: &&mut NodeFailure| failure.program == run.program && !failure.is_node_cleared;
         for failure in self.failures.iter_mut().filter(is_open_for_program) {
             let is_good_run_elsewhere = !run.gpus_by_node.contains_key(&failure.node) && has_outlasted(failure);
             if is_good_run_elsewhere && failure.good_runs.len() < MAX_GOOD_RUNS && failure.good_runs.insert(run.attempt)

@@ -163,7 +163,8 @@ proptest! {
         }
 
         let attempt = task.attempt_number();
-        for change in [TaskChange::Kill { by: "ana".into() }, TaskChange::ReleaseAttempt { attempt, checkpoint_time: None }] {
+        let release = TaskChange::ReleaseAttempt { attempt, checkpoint_time: None };
+        for change in [TaskChange::Kill { by: "ana".into() }, release] {
             apply(&mut task, change, RETRY_POLICY, NOW).unwrap();
         }
         assert!(task.state().has_ended());

@@ -53,7 +53,8 @@ pub struct QueuedDelivery {
 }
 
 impl QueuedDelivery {
-    /// Derives the id of the delivery of `occasion` through `channel`. Two occasions of the same text give one delivery.
+    /// Derives the id of the delivery of `occasion` through `channel`. Two occasions of the same text give one
+    /// delivery.
     pub fn id_for(occasion: &str, channel: &Channel) -> Uuid {
         derive_uuid(format!("{occasion}\n{}", channel.key()))
     }

@@ -1,57 +1,51 @@
 //! Closes nodes to new work and opens them again. An admin cordons a node, and the server quarantines one.
 
+use std::collections::BTreeSet;
+
 use super::{DirectoryEdit, DirectoryEditor};
 use crate::{
     domain::{
         Error, Result,
         base::{error::AtField, text::check_single_line, time},
-        cluster::node::ClusterCapacity,
         health::sick_nodes::{QuarantineSettings, SickNode},
     },
     proto::NodeRestriction,
 };
 
 impl DirectoryEditor<'_> {
-    /// Closes one of the nodes in `capacity` until an admin releases it. The cordon replaces a quarantine.
-    pub fn cordon_node(&mut self, capacity: &ClusterCapacity, node: String, reason: String) -> Result<NodeRestriction> {
+    /// Closes one of the cluster's `nodes` until an admin releases it. The cordon replaces a quarantine.
+    pub fn cordon_node(&mut self, nodes: &BTreeSet<String>, node: String, reason: String) -> Result<NodeRestriction> {
         self.caller.require_cluster_admin("cordon nodes")?;
         check_single_line(&reason, 1024).at_field("reason")?;
-        capacity.node(&node).ok_or_else(|| Error::not_found("node", &node))?;
+        nodes.get(&node).ok_or_else(|| Error::not_found("node", &node))?;
         let created_by = self.caller.user().to_owned();
         let create_time = self.edit.timestamp();
         Ok(self.edit.put(NodeRestriction { node, reason, created_by, create_time, ..NodeRestriction::default() }))
     }
 
-    /// Ends a node's cordon or quarantine. The node need not exist any more.
-    pub fn release_node(&mut self, capacity: &ClusterCapacity, name: &str) -> Result<()> {
+    /// Ends a node's cordon or quarantine, and returns whether the node had either. The node need not exist any more.
+    pub fn release_node(&mut self, name: &str) -> Result<bool> {
         self.caller.require_cluster_admin("release nodes")?;
-        if let Some(restriction) = self.directory.node_restrictions.get(&[name]) {
-            self.edit.remove([restriction]);
-            return Ok(());
-        }
-        let node = capacity.node(name).ok_or_else(|| Error::not_found("node", name))?;
-        Err(Error::refused(match &node.unhealthy_condition {
-            Some(condition) => format!("node {name} is closed for as long as it reports {condition}"),
-            None if node.is_cordoned => format!("node {name} is cordoned in Kubernetes; run `kubectl uncordon {name}`"),
-            None => format!("node {name} is neither cordoned nor quarantined"),
-        }))
+        let Some(restriction) = self.directory.node_restrictions.get(&[name]) else { return Ok(false) };
+        self.edit.remove([restriction]);
+        Ok(true)
     }
 }
 
 impl DirectoryEdit {
-    /// Quarantines one of the nodes in `capacity`. Fails if the node is closed already, or if as many nodes are
+    /// Quarantines one of the cluster's `nodes`. Fails if the node is closed already, or if as many nodes are
     /// quarantined as `settings` allows. This checks no rights, and is only for the server itself.
     pub fn quarantine_node(
         &mut self,
-        capacity: &ClusterCapacity,
+        nodes: &BTreeSet<String>,
         SickNode { name, reason }: SickNode,
         settings: &QuarantineSettings,
     ) -> Result<()> {
         if self.directory.node_restrictions.get(&[&name]).is_some() {
             return Err(Error::refused("the node is closed already"));
         }
-        let is_counted = |closed: &&NodeRestriction| closed.quarantined && capacity.node(&closed.node).is_some();
-        let max_quarantined = settings.max_quarantined(capacity.nodes().len());
+        let is_counted = |closed: &&NodeRestriction| closed.quarantined && nodes.contains(&closed.node);
+        let max_quarantined = settings.max_quarantined(nodes.len());
         if self.directory.node_restrictions().filter(is_counted).count() >= max_quarantined {
             return Err(Error::refused(format!(
                 "scheduler.quarantine.max_percent allows only {max_quarantined} at once"

@@ -103,8 +103,8 @@ fn command_line(plan: &AttemptPlan, rank: usize, entrypoint: Option<&Entrypoint>
     command
 }
 
-/// The replica's variables, plus defaults for `HOME`, `USER` and `LOGNAME` where the image's values would be wrong, and the
-/// `attached_variables` that come with the replica's type of GPU.
+/// The replica's variables, plus defaults for `HOME`, `USER` and `LOGNAME` where the image's values would be wrong, and
+/// the `attached_variables` that come with the replica's type of GPU.
 fn plain_variables<'a>(
     owner: &'a User,
     replica: &'a ReplicaPlan,
