@@ -13,10 +13,10 @@ use crate::{
         health::sick_nodes::{JobRun, RunOutcome, SickNode},
         tenancy::{audit::AuditEntry, edit::DirectoryEdit},
     },
-    proto::Task,
+    proto::{Task, TaskState},
 };
 
-/// How often the running retries of failed jobs are taken as evidence.
+/// How often running jobs are taken as evidence.
 const RUNNING_JOBS_INTERVAL: Duration = Duration::from_secs(5 * 60);
 
 /// Takes a task's latest attempt as evidence about its nodes, and quarantines the nodes that it shows to be sick.
@@ -76,9 +76,18 @@ pub async fn run(control: &Controller) {
     }
 }
 
-/// Records the running attempts of the jobs that have failed before, since a long job may not end for weeks.
+/// Records the running attempts of the jobs that have failed before or that run on a suspected node, since a long job
+/// may not end for weeks.
 async fn record_running_jobs(control: &Controller) -> Result<()> {
-    let jobs = control.sick_nodes.lock().jobs_awaiting_good_run();
+    let mut jobs = control.sick_nodes.lock().jobs_awaiting_good_run();
+    let suspected_nodes = control.sick_nodes.lock().suspected_nodes();
+    if !suspected_nodes.is_empty() {
+        for (id, _, task) in control.store.task_statuses_in(TaskState::Running).await? {
+            let mut replicas = task.attempts.last().into_iter().flat_map(|attempt| &attempt.replicas);
+            jobs.extend(replicas.any(|replica| suspected_nodes.contains(&replica.node)).then_some(id));
+        }
+    }
+
     for job in jobs {
         match control.store.get_task(job).await {
             Ok(task) if JobRun::from_task(&task).is_some_and(|run| run.outcome == RunOutcome::Running) => {

@@ -26,7 +26,7 @@ use crate::{
     store::UsageSample,
 };
 
-/// For how many intervals a measurement is shown, and how many may pass between two rounds of an idle period.
+/// A measurement expires after this many intervals. A longer gap between two rounds also restarts the idle timers.
 const MAX_AGE_IN_INTERVALS: u32 = 3;
 
 /// What the loop remembers from one round to the next.
@@ -35,7 +35,7 @@ struct UsageMonitor {
     idle_gpus: IdleGpuTracker,
     last_round_at: Option<Instant>,
     /// Whether the last round measured nothing, and so left no measurement in the store and no warning on a task.
-    is_clean: bool,
+    was_last_round_empty: bool,
 }
 
 /// Runs until it is dropped. After each round, `overdue_attempts` has the attempts that are past their
@@ -63,7 +63,7 @@ impl UsageMonitor {
         let measured = control.launcher.measure_usage().await;
         let period = self.last_round_at.replace(Instant::now()).map_or(interval, |last| last.elapsed().min(max_age));
         self.idle_gpus.begin_round(clock::now(), max_age.max(Duration::from_secs(5)));
-        if measured.is_empty() && self.is_clean {
+        if measured.is_empty() && self.was_last_round_empty {
             return Ok(Vec::new());
         }
 
@@ -90,11 +90,11 @@ impl UsageMonitor {
                 Some(timeout) => {
                     self.idle_gpus.observe(attempt, gpus, &task.measured_usage().unwrap_or_default(), timeout)
                 }
-                None => GpuIdleness::None,
+                None => GpuIdleness::NotIdle,
             };
             let warned_since = time::from_proto(task.gpu_idle_time);
             let finding = match idleness {
-                GpuIdleness::None if warned_since.is_some() => MonitorFinding::GpusNoLongerIdle,
+                GpuIdleness::NotIdle if warned_since.is_some() => MonitorFinding::GpusNoLongerIdle,
                 GpuIdleness::NearTimeout { since, pause_time } if warned_since != Some(since) => {
                     MonitorFinding::GpusIdle { since, pause_time }
                 }
@@ -111,7 +111,7 @@ impl UsageMonitor {
         }
 
         control.store.store_usage(&samples, period, time::saturating_add(clock::now(), max_age)).await?;
-        self.is_clean = measured.is_empty();
+        self.was_last_round_empty = measured.is_empty();
         overdue.sort_by_key(|(since, _)| *since);
         Ok(overdue.into_iter().map(|(_, attempt)| attempt).collect())
     }

@@ -67,6 +67,15 @@ impl EmailSender {
         let EmailSettings { host, port, tls, from, username, password_file, mut allowed_domains } = settings;
         require(!host.is_empty() && !host.contains(['/', ' ']), || "must be the name of an SMTP server".into())
             .at_field("host")?;
+        require(!host.contains(':') || host.parse::<std::net::Ipv6Addr>().is_ok(), || {
+            "must not have a port; put that in `port`".into()
+        })
+        .at_field("host")?;
+        for domain in allowed_domains.iter().filter(|domain| *domain != "*") {
+            let not_a_domain = |_| format!("{} is not a domain; write it like example.com", quoted(domain));
+            Address::new("user", domain).map_err(not_a_domain).at_field("allowed_domains")?;
+        }
+        require(!from.is_empty(), || "is missing; write the sender's address".into()).at_field("from")?;
         let not_an_address = |_| format!("{} is not an address; write it like yard@example.com", quoted(&from));
         let from: Mailbox = from.parse().map_err(not_an_address).at_field("from")?;
         if allowed_domains.is_empty() {
@@ -127,7 +136,10 @@ impl EmailSender {
             .map_err(|error| SendError::Permanent(error.to_string()))?;
 
         self.transport.send(email).await.map(drop).map_err(|error| {
-            let message = format!("the SMTP server did not take the email: {error}");
+            // The client itself gives up if the SMTP server lacks STARTTLS, or a way to log in that the client knows.
+            let hint =
+                if error.is_client() { "; check the settings in notifications.email, such as `tls`" } else { "" };
+            let message = format!("the SMTP server did not take the email: {error}{hint}");
             // The codes 53x refuse the server's own credentials, which an admin can repair while the email waits.
             let is_refused_login = error.status().is_some_and(|code| u16::from(code) / 10 == 53);
             if error.is_permanent() && !is_refused_login {

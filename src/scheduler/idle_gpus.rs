@@ -10,13 +10,10 @@ use jiff::Timestamp;
 use super::{LiveAttempt, Scheduler, SchedulingDecision, SchedulingState, TaskLocation};
 use crate::domain::{base::id::TaskId, cluster::node::ClusterCapacity};
 
-/// How many idle tasks one call tries to spare. Each try costs a cycle.
-const MAX_TASKS_TRIED: usize = 256;
-
 impl Scheduler {
     /// Returns those of `idle_tasks` whose resources let a waiting task with GPUs start. The task that has been idle
     /// longest must come first. The scheduler's tasks are the same after the call as before.
-    pub fn idle_tasks_in_the_way(
+    pub fn idle_tasks_blocking_queue(
         &mut self,
         idle_tasks: &[TaskId],
         capacity: &ClusterCapacity,
@@ -29,25 +26,38 @@ impl Scheduler {
         let mut removed = self.remove_live_tasks(&stopping);
         let starting_anyway = self.gpu_tasks_that_would_start(capacity, now);
 
-        let mut idle = self.remove_live_tasks(&idle_tasks[..idle_tasks.len().min(MAX_TASKS_TRIED)]);
+        let mut groups = vec![self.remove_live_tasks(idle_tasks)];
         let helped = &self.gpu_tasks_that_would_start(capacity, now) - &starting_anyway;
 
-        // Each idle task comes back if the same waiting tasks can start without its resources.
-        let mut in_the_way = Vec::new();
-        while let Some((task, attempt)) = idle.pop() {
-            self.set_task_state(task, SchedulingState::Live(attempt));
-            if !helped.is_empty() && !helped.is_subset(&self.gpu_tasks_that_would_start(capacity, now)) {
-                removed.extend(self.remove_live_tasks(&[task]));
-                in_the_way.push(task);
+        // A group of idle tasks is spared if the same waiting tasks can start without the group's resources. Otherwise
+        // it is halved. Each try costs a cycle, and halving keeps the tries few when most idle tasks block nobody.
+        let mut blocking = Vec::new();
+        while let Some(group) = groups.pop() {
+            let tasks = Vec::from_iter(group.iter().map(|(task, _)| *task));
+            for (task, attempt) in group {
+                self.set_task_state(task, SchedulingState::Live(attempt));
+            }
+            if helped.is_empty() || helped.is_subset(&self.gpu_tasks_that_would_start(capacity, now)) {
+                continue;
+            }
+
+            let mut group = self.remove_live_tasks(&tasks);
+            if group.len() > 1 {
+                let later_half = group.split_off(group.len() / 2);
+                groups.extend([group, later_half]);
+            } else {
+                blocking.extend(tasks);
+                removed.extend(group);
             }
         }
 
         for (task, attempt) in removed {
             self.set_task_state(task, SchedulingState::Live(attempt));
         }
-        // The discarded cycles may have used up checks for tasks to set aside.
+        // The trial cycles may have consumed the queue's pending rechecks, so the next real cycle must check every
+        // task.
         self.queue.request_full_recheck();
-        in_the_way
+        blocking
     }
 
     /// Makes the live tasks among `tasks` absent, and returns them with their attempts.

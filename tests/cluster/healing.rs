@@ -22,6 +22,20 @@ async fn add_email_channel(client: &Client, address: &str, on: Value) {
 }
 
 #[tokio::test]
+async fn the_frozen_pod_of_a_stalled_job_is_named_and_the_job_runs_again() {
+    let (_site, admin) = Site::started().await;
+    let script = "echo working; case $YARD_ATTEMPT$YARD_RANK in 10) sleep 600 ;; 11) kill -STOP $$ ;; esac";
+    let id = admin.submit(json!({"script": script, "pytorch": {"nodes": 2}, "gracePeriod": "0"})).await;
+    wait_until("both programs to start", async || admin.log(&id).await.matches("working").count() == 2).await;
+    admin.call("UpdateTask", json!({"id": id, "spec": {"stallTimeout": "10s"}})).await;
+
+    let stalled = &admin.wait_for_state(&id, TaskState::Succeeded).await.attempts[0];
+    assert_eq!((stalled.reason(), stalled.failed_replica.as_str()), (Reason::Stalled, "worker-1"));
+    assert_contains(&stalled.replicas[0].stacks, ", state S, sleep");
+}
+
+#[tokio::test]
+#[ignore = "loads PyTorch into four nodes"]
 async fn pytorch_in_one_rack_is_found_stalled_and_trains_on_to_the_loss_of_an_undisturbed_run() {
     let mut site = Site::new().await;
     site.server.config["scheduler"]["topology"] = json!([{"name": "rack", "label": "example.com/rack"}]);

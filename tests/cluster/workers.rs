@@ -117,6 +117,7 @@ impl Drop for WorkerNodes {
         for number in &self.numbers {
             let _ = test_cluster_command(&["node", "off", &number.to_string()]).into_std().output();
             let _ = std::process::Command::new("kubectl").args(["delete", "node", &node_name(*number)]).output();
+            let _ = test_cluster_command(&["node", "erase", &number.to_string()]).into_std().output();
         }
     }
 }

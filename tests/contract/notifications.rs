@@ -132,5 +132,7 @@ async fn a_virtual_clusters_channel_is_told_only_while_its_admin_may_read_the_ta
     assert_eq!(receiver.wait_for_posts("ana", 1).await[0].json()["data"]["task_id"], second);
     let failures = async || admin.call("ListDeliveries", json!({"virtualCluster": "team", "failed": true})).await;
     wait_until("the refusal", async || failures().await.to_string().contains("lead may no longer read")).await;
+    let test = json!({"name": "lead", "virtualCluster": "team"});
+    assert_contains(admin.call_expecting_error("TestChannel", test).await, "acts for lead, who may no longer read");
     assert_eq!(receiver.posts("lead").len(), 1);
 }

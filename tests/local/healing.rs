@@ -15,7 +15,9 @@ async fn a_frozen_replica_is_named_and_a_job_that_saves_later_checkpoints_may_st
         loss $step 1 && report $step "\"checkpoint\": \"step-$step\""
         if [ $YARD_RANK = 1 ]; then kill -STOP $$; else sleep 300; fi"#,
     );
-    let id = admin.submit(json!({"script": script, "pytorch": {"nodes": 2}, "gracePeriod": "0"})).await;
+    // The owner is no cluster admin, so the listing is confined, and cannot read the replicas' variables.
+    let ana = admin.add_member("ana", "USER", "default").await;
+    let id = ana.submit(json!({"script": script, "pytorch": {"nodes": 2}, "gracePeriod": "0"})).await;
     let task = admin.wait_for_state(&id, TaskState::Failed).await;
 
     assert_eq!((task.reason(), task.attempts.len(), task.retries), (Reason::Stalled, 3, 0));
@@ -65,4 +67,14 @@ async fn a_cordoned_node_keeps_its_tasks_and_gets_no_more_until_it_is_released_e
     assert_eq!(admin.get(&running).await.state(), TaskState::Running);
     let refusal = site.server.run_yard(&["node", "release", "localhost"]).await.expect_failure();
     assert_contains(refusal, "neither cordoned nor quarantined");
+}
+
+#[tokio::test]
+async fn a_checkpoint_between_two_stalls_starts_their_count_again() {
+    let (_site, admin) = Site::started_with(json!({"tasks": {"max_stalls": 1}})).await;
+    let script = with_report_functions(
+        r#"case $YARD_ATTEMPT in 1 | 3) sleep 300 ;; 2) report 1 '"checkpoint": "step-1"'; exit 1 ;; esac"#,
+    );
+    let id = admin.submit(json!({"script": script, "stallTimeout": "2s", "maxRetries": 1})).await;
+    assert_eq!(admin.wait_for_state(&id, TaskState::Succeeded).await.attempts.len(), 4);
 }

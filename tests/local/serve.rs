@@ -158,6 +158,10 @@ async fn a_bad_configuration_is_refused_with_its_line_and_key() {
         ("tls: {cert_file: a, key_file: b, client_ca_file: “c”}", "tls.client_ca_file: “c” is in curly quotes"),
         ("identity: {oidc: [{ca_file: “a”}]}", "identity.oidc[0].ca_file: “a” is in curly quotes"),
         ("allow_remote_without_isolation: yes\ntelemetry: {listen: no}", "telemetry.listen: \"no\" is not an address"),
+        ("notifications: {email: {host: 'a.invalid:25', from: a@a.invalid}}", "email.host: must not have a port"),
+        ("notifications: {email: {host: a.invalid}}", "notifications.email.from: is missing"),
+        ("notifications: {email: {host: a.invalid, allowed_domains: ['@a.invalid']}}", "is not a domain"),
+        ("kubernetes: {unhealthy_node_conditions: {A: 'True', B: maybe}}", "\"B\" must be true or false"),
         ("tls: {cert_file: c.yaml}", "tls: missing field `key_file`"),
         ("tls: {cert_file: none, key_file: none}", "tls.cert_file: none: No such file"),
         ("tls: {cert_file: c.yaml, key_file: c.yaml}", "tls.cert_file: the file holds no certificates"),
@@ -242,4 +246,13 @@ async fn files_that_the_configuration_names_are_beside_it_and_may_have_a_byte_or
 
     assert_contains(server.run_yard(&["whoami"]).await.expect_success(), "admin");
     assert!(etc.join("own.db").exists());
+}
+
+#[tokio::test]
+async fn the_local_launcher_refuses_a_layout_that_its_framework_cannot_run_on_one_machine() {
+    let (_site, admin) = Site::started_with(json!({"local": {"gpus": 2}})).await;
+    for (framework, size, advice) in [("mpi", "nodes", "`nodes: 1`"), ("ray", "workers", "`workers: 0`")] {
+        let spec = json!({"command": ["true"], "resources": {"gpus": 1}, framework: {size: 2}});
+        assert_contains(admin.call_expecting_error("SubmitJob", json!({"spec": spec})).await, advice);
+    }
 }

@@ -12,6 +12,7 @@ use crate::{
     domain::{
         Error,
         base::{error::AtField, id::parse_cursor, time},
+        notification::recipients::check_channel_user,
         tenancy::{access::Caller, audit::AuditEntry},
     },
     messaging::format_signing_key,
@@ -65,6 +66,7 @@ impl NotificationService for NotificationApi {
             self.0.audit_if_refused(audit_entry.clone(), caller.find_channel(&virtual_cluster, &name)).await?;
         self.0.store.record_audit_entry(audit_entry, None).await?;
 
+        check_channel_user(caller.directory(), &channel)?;
         let sender = &self.0.control.sender;
         let message = sender.writer().test_message(caller.user(), time::to_proto(clock::now()));
         let sent = sender.send(caller.directory(), &channel, Uuid::new_v4(), &message).await;

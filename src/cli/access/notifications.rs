@@ -81,7 +81,7 @@ pub struct AddChannelArgs {
     webhook: bool,
     /// The events to be told about: awaiting_approval, started, stalled, retried, preempted, idle, succeeded, failed,
     /// killed, node_quarantined, or none [default: failed, stalled and idle, and node_quarantined for a cluster admin.
-    /// With --vc: awaiting_approval]
+    /// With --vc: awaiting_approval. A channel that is replaced keeps its events]
     #[arg(long, value_name = "EVENTS", value_delimiter = ',')]
     on: Vec<String>,
     /// Catches a URL given on the command line, so that no error message repeats it
@@ -103,13 +103,20 @@ impl AddChannelArgs {
             None if self.slack => (ChannelType::Slack, read_secret_input("URL")?),
             None => (ChannelType::Webhook, read_secret_input("URL")?),
         };
-        let on = if self.on.is_empty() { default_events(client, &self.owner.vc).await? } else { self.on };
+        let on = if self.on.is_empty() { default_events(client, &self.owner.vc, &self.name).await? } else { self.on };
         let virtual_cluster = self.owner.vc;
         Ok(Channel { name: self.name, virtual_cluster, r#type: channel_type.into(), address, on, ..Channel::default() })
     }
 }
 
-async fn default_events(client: &ApiClient, vc: &str) -> Result<Vec<String>> {
+/// Returns the events of the stored channel `name`, or else the usual events for a new channel.
+async fn default_events(client: &ApiClient, vc: &str, name: &str) -> Result<Vec<String>> {
+    let request = ListChannelsRequest { virtual_cluster: vc.to_owned(), ..ListChannelsRequest::default() };
+    let channels = client.check_reply(client.notifications().list_channels(request).await)?.channels;
+    if let Some(stored) = channels.into_iter().find(|channel| channel.name == name && channel.create_time.is_some()) {
+        return Ok(stored.on);
+    }
+
     let mut events = vec![NotifiedEvent::AwaitingApproval];
     if vc.is_empty() {
         events = vec![NotifiedEvent::Failed, NotifiedEvent::Stalled, NotifiedEvent::Idle];
@@ -124,9 +131,9 @@ fn channels_table<'a>(channels: impl IntoIterator<Item = &'a Channel>) -> String
     let row = |channel: &Channel| {
         let channel_type = channel.r#type().as_str_name().trim_start_matches("CHANNEL_TYPE_").to_lowercase();
         let events = if channel.on.is_empty() { "none".into() } else { channel.on.join(",") };
-        [channel.name.clone(), channel_type, channel.address.clone(), events]
+        [channel.name.clone(), channel_type, channel.address.clone(), events, channel.user.clone()]
     };
-    format_table(["NAME", "TYPE", "TO", "ON"], channels.into_iter().map(row))
+    format_table(["NAME", "TYPE", "TO", "ON", "USER"], channels.into_iter().map(row))
 }
 
 fn delivery_row(delivery: &Delivery) -> [String; 7] {

@@ -74,7 +74,7 @@ impl AdmissionState {
             return Vec::new();
         }
         let idle_tasks = Vec::from_iter(idle_attempts.iter().map(|attempt| attempt.task));
-        let in_the_way = self.scheduler.idle_tasks_in_the_way(&idle_tasks, capacity, clock::now());
+        let in_the_way = self.scheduler.idle_tasks_blocking_queue(&idle_tasks, capacity, clock::now());
         let to_pause = idle_attempts.into_iter().filter(|attempt| in_the_way.contains(&attempt.task));
         to_pause.map(AdmissionAction::FreeIdleGpus).collect()
     }

@@ -139,7 +139,8 @@ async fn wait_for_stored_output(
 async fn list_processes(control: &Controller, replica: ReplicaHandle, privilege: SessionPrivilege) -> ProcessListing {
     let mut output = Vec::new();
     let read = async {
-        let argv = ["env", "YARD_LISTING=1", "sh", "-c", LIST_PROCESSES_SCRIPT].map(str::to_owned).into();
+        let name = replica.object_name();
+        let argv = ["env", "YARD_LISTING=1", "sh", "-c", LIST_PROCESSES_SCRIPT, "sh", &name].map(str::to_owned).into();
         let target = SessionTarget::Command { argv, terminal: None };
         let session = control.launcher.open_session(&replica, target, privilege, stream::empty().boxed()).await?;
         Ok::<_, LaunchError>(output_reader(session).take(MAX_LISTING_BYTES).read_to_end(&mut output).await?)

@@ -1,8 +1,8 @@
 //! This loop follows the event log and the quarantines, and queues a delivery for each channel that wants to be told.
 //!
-//! What a notification is about is called its occasion, and a channel gets one delivery for each occasion. Most
-//! occasions are single events. All the jobs of a sweep share one occasion for each kind of event, and one for their
-//! ends, which is why a sweep of a thousand jobs sends a single summary.
+//! Each notification has a deduplication key, and a channel gets at most one delivery for each key. Most keys name a
+//! single event. All the jobs of a sweep share one key for each kind of event, and one for their ends, which is why a
+//! sweep of a thousand jobs sends a single summary.
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
@@ -45,6 +45,7 @@ async fn follow_event_log(control: &Controller, deliveries_queued: &Notify, retr
     let mut directory_changes = control.store.watch_directory();
     let mut cursor = control.store.notification_cursor().await?;
     let mut stored_event = cursor.event;
+    let mut stored_directory = directory_changes.borrow().clone();
     loop {
         let last_event = control.store.last_event_seq().await?;
         let directory = directory_changes.borrow_and_update().clone();
@@ -64,7 +65,11 @@ async fn follow_event_log(control: &Controller, deliveries_queued: &Notify, retr
             cursor.event = last_event;
         }
 
-        if !batch.deliveries.is_empty() || cursor.event - stored_event > MAX_CURSOR_LAG {
+        // A restart reads the events after the stored cursor again, and must not judge them by later channels or
+        // rights.
+        let max_lag = if Arc::ptr_eq(&batch.directory, &stored_directory) { MAX_CURSOR_LAG } else { 0 };
+        stored_directory = batch.directory;
+        if !batch.deliveries.is_empty() || cursor.event - stored_event > max_lag {
             control.store.queue_deliveries(batch.deliveries, cursor).await?;
             stored_event = cursor.event;
             deliveries_queued.notify_one();
@@ -90,19 +95,19 @@ struct DeliveryBatch<'a> {
 }
 
 impl DeliveryBatch<'_> {
-    /// Queues the notification that `write` produces for those of `channels` that may be told about `subject`, and that
-    /// have no delivery for `occasion` yet. `write` does not run if there is no such channel.
+    /// Queues the notification that `write` produces for those of `channels` that may be told about `related_task`, and
+    /// that have no delivery for `dedup_key` yet. `write` does not run if there is no such channel.
     async fn add(
         &mut self,
-        occasion: &str,
+        dedup_key: &str,
         channels: Vec<Channel>,
-        subject: Option<TaskIdentity>,
+        related_task: Option<TaskIdentity>,
         write: impl Future<Output = Result<Notification>>,
     ) -> Result<()> {
         let mut recipients = Vec::new();
         for channel in channels {
-            let id = QueuedDelivery::id_for(occasion, &channel);
-            if channel.may_be_told_about(&self.directory, subject.as_ref())
+            let id = QueuedDelivery::id_for(dedup_key, &channel);
+            if channel.may_be_told_about(&self.directory, related_task.as_ref())
                 && self.known_ids.insert(id)
                 && !self.control.store.has_delivery(id).await?
             {
@@ -115,7 +120,14 @@ impl DeliveryBatch<'_> {
 
         let notification = write.await?;
         let queue = |channel| {
-            QueuedDelivery::new(occasion, channel, &self.directory, subject.clone(), notification.clone(), clock::now())
+            QueuedDelivery::new(
+                dedup_key,
+                channel,
+                &self.directory,
+                related_task.clone(),
+                notification.clone(),
+                clock::now(),
+            )
         };
         self.deliveries.extend(recipients.iter().map(queue));
         Ok(())
@@ -131,16 +143,16 @@ impl DeliveryBatch<'_> {
                 continue;
             };
             cursor.quarantine_time = cursor.quarantine_time.max(start);
-            let occasion = format!("quarantine of {} at {start}", restriction.node);
+            let dedup_key = format!("quarantine of {} at {start}", restriction.node);
             let channels = directory.channels_for_quarantine().cloned().collect();
-            self.add(&occasion, channels, None, async { Ok(writer.about_quarantine(restriction)) }).await?;
+            self.add(&dedup_key, channels, None, async { Ok(writer.about_quarantine(restriction)) }).await?;
         }
         Ok(())
     }
 
     async fn add_event(&mut self, LoggedEvent { seq, task: identity, event }: LoggedEvent) -> Result<()> {
-        let meaning = NotifiedEvent::from_event(&event).filter(|_| self.directory.has_channels_for(&identity));
-        let Some(meaning) = meaning else { return Ok(()) };
+        let notified_event = NotifiedEvent::from_event(&event).filter(|_| self.directory.has_channels_for(&identity));
+        let Some(notified_event) = notified_event else { return Ok(()) };
         let control = self.control;
         let task = control.store.get_task(identity.id).await?;
         // A job's own TensorBoard starts and ends with the job, and is no news by itself.
@@ -162,21 +174,24 @@ impl DeliveryBatch<'_> {
             let write = async {
                 Ok(control.sender.writer().about_sweep(&sweep, &event, failed_job_with_log(control, sweep_id).await?))
             };
-            let subject = TaskIdentity { id: sweep_id, ..identity.clone() };
-            return self.add(&format!("end of sweep {sweep_id}"), channels, Some(subject), write).await;
+            let related_task = TaskIdentity { id: sweep_id, ..identity.clone() };
+            return self.add(&format!("end of sweep {sweep_id}"), channels, Some(related_task), write).await;
         }
 
-        let occasion = match sweep_id {
-            Some(sweep_id) => format!("{} in sweep {sweep_id}", meaning.as_str()),
-            None if meaning == NotifiedEvent::Started => format!("start of {}", task.id),
+        let dedup_key = match sweep_id {
+            Some(sweep_id) => format!("{} in sweep {sweep_id}", notified_event.as_str()),
+            None if notified_event == NotifiedEvent::Started => {
+                format!("start of attempt {} of {}", event.attempt, task.id)
+            }
             None => format!("event {seq} of {}", task.id),
         };
         let write = async {
             let attempt = AttemptId { task: identity.id, number: event.attempt };
-            let tail = if meaning.has_log_tail() { log_tail(control, &task, attempt).await? } else { String::new() };
-            Ok(control.sender.writer().about_task(&task, &event, meaning, tail))
+            let tail =
+                if notified_event.has_log_tail() { log_tail(control, &task, attempt).await? } else { String::new() };
+            Ok(control.sender.writer().about_task(&task, &event, notified_event, tail))
         };
-        self.add(&occasion, channels_for(&[meaning]), Some(identity.clone()), write).await
+        self.add(&dedup_key, channels_for(&[notified_event]), Some(identity.clone()), write).await
     }
 }
 

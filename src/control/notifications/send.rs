@@ -107,7 +107,7 @@ async fn try_to_send(control: &Controller, delivery: &QueuedDelivery) -> Result<
     let channel = directory.channel_by_key(&delivery.channel_key);
     Ok(match channel.filter(|channel| channel.owner_key(&directory) == delivery.owner_key) {
         None => Err(SendError::Permanent("the channel was deleted".into())),
-        Some(channel) if !channel.may_be_told_about(&directory, delivery.subject.as_ref()) => {
+        Some(channel) if !channel.may_be_told_about(&directory, delivery.related_task.as_ref()) => {
             Err(SendError::Permanent(format!("{} may no longer read what the message is about", channel.user)))
         }
         Some(channel) => control.sender.send(&directory, &channel, delivery.id, &delivery.notification).await,

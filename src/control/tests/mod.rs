@@ -7,5 +7,6 @@ mod child_tasks;
 mod crashes;
 mod deadlines;
 mod failures;
+mod notifications;
 mod simulated_server;
 mod stalls;

@@ -4,6 +4,7 @@
 //! the functions that settings name in `#[serde(deserialize_with)]` for sizes, durations, counts and paths.
 
 use std::{
+    collections::BTreeMap,
     io::Read,
     num::NonZeroU32,
     path::{Path, PathBuf},
@@ -219,6 +220,15 @@ pub fn count<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u16, D::Error
     let text = String::deserialize(deserializer)?;
     parse_whole_number(&text)
         .ok_or_else(|| D::Error::custom(format!("{} is not a whole number from 0 to 65535", quoted(&text))))
+}
+
+/// Deserializes a map of booleans, which may be quoted or capitalized, as Kubernetes writes a condition's status.
+pub fn boolean_map<'de, D: Deserializer<'de>>(deserializer: D) -> Result<BTreeMap<String, bool>, D::Error> {
+    let parse = |(key, text): (String, Option<String>)| match text.unwrap_or_default().to_lowercase().parse() {
+        Ok(value) => Ok((key, value)),
+        Err(_) => Err(D::Error::custom(format!("{} must be true or false", quoted(&key)))),
+    };
+    BTreeMap::<String, Option<String>>::deserialize(deserializer)?.into_iter().map(parse).collect()
 }
 
 /// Deserializes a whole number from 1 to `u32::MAX`.

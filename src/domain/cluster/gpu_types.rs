@@ -9,10 +9,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Deserialize;
 
 use crate::domain::{
-    Result,
+    Error, Result,
     base::{
         amount::ANY_GPU_TYPE,
         error::{AtField, require},
+        yaml,
     },
     spec::{
         check_annotation_key, check_argument, check_env_name, check_gpu_type, check_labels,
@@ -29,7 +30,8 @@ pub struct GpuTypeSettings {
     /// The labels that tell the nodes of this type from other nodes that offer `resource`.
     pub node_selector: BTreeMap<String, String>,
     /// The fewest GPUs with which a replica gets the four fields below.
-    pub min_gpus: u64,
+    #[serde(deserialize_with = "yaml::count")]
+    pub min_gpus: u16,
     /// The extended resources that each replica gets.
     pub extended: ExtendedAmounts,
     /// The extended resources that a replica gets for each of its GPUs.
@@ -43,7 +45,7 @@ pub struct GpuTypeSettings {
 impl GpuTypeSettings {
     /// Whether a replica with `gpus` GPUs of this type gets the type's resources, variables and annotations.
     pub fn attaches_to(&self, gpus: u64) -> bool {
-        gpus >= self.min_gpus.max(1)
+        gpus >= self.min_gpus.max(1).into()
     }
 }
 
@@ -96,20 +98,18 @@ impl GpuTypes {
         amounts
     }
 
-    /// Checks the configured types. An error's field starts with the name of a type.
+    /// Checks the configured types. The field of an error about one type starts with that type's name.
     pub fn validate(&self) -> Result<()> {
         for (name, settings) in &self.by_name {
             check_gpu_type(name).at_field(name)?;
             require(name != ANY_GPU_TYPE, || "stands for every type, so it cannot name one".into()).at_field(name)?;
             self.validate_type(settings).map_err(|error| error.under_field(name))?;
-
-            let count = self.counted_resources().len();
-            require(count <= MAX_NAMED_BY_GPU_TYPES, || {
-                format!("the types name {count} resources together, more than the limit of {MAX_NAMED_BY_GPU_TYPES}")
-            })
-            .at_field(name)?;
         }
-        Ok(())
+        let count = self.counted_resources().len();
+        require(count <= MAX_NAMED_BY_GPU_TYPES, || {
+            format!("kubernetes.gpu_types names {count} resources, more than the limit of {MAX_NAMED_BY_GPU_TYPES}")
+        })
+        .map_err(Error::refused)
     }
 
     fn validate_type(&self, settings: &GpuTypeSettings) -> Result<()> {

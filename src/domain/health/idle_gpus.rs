@@ -15,11 +15,11 @@ use crate::{
 /// The time between the warning to the owner and the earliest pause. It is never more than half of the timeout.
 const WARNING_PERIOD: Duration = Duration::from_secs(10 * 60);
 
-/// How far a task's GPUs are on their way to the timeout.
+/// Whether a task's GPUs are near or past their `gpu_idle_timeout`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum GpuIdleness {
     /// The GPUs are in use, are not measured, or have been idle only briefly.
-    None,
+    NotIdle,
     /// The owner must be warned. The task may be paused from `pause_time` on.
     NearTimeout { since: Timestamp, pause_time: Timestamp },
     /// The task may be paused.
@@ -54,16 +54,17 @@ impl IdleGpuTracker {
     /// Takes the round's measurement of an attempt that holds `gpus` GPUs.
     pub fn observe(&mut self, attempt: AttemptId, gpus: i64, usage: &MeasuredUsage, timeout: Duration) -> GpuIdleness {
         let is_idle = gpus > 0 && usage.gpus >= gpus && usage.gpu_utilization == 0.0;
-        let Some(now) = self.last_round_at.filter(|_| is_idle) else { return GpuIdleness::None };
+        let Some(now) = self.last_round_at.filter(|_| is_idle) else { return GpuIdleness::NotIdle };
         let period = self.previous_periods.remove(&attempt).unwrap_or(IdlePeriod { since: now, pause_time: None });
         let IdlePeriod { since, pause_time } = self.periods.entry(attempt).or_insert(period);
 
         let warning_period = WARNING_PERIOD.min(timeout / 2);
         if time::duration_until(now, *since) < timeout - warning_period {
             *pause_time = None;
-            return GpuIdleness::None;
+            return GpuIdleness::NotIdle;
         }
         let pause_time = *pause_time.get_or_insert(time::saturating_add(now, warning_period));
+        let pause_time = pause_time.max(time::saturating_add(*since, timeout));
         if now < pause_time {
             GpuIdleness::NearTimeout { since: *since, pause_time }
         } else {
@@ -98,12 +99,24 @@ mod tests {
                 &usage,
                 Duration::from_secs(240),
             ) {
-                GpuIdleness::None => '.',
+                GpuIdleness::NotIdle => '.',
                 GpuIdleness::NearTimeout { .. } => 'w',
                 GpuIdleness::PastTimeout { .. } => 'P',
             }
         };
         (0..).zip(rounds.chars()).map(verdict).collect()
+    }
+
+    #[test]
+    fn raising_the_timeout_after_the_warning_delays_the_pause() {
+        let mut tracker = IdleGpuTracker::default();
+        let attempt = AttemptId { task: Default::default(), number: 1 };
+        let time = |minute: i64| Timestamp::from_second(minute * 60).unwrap();
+        let verdicts = [(0, 60), (50, 60), (61, 65)].map(|(minute, timeout_minutes)| {
+            tracker.begin_round(time(minute), Duration::MAX);
+            tracker.observe(attempt, 1, &MeasuredUsage::of_gpu(0.0, 0), Duration::from_secs(timeout_minutes * 60))
+        });
+        assert_eq!(verdicts[2], GpuIdleness::NearTimeout { since: time(0), pause_time: time(65) });
     }
 
     #[test]

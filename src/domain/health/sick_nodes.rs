@@ -34,13 +34,13 @@ use crate::{
 };
 
 const MAX_REMEMBERED_FAILURES: usize = 4096;
-const FAILURE_MEMORY: Duration = Duration::from_secs(7 * 24 * 3600);
+const FAILURE_RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);
 /// How many good runs of a program are counted for one failure. More would say little about the program.
 const MAX_GOOD_RUNS: usize = 10;
-/// The number of other nodes that a program is assumed to fail on although it has failed on none.
-const ASSUMED_FAILING_NODES: f64 = 0.01;
+/// A pseudo-count that is added to a program's failing nodes, so that the chance of its own fault is never 0.
+const FAILING_NODES_PSEUDO_COUNT: f64 = 0.01;
 /// A node is sick if its failures are at most this likely to be the programs' own.
-const MAX_CHANCE: f64 = 2e-6;
+const MAX_CHANCE_OF_PROGRAM_FAULT: f64 = 2e-6;
 /// A running attempt counts as a good run once it has run this long, and twice as long as the attempt that failed.
 const MIN_GOOD_RUN_TIME: Duration = Duration::from_secs(10 * 60);
 
@@ -182,7 +182,7 @@ pub struct SickNodeDetector {
 impl SickNodeDetector {
     /// Takes in one attempt, and returns the nodes that it shows to be sick. Recording a good run again does nothing.
     pub fn record(&mut self, run: &JobRun, settings: &QuarantineSettings, now: Timestamp) -> Vec<SickNode> {
-        self.failures.retain(|failure| time::duration_until(now, failure.time) < FAILURE_MEMORY);
+        self.failures.retain(|failure| time::duration_until(now, failure.time) < FAILURE_RETENTION);
         let run_time = time::duration_until(now, run.admitted_at);
         if let RunOutcome::FailedOn(node) = &run.outcome {
             if self.failures.len() == MAX_REMEMBERED_FAILURES {
@@ -202,20 +202,20 @@ impl SickNodeDetector {
             return Vec::new();
         }
 
-        let has_outlasted = |failure: &NodeFailure| {
+        let is_good_run_for = |failure: &NodeFailure| {
             run.outcome == RunOutcome::Succeeded || run_time >= MIN_GOOD_RUN_TIME.max(2 * failure.run_time)
         };
         // A run with fewer GPUs than the failed attempt may have missed the broken GPU.
         for failure in &mut self.failures {
             let has_used_as_much = run.gpus_by_node.get(&failure.node).is_some_and(|gpus| *gpus >= failure.gpus);
-            failure.is_node_cleared |= has_used_as_much && run.admitted_at >= failure.time && has_outlasted(failure);
+            failure.is_node_cleared |= has_used_as_much && run.admitted_at >= failure.time && is_good_run_for(failure);
         }
 
         let mut suspected_nodes = BTreeSet::new();
-        let is_open_for_program =
+        let is_uncleared_failure_of_program =
             |failure: &&mut NodeFailure| failure.program == run.program && !failure.is_node_cleared;
-        for failure in self.failures.iter_mut().filter(is_open_for_program) {
-            let is_good_run_elsewhere = !run.gpus_by_node.contains_key(&failure.node) && has_outlasted(failure);
+        for failure in self.failures.iter_mut().filter(is_uncleared_failure_of_program) {
+            let is_good_run_elsewhere = !run.gpus_by_node.contains_key(&failure.node) && is_good_run_for(failure);
             if is_good_run_elsewhere && failure.good_runs.len() < MAX_GOOD_RUNS && failure.good_runs.insert(run.attempt)
             {
                 suspected_nodes.insert(failure.node.clone());
@@ -237,10 +237,12 @@ impl SickNodeDetector {
         let chance_of_own_fault = |failure: &&NodeFailure| {
             let elsewhere = self.failures.iter().filter(|other| other.program == failure.program && other.node != node);
             let failing_nodes = HashSet::<_>::from_iter(elsewhere.map(|other| &other.node)).len() as f64;
-            (failing_nodes + ASSUMED_FAILING_NODES) / (failing_nodes + failure.good_runs.len() as f64)
+            (failing_nodes + FAILING_NODES_PSEUDO_COUNT) / (failing_nodes + failure.good_runs.len() as f64)
         };
-        // Every one of the `min_failures` may be as weak as a failure whose program has had a single good run.
-        let max_chance = MAX_CHANCE.max(2.0 * ASSUMED_FAILING_NODES.powi(settings.min_failures.into()));
+        // The limit is relaxed for a small `min_failures`, so that this many failures, each with one good run
+        // elsewhere, are always enough.
+        let max_chance =
+            MAX_CHANCE_OF_PROGRAM_FAULT.max(2.0 * FAILING_NODES_PSEUDO_COUNT.powi(settings.min_failures.into()));
         if by_job.values().map(chance_of_own_fault).product::<f64>() > max_chance {
             return None;
         }
@@ -258,6 +260,12 @@ impl SickNodeDetector {
     /// Drops the failures on a node, so that the node starts with a clean record when it returns.
     pub fn forget_node(&mut self, node: &str) {
         self.failures.retain(|failure| failure.node != node);
+    }
+
+    /// The nodes with a failure that no good run has cleared yet. The caller should record the running attempts on
+    /// these nodes from time to time.
+    pub fn suspected_nodes(&self) -> BTreeSet<String> {
+        self.failures.iter().filter(|failure| !failure.is_node_cleared).map(|failure| failure.node.clone()).collect()
     }
 
     /// The jobs with a failure whose program has had no good run yet. A long job may not end for weeks, so the caller

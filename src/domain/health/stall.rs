@@ -15,7 +15,8 @@ use jiff::Timestamp;
 
 use crate::domain::base::time;
 
-/// How many times its `stall_timeout` a job that has reported steps may write output without reporting another step.
+/// A job that has reported steps stalls after this multiple of its `stall_timeout` without a new step, even if it
+/// prints.
 pub const STEPLESS_TIMEOUT_FACTOR: u32 = 4;
 
 /// When one replica last showed signs of life.

@@ -18,8 +18,8 @@ const MAX_REPLICAS_WITH_STACKS: usize = 4;
 /// A replica counts as having gone quiet first only by at least this margin, since the clocks of nodes differ.
 const MIN_QUIET_LEAD: Duration = Duration::from_secs(2);
 
-/// What the inspection of a replica has printed: for each process a line `process ID, state LETTER, …`, which may be
-/// followed by the process's stack.
+/// What the inspection of a replica has printed: for each process a line `process ID, state LETTER, …`, and then any
+/// stacks.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct ProcessListing(pub String);
 
@@ -101,7 +101,7 @@ fn only_one<T>(items: &[T], condition: impl Fn(&&T) -> bool) -> Option<&T> {
 }
 
 /// Finds the replica whose step is lower than that of every other replica that reports steps. Different roles count
-/// their steps differently, so only the replicas of the role with the most such replicas are compared.
+/// their steps differently, so only one role is compared: the role in which the most replicas report steps.
 fn find_lowest_step<'a>(replicas: &'a [InspectedReplica<'a>]) -> Option<(&'a InspectedReplica<'a>, String)> {
     let mut by_role = BTreeMap::<_, Vec<_>>::new();
     for inspected in replicas {
@@ -120,7 +120,7 @@ fn find_first_quiet<'a>(replicas: &'a [InspectedReplica<'a>]) -> Option<(&'a Ins
     times.sort_by_key(|(time, _)| *time);
     let [(first_time, first), (next_time, _), ..] = times[..] else { return None };
     let lead = Duration::from_secs(time::duration_until(next_time, first_time).as_secs());
-    (lead >= MIN_QUIET_LEAD).then(|| (first, format!("went quiet first, {} before the next", format_duration(lead))))
+    (lead >= MIN_QUIET_LEAD).then(|| (first, format!("went quiet {} before any other replica", format_duration(lead))))
 }
 
 #[cfg(test)]
@@ -148,7 +148,7 @@ mod tests {
             (&[('S', Some(1), 0), ('T', Some(2), 9)][..], "worker-1", true, "a signal has stopped"),
             (&[('D', Some(2), 9), ('R', Some(1), 0)], "worker-0", true, "stuck in the kernel"),
             (&[('D', Some(2), 0), ('D', Some(1), 9)], "worker-1", true, "stopped at step 1"),
-            (&[('S', Some(2), 0), ('S', None, 9)], "worker-0", false, "went quiet first, 9s before"),
+            (&[('S', Some(2), 0), ('S', None, 9)], "worker-0", false, "went quiet 9s before"),
             (&[('S', Some(2), 0), ('S', Some(2), 1)], "", false, "No replica stands out"),
             (&[('S', None, 0)], "worker-0", true, "no step for 1m."),
         ] {

@@ -4,7 +4,7 @@ use jiff::Timestamp;
 
 use crate::{
     domain::base::time::{self, format_duration},
-    proto::{Replica, Task},
+    proto::{Reason, Replica, Task},
 };
 
 impl Task {
@@ -23,9 +23,11 @@ impl Task {
             attempt.domains.as_ref().map(|domains| format!("Its replicas are in {}.", domains.describe())),
             latest(|replica| replica.last_output_time).map(|time| format!("It last wrote output {} ago.", age(time))),
             (latest(|replica| replica.last_step_time).zip(step))
-                .map(|(time, step)| format!("It reached step {step} {} ago.", age(time))),
+                .map(|(time, step)| format!("Its latest step, {step}, was {} ago.", age(time))),
             (stall_timeout.filter(|timeout| !timeout.is_zero()))
                 .map(|timeout| format!("It counts as stalled after {} without progress.", format_duration(timeout))),
+            (self.attempts.iter().rfind(|attempt| attempt.reason() == Reason::Stalled))
+                .map(|attempt| format!("Attempt {} stalled, and `yard get` says how.", attempt.number)),
             (self.measured_usage().filter(|usage| usage.gpus > 0))
                 .map(|usage| format!("Its GPUs are {:.0}% busy.", usage.gpu_utilization)),
             time::from_proto(self.gpu_idle_time).map(|since| {

@@ -54,7 +54,7 @@ impl TaskTransition<'_> {
              another task needs them.",
             time::format_whole_seconds(time::duration_until(self.now, since)),
             time::format_whole_seconds(time::duration_until(pause_time, self.now)),
-            if self.task.can_be_resumed() { "paused" } else { "stopped" }
+            if self.task.can_be_resumed() { "paused" } else { "killed" }
         );
         self.emit_event(EventType::Warning, Reason::GpusIdle, message);
     }

@@ -20,7 +20,7 @@
 //!
 //! Spending is undone in three cases. A retry is given back if the program turns out to have failed because another
 //! replica lost its node. The count of faults is reset once an attempt has run for `fault_reset_after`, and the count
-//! of stalls when a stalled attempt has saved a later checkpoint.
+//! of stalls once an attempt has saved a later checkpoint.
 //!
 //! An attempt that ran for [`HEALTHY_RUN_TIME`] is retried without a backoff. A job with several replicas keeps its
 //! nodes during a short backoff.
@@ -247,8 +247,7 @@ impl TaskTransition<'_> {
                 let stalls = self.task.stalls;
                 let max_stalls = policy.max_stalls;
                 if stalls <= max_stalls.into() {
-                    let explanation =
-                        format!("The job will run again from its checkpoint (stall {stalls} of {max_stalls}).");
+                    let explanation = format!("The job will run again (stall {stalls} of {max_stalls}).");
                     (NextState::Requeue, explanation)
                 } else {
                     (
@@ -305,6 +304,9 @@ impl TaskTransition<'_> {
     pub(super) fn release_attempt(&mut self, checkpoint_time: Option<Timestamp>, policy: RetryPolicy) {
         let Some(next) = LifecycleState::from_task(self.task).after_release() else { return };
         self.count_lost_work(next, checkpoint_time);
+        if checkpoint_time.is_some() && self.task.reason() != Reason::Stalled {
+            self.task.stalls = 0;
+        }
         if let Some(attempt) = self.task.attempts.last_mut() {
             attempt.end_time = Some(time::to_proto(self.now));
         }

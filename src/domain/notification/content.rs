@@ -2,6 +2,7 @@
 
 use crate::{
     domain::{
+        artifacts::report::REPORT_MARKER,
         base::{amount::format_count, time},
         excerpt,
         spec::notify_field::NotifiedEvent,
@@ -23,6 +24,8 @@ impl NotifiedEvent {
             (EventType::State, TaskState::Paused | TaskState::Killed, Reason::Idle | Reason::GpusIdle) => Self::Idle,
             (EventType::State, TaskState::Unapproved, _) => Self::AwaitingApproval,
             (EventType::State, TaskState::Queued, Reason::Preempted) => Self::Preempted,
+            // These two reasons end a task unless they count as faults, and this task has been queued again.
+            (EventType::State, TaskState::Queued, Reason::LauncherUnavailable | Reason::Unschedulable) => Self::Retried,
             (EventType::State, TaskState::Queued, reason) if reason.is_retryable_failure() => Self::Retried,
             (EventType::State, TaskState::Succeeded, _) => Self::Succeeded,
             (EventType::State, TaskState::Failed, _) => Self::Failed,
@@ -37,7 +40,7 @@ impl NotifiedEvent {
     }
 
     /// The words that follow a task's or a node's name in a subject.
-    fn predicate(self) -> &'static str {
+    fn subject_suffix(self) -> &'static str {
         match self {
             Self::AwaitingApproval => "awaits approval",
             Self::Started => "has started",
@@ -66,15 +69,16 @@ impl Sweep {
     }
 }
 
-/// Returns the last lines of a log as plain text. Of a line that a progress bar has rewritten, only the last version is
-/// kept.
+/// Returns the last lines of a log as plain text, without the job's reports. Of a line that a progress bar has
+/// rewritten, only the last version is kept.
 pub fn log_tail(output: &[u8]) -> String {
     let text = String::from_utf8_lossy(output);
     let plain_line = |line: &str| {
         let last_version = console::strip_ansi_codes(line.trim_end().rsplit('\r').next().unwrap_or_default());
         excerpt(&last_version.replace(char::is_control, " "), MAX_LOG_LINE_CHARS)
     };
-    let mut lines = Vec::from_iter(text.trim_end().lines().rev().take(LOG_TAIL_LINES).map(plain_line));
+    let lines = text.trim_end().lines().filter(|line| !line.as_bytes().starts_with(REPORT_MARKER));
+    let mut lines = Vec::from_iter(lines.rev().take(LOG_TAIL_LINES).map(plain_line));
     lines.reverse();
     lines.join("\n")
 }
@@ -94,15 +98,26 @@ impl NotificationWriter<'_> {
         self.dashboard_url.map(|url| format!("{}/{path}", url.trim_end_matches('/'))).unwrap_or_default()
     }
 
-    /// Writes the notification of `event`, which `NotifiedEvent::from_event` has taken to mean `meaning`.
-    pub fn about_task(&self, task: &Task, event: &Event, meaning: NotifiedEvent, log_tail: String) -> Notification {
+    /// Writes the notification of `event`. `notified_event` is what `NotifiedEvent::from_event` returns for it.
+    pub fn about_task(
+        &self,
+        task: &Task,
+        event: &Event,
+        notified_event: NotifiedEvent,
+        log_tail: String,
+    ) -> Notification {
         let kind = task.kind().as_str();
         let sweep_note =
             if task.sweep_id.is_empty() { "" } else { " Other jobs of its sweep do not repeat this message." };
         Notification {
-            event: meaning.as_str().into(),
+            event: notified_event.as_str().into(),
             time: event.time,
-            subject: format!("{}'s {kind} {} {}", task.owner, name_with_id(&task.name, &task.id), meaning.predicate()),
+            subject: format!(
+                "{}'s {kind} {} {}",
+                task.owner,
+                name_with_id(&task.name, &task.id),
+                notified_event.subject_suffix()
+            ),
             message: format!("{}{sweep_note}", event.message),
             log_tail,
             url: self.link(&format!("tasks/{}", task.id)),
@@ -148,7 +163,7 @@ impl NotificationWriter<'_> {
         Notification {
             event: NotifiedEvent::NodeQuarantined.as_str().into(),
             time: restriction.create_time,
-            subject: format!("Node {node} {}", NotifiedEvent::NodeQuarantined.predicate()),
+            subject: format!("Node {node} {}", NotifiedEvent::NodeQuarantined.subject_suffix()),
             message: format!("{reason} The node gets no new work until {end}, or until `yard node release {node}`."),
             url: self.link("cluster"),
             ..Notification::default()

@@ -47,27 +47,26 @@ pub struct QueuedDelivery {
     /// The channel's `Channel::owner_key`.
     pub owner_key: String,
     /// The task or the sweep that the notification is about. A notification about a node has none.
-    pub subject: Option<TaskIdentity>,
+    pub related_task: Option<TaskIdentity>,
     pub notification: Notification,
     pub status: Delivery,
 }
 
 impl QueuedDelivery {
-    /// Derives the id of the delivery of `occasion` through `channel`. Two occasions of the same text give one
-    /// delivery.
-    pub fn id_for(occasion: &str, channel: &Channel) -> Uuid {
-        derive_uuid(format!("{occasion}\n{}", channel.key()))
+    /// Derives a delivery's id, so that a channel gets at most one delivery for each `dedup_key`.
+    pub fn id_for(dedup_key: &str, channel: &Channel) -> Uuid {
+        derive_uuid(format!("{dedup_key}\n{}", channel.key()))
     }
 
     pub fn new(
-        occasion: &str,
+        dedup_key: &str,
         channel: &Channel,
         directory: &Directory,
-        subject: Option<TaskIdentity>,
+        related_task: Option<TaskIdentity>,
         notification: Notification,
         now: Timestamp,
     ) -> Self {
-        let id = Self::id_for(occasion, channel);
+        let id = Self::id_for(dedup_key, channel);
         let status = Delivery {
             id: id.to_string(),
             channel: channel.name.clone(),
@@ -77,7 +76,14 @@ impl QueuedDelivery {
             next_try_time: Some(time::to_proto(now)),
             ..Delivery::default()
         };
-        Self { id, channel_key: channel.key(), owner_key: channel.owner_key(directory), subject, notification, status }
+        Self {
+            id,
+            channel_key: channel.key(),
+            owner_key: channel.owner_key(directory),
+            related_task,
+            notification,
+            status,
+        }
     }
 }
 

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use crate::{
     domain::{
         Error, Result,
-        base::{error::AtField, time},
+        base::{
+            error::{AtField, require},
+            time,
+        },
         quoted,
         spec::notify_field::NotifiedEvent,
         tenancy::{
@@ -14,7 +17,7 @@ use crate::{
             external_identity::is_external_name,
         },
     },
-    proto::{Channel, ChannelType, Event, Notify},
+    proto::{Channel, ChannelType, Event, Level, Notify},
 };
 
 /// The name of the channel that a user has without any set-up if the user's name is an email address.
@@ -48,6 +51,23 @@ impl Channel {
     pub fn existed_at(&self, event: &Event) -> bool {
         time::from_proto(self.create_time) <= time::from_proto(event.time)
     }
+}
+
+/// Checks that a virtual cluster's channel still acts for a user who may read all of that virtual cluster's tasks.
+pub fn check_channel_user(
+    directory: &Arc<Directory>,
+    Channel { name, user, virtual_cluster, .. }: &Channel,
+) -> Result<()> {
+    let may_read_tasks = |user: Caller| user.level_on(virtual_cluster) >= Level::Collaborator;
+    let is_told =
+        virtual_cluster.is_empty() || Caller::from_user_name(directory.clone(), user).is_ok_and(may_read_tasks);
+    require(is_told, || {
+        format!(
+            "the channel acts for {user}, who may no longer read the virtual cluster's tasks; take it over with `yard \
+             notify on {name} EVENTS --vc {virtual_cluster}`"
+        )
+    })
+    .map_err(Error::refused)
 }
 
 /// Returns the channel to the address that is the user's name, such as `ana@example.com` or

@@ -23,7 +23,7 @@ pub enum NotifiedEvent {
     /// An attempt has failed, and the task will run again.
     Retried,
     Preempted,
-    /// The task will be, or has been, paused or stopped because it or its GPUs are unused.
+    /// The task will be, or has been, paused or killed because it or its GPUs are unused.
     Idle,
     Succeeded,
     Failed,
@@ -73,6 +73,10 @@ pub fn check_event_names(on: &[String], allowed: &[NotifiedEvent]) -> Result<(),
     }
     let names = Vec::from_iter(allowed.iter().map(|event| event.as_str()));
     for (index, name) in on.iter().enumerate() {
+        require(name != NO_EVENTS, || format!("{NO_EVENTS} cannot be combined with events"))?;
+        require(name != NotifiedEvent::NodeQuarantined.as_str() || names.contains(&name.as_str()), || {
+            format!("only a cluster admin's own channels can be told about {name}")
+        })?;
         require(names.contains(&name.as_str()), || {
             format!("{} is not an event; write any of {}, or only {NO_EVENTS}", quoted(name), names.join(", "))
         })?;
@@ -95,7 +99,7 @@ impl Notify {
     /// Whether the task's owner has asked to be told about `event`.
     pub fn includes(&self, event: NotifiedEvent) -> bool {
         if self.on.is_empty() {
-            matches!(event, NotifiedEvent::Failed | NotifiedEvent::Stalled)
+            matches!(event, NotifiedEvent::Failed | NotifiedEvent::Stalled | NotifiedEvent::Idle)
         } else {
             event.is_listed_in(&self.on)
         }

@@ -53,6 +53,7 @@ pub struct KubernetesSettings {
     /// The GPU types that have a resource of their own, or that come with resources, variables or annotations.
     pub gpu_types: BTreeMap<String, GpuTypeSettings>,
     /// For each type of node condition that can report a fault, the status that does so.
+    #[serde(deserialize_with = "yaml::boolean_map")]
     pub unhealthy_node_conditions: BTreeMap<String, bool>,
     /// Where the pods of NVIDIA's DCGM exporter are.
     pub gpu_exporter: GpuExporterSettings,

@@ -1,6 +1,6 @@
 //! Measures what pods use: their GPUs with NVIDIA's DCGM exporter, and their CPU and memory with the metrics API.
 //!
-//! Each source is optional. Whatever cannot be read is left out of the result, and is never reported as 0.
+//! Each source is optional. A GPU whose utilization cannot be read is left out of the result, so it never looks idle.
 
 use std::collections::{BTreeMap, HashMap};
 

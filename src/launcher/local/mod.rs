@@ -294,6 +294,11 @@ impl ReplicaDefiner for LocalLauncher {
                            `nodes: 1`, and give that replica all the GPUs";
             return Err(Error::invalid("mpi.nodes", problem));
         }
+        if spec.message().ray.is_some() && requested.replicas > 1 {
+            let problem = "several Ray nodes on one machine compete for the same sockets; write `workers: 0`, and give \
+                           the head all the resources";
+            return Err(Error::invalid("ray.workers", problem));
+        }
         Ok(())
     }
 

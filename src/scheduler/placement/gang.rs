@@ -61,7 +61,8 @@ pub struct GangPlacementFailure<'a> {
 pub struct NodeSet<'a> {
     /// The nodes for replicas that need no GPU.
     pub all: &'a [NodePosition],
-    /// A list that has each of `all` on which the task may use a GPU. It may have more of `all`, but no node twice.
+    /// The nodes to search for replicas that need GPUs. The list includes every node of `all` on which the task may use
+    /// a GPU, and has no duplicates.
     pub with_gpus: &'a [NodePosition],
 }
 
@@ -93,7 +94,7 @@ impl NodeIndex {
         available.gpus() > 0 && available.gpus() >= self.allocatable[node].gpus()
     }
 
-    /// The sets of nodes that a task must stay within one of: each domain of its required level, or else all nodes.
+    /// The sets of nodes, one of which must hold the whole task: each domain of its required level, or else all nodes.
     pub fn allowed_node_sets<'s>(&'s self, shape: &TaskShape, nodes_with_gpus: &'s [NodePosition]) -> Vec<NodeSet<'s>> {
         match self.topology.required_domains(shape) {
             Some(domains) => domains.map(|domain| NodeSet::of(&domain.nodes)).collect(),

@@ -1,6 +1,7 @@
 //! This module sorts the nodes into the domains of the network, such as racks, and keeps a gang in few domains.
 //!
-//! The choice goes down level by level. If one domain can hold all the replicas, they go to the fullest such domain,
+//! The choice goes down level by level. If one domain can hold all the replicas, they go to such a domain. If
+//! several domains are equally good in the narrower levels and for a retry's former nodes, the fullest is taken,
 //! which leaves the emptier domains to larger jobs. Otherwise the domain with the most room is filled, and the rest
 //! of the replicas are placed in the same way.
 //!
@@ -105,8 +106,8 @@ impl TopologyIndex {
         Self { levels: levels.clone(), domains_by_depth, has_labels: true }
     }
 
-    /// The domains that a task must stay within one of, or `None` if the task may spread. There are no such domains if
-    /// the task requires a level that is no longer configured.
+    /// The domains of the task's required level, one of which must hold all replicas, or `None` if the task may spread.
+    /// There are no such domains if the task requires a level that is no longer configured.
     pub fn required_domains(&self, shape: &TaskShape) -> Option<impl Iterator<Item = &Domain> + use<'_>> {
         let name = shape.topology.required();
         let level = self.levels.depth_of(name).map(|depth| &self.domains_by_depth[depth]);
@@ -119,7 +120,7 @@ impl TopologyIndex {
         self.levels.preferred_depth(&shape.topology).filter(|_| shape.requested.replicas > 1)
     }
 
-    /// The domains that a task would rather stay within one of.
+    /// The domains of the task's preferred level.
     pub fn preferred_domains(&self, shape: &TaskShape) -> &[Domain] {
         self.preferred_depth(shape).map_or(&[], |depth| &self.domains_by_depth[depth].domains)
     }

@@ -89,6 +89,7 @@ impl SystemStore {
             return Ok(CheckpointProgress::default());
         }
 
+        // The row with an empty replica name holds the step that the attempt resumed from.
         let resume_row = replica_progress::Entity::find_by_id((task.0, number, String::new())).one(readers).await?;
         let resume_step = resume_row.map(|row| row.step);
         Ok(CheckpointProgress {

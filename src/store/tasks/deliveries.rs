@@ -33,7 +33,7 @@ use crate::{
 /// How many event numbers one read of the event log covers.
 const EVENTS_PER_READ: i64 = 2000;
 
-/// How far the deliveries have been made.
+/// The position in the event log and in the quarantines up to which deliveries have been queued.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct NotificationCursor {
     /// The number of the last event that has been considered.
@@ -119,8 +119,8 @@ impl SystemStore {
             is_pending: true,
             has_error: false,
             create_time: time::from_proto(queued.status.create_time).unwrap_or_default().as_millisecond(),
-            task_id: queued.subject.as_ref().map(|task| task.id.0),
-            task_vc: queued.subject.map_or(0, |task| task.vc.0),
+            task_id: queued.related_task.as_ref().map(|task| task.id.0),
+            task_vc: queued.related_task.map_or(0, |task| task.vc.0),
             status: queued.status.encode_to_vec(),
             notification: queued.notification.encode_to_vec(),
         };
@@ -148,14 +148,15 @@ impl SystemStore {
                 id: row.id,
                 channel_key: row.channel,
                 owner_key: row.channel_owner,
-                subject: row.task_id.map(identity),
+                related_task: row.task_id.map(identity),
                 notification,
                 status: Delivery::decode(&row.status[..]).unwrap_or_default(),
             }
         }))
     }
 
-    /// Stores the status of the delivery `id` after a try. A delivery that is over keeps nothing of the task's log.
+    /// Stores the status of the delivery `id` after a try. Once the delivery has succeeded or failed, its notification
+    /// is erased, because it quotes the task's log.
     pub async fn save_delivery_status(&self, id: Uuid, status: &Delivery) -> Result<()> {
         let is_pending = status.state() == DeliveryState::Pending;
         let mut row = delivery::ActiveModel {

@@ -9,7 +9,7 @@ impl Scenario {
         self.run_for(0);
         let SimulatedCluster { scheduler, capacity, now, .. } = &mut self.cluster;
         let idle = Vec::from_iter(idle.iter().copied().map(job_task_id));
-        let in_the_way = scheduler.idle_tasks_in_the_way(&idle, capacity, timestamp_at(*now));
+        let in_the_way = scheduler.idle_tasks_blocking_queue(&idle, capacity, timestamp_at(*now));
         assert_eq!(self.run_for(0), NO_DECISIONS);
         Vec::from_iter(std::collections::BTreeSet::from_iter(in_the_way.into_iter().map(job_index)))
     }

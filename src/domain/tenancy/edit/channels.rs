@@ -48,7 +48,7 @@ impl DirectoryEditor<'_> {
     pub fn delete_channel(&mut self, vc: &str, name: &str) -> Result<()> {
         let channel = self.caller.find_channel(vc, name)?;
         require(channel.create_time.is_some(), || {
-            format!("channel {name} follows from your user name; it gets only the events that your specs ask for")
+            format!("channel {name} is built in for your email address, and cannot be deleted; it is silent by default")
         })
         .map_err(Error::refused)?;
         self.edit.remove([&channel]);

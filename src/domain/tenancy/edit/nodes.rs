@@ -48,7 +48,7 @@ impl DirectoryEdit {
         let max_quarantined = settings.max_quarantined(nodes.len());
         if self.directory.node_restrictions().filter(is_counted).count() >= max_quarantined {
             return Err(Error::refused(format!(
-                "scheduler.quarantine.max_percent allows only {max_quarantined} at once"
+                "scheduler.quarantine.max_percent limits the number of quarantined nodes to {max_quarantined}"
             )));
         }
 
