@@ -39,8 +39,8 @@ async fn a_signed_webhook_says_what_happened_and_why_and_a_spec_replaces_the_use
     admin.submit(json!({"script": script, "maxRetries": 1, "notify": notify})).await;
     let summary = |post: &ReceivedPost| format!("{} {}", post.json()["type"], post.json()["data"]["log_tail"]);
     assert_eq!(
-        Vec::from_iter(receiver.wait_for_posts("special", 3).await.iter().map(summary)),
-        [r#""started" null"#, r#""retried" "try 1""#, r#""succeeded" "try 2""#]
+        Vec::from_iter(receiver.wait_for_posts("special", 4).await.iter().map(summary)),
+        [r#""started" null"#, r#""retried" "try 1""#, r#""started" null"#, r#""succeeded" "try 2""#]
     );
 
     let silenced = admin.submit(json!({"script": "false", "notify": {"on": ["none"]}})).await;

@@ -35,16 +35,16 @@ async fn start_job(client: &Client, gpus: u8) -> String {
 async fn the_use_of_gpus_shows_in_get_explain_top_and_usage() {
     let (server, admin) = start_with_fake_nvml().await;
     set_utilization(&server, 0, 100);
-    set_utilization(&server, 1, 50);
+    set_utilization(&server, 1, 0);
     let id = start_job(&admin, 2).await;
     admin.wait_for_task(&id, "measured", |task| task.measured_usage().is_some()).await;
 
     for (command, expected) in [
-        (&["get", &id][..], "main-0 75% 6.0Gi"),
-        (&["explain", &id], "Its GPUs are 75% busy."),
-        (&["top", "nodes"], "localhost ready 2 2 75% 6.0Gi"),
-        (&["top", "users"], "admin default 2 0 75% 6.0Gi"),
-        (&["usage"], " 75.00"),
+        (&["get", &id][..], "main-0 50% 6.0Gi"),
+        (&["explain", &id], "Its GPUs are 50% busy."),
+        (&["top", "nodes"], "localhost ready 2 2 50% 6.0Gi"),
+        (&["top", "users"], "admin default 2 0 50% 6.0Gi"),
+        (&["usage"], " 50.00"),
     ] {
         let shows_usage = async || {
             let output = server.run_yard(command).await.expect_success();
