@@ -216,7 +216,7 @@ impl Simulation {
         let mut next_report = 0;
         while self.cluster.now < end {
             while self.runs.len() < self.large_jobs + spare_nodes + 5 {
-                let run_duration = self.rng.i64(HOUR / 2..2 * HOUR);
+                let run_duration = self.rng.i64(HOUR..4 * HOUR);
                 self.submit(spec(8, 8, true, None), run_duration);
             }
             self.admit_jobs();
@@ -288,25 +288,24 @@ fn simulate(seed: u64, nodes: usize, large_jobs: usize, end: Millis, has_healing
 }
 
 pub fn run(is_full_size: bool) {
-    let (nodes, days, seeds) = if is_full_size { (2000, 30, 5) } else { (100, 1, 1) };
+    let (nodes, days, seeds) = if is_full_size { (2000, 14, 3) } else { (100, 1, 1) };
     let end = days * 24 * HOUR;
-    for large_jobs in [2, 10] {
-        println!("\nGoodput, {large_jobs} jobs of {} GPUs, {seeds} runs of {days} days:", 8 * nodes / large_jobs);
-        for (title, has_healing) in [("without healing", false), ("with healing", true)] {
-            let runs = Vec::from_iter((1..=seeds).map(|seed| simulate(seed, nodes, large_jobs, end, has_healing)));
-            let goodput = |totals: &Totals| 100.0 * totals.useful_time as f64 / (end * large_jobs as Millis) as f64;
-            let mean = |figure: &dyn Fn(&Totals) -> f64| runs.iter().map(figure).sum::<f64>() / seeds as f64;
-            println!(
-                "  {title:>15}: {:.1}% goodput ({:.1} to {:.1}); in each run {:.0} failures of large jobs and {:.0} of \
+    let large_jobs = 2;
+    println!("\nGoodput, {large_jobs} jobs of {} GPUs, {seeds} runs of {days} days:", 8 * nodes / large_jobs);
+    for (title, has_healing) in [("without healing", false), ("with healing", true)] {
+        let runs = Vec::from_iter((1..=seeds).map(|seed| simulate(seed, nodes, large_jobs, end, has_healing)));
+        let goodput = |totals: &Totals| 100.0 * totals.useful_time as f64 / (end * large_jobs as Millis) as f64;
+        let mean = |figure: &dyn Fn(&Totals) -> f64| runs.iter().map(figure).sum::<f64>() / seeds as f64;
+        println!(
+            "  {title:>15}: {:.1}% goodput ({:.1} to {:.1}); in each run {:.0} failures of large jobs and {:.0} of \
                  small jobs, {:.0} quarantines, {:.1} of them of a node that was never sick",
-                mean(&goodput),
-                runs.iter().map(goodput).fold(100.0, f64::min),
-                runs.iter().map(goodput).fold(0.0, f64::max),
-                mean(&|totals| totals.large_job_failures as f64),
-                mean(&|totals| totals.small_job_failures as f64),
-                mean(&|totals| totals.quarantines as f64),
-                mean(&|totals| totals.healthy_nodes_quarantined as f64),
-            );
-        }
+            mean(&goodput),
+            runs.iter().map(goodput).fold(100.0, f64::min),
+            runs.iter().map(goodput).fold(0.0, f64::max),
+            mean(&|totals| totals.large_job_failures as f64),
+            mean(&|totals| totals.small_job_failures as f64),
+            mean(&|totals| totals.quarantines as f64),
+            mean(&|totals| totals.healthy_nodes_quarantined as f64),
+        );
     }
 }
