@@ -240,8 +240,13 @@ impl SimulatedCluster {
         let SchedulingState::Live(live) = self.jobs[job].scheduling_state.clone() else { panic!("{job} does not run") };
         self.end_attempt(job);
 
-        let attempt =
-            Attempt { failed_node: failed_node.into(), start_time: Some(Default::default()), ..Attempt::default() };
+        let avoided_node = live.request.shape.node_hints().unwrap().avoided_node.clone();
+        let attempt = Attempt {
+            failed_node: failed_node.into(),
+            avoided_node,
+            start_time: Some(Default::default()),
+            ..Attempt::default()
+        };
         let shape = TaskShape::from_task(&Task { spec: Some(spec), attempts: vec![attempt], ..Task::default() });
         self.jobs[job].request = SchedulingRequest { shape: shape.into(), ..(*live.request).clone() }.into();
         self.jobs[job].ended_at = None;

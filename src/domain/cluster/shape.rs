@@ -40,6 +40,9 @@ pub struct NodeHints {
     /// The node on which the previous attempt failed.
     #[prost(string, tag = "3")]
     pub avoided_node: String,
+    /// Whether the attempt before the previous one failed on `avoided_node` too.
+    #[prost(bool, tag = "4")]
+    pub has_failed_twice_on_node: bool,
 }
 
 impl NodeHints {
@@ -55,7 +58,13 @@ impl NodeHints {
         let requires_log_folder_node = log_folder_node.is_some() && task.kind() != TaskKind::Job;
         // A job gives up its preference for the log folder's node if that is also the node to avoid.
         let log_folder_node = log_folder_node.filter(|node| requires_log_folder_node || **node != avoided_node);
-        Self { log_folder_node: log_folder_node.cloned().unwrap_or_default(), requires_log_folder_node, avoided_node }
+        let has_failed_twice = |last: &Attempt| !last.failed_node.is_empty() && last.failed_node == last.avoided_node;
+        Self {
+            log_folder_node: log_folder_node.cloned().unwrap_or_default(),
+            requires_log_folder_node,
+            avoided_node,
+            has_failed_twice_on_node: task.attempts.last().is_some_and(has_failed_twice),
+        }
     }
 }
 
@@ -209,6 +218,11 @@ impl TaskShape {
         let id = hash_to_u128(format!("{} {gpus:?} {gpu_type}", self.id).as_bytes());
         let topology = self.topology.clone();
         Self { id, requested: resized(self.requested), gpu_type: gpu_type.to_owned(), groups, topology, ..*self }
+    }
+
+    /// The nodes that the task's first replica should prefer or avoid.
+    pub fn node_hints(&self) -> Option<&NodeHints> {
+        self.groups.first().map(|group| &group.node_hints)
     }
 
     /// Returns this shape for a task that may spread over the whole network.

@@ -3,11 +3,18 @@
 //! Without this step, smaller tasks would take the gang's nodes between two attempts, and the gang would wait until
 //! they had ended. The gang is placed anew among its own nodes and the free ones, so a free node replaces the node that
 //! has failed. If the gang no longer fits, it goes to the queue with a reservation.
+//!
+//! On a full cluster no node is free, so the gang returns to the node that has failed. If it fails there again, it
+//! preempts other tasks to get a replacement. Otherwise a sick node could keep the gang in a loop of failures, and no
+//! other job would ever run there to get the node quarantined.
 
-use super::{AdmissionStage, SchedulingCycle};
+use super::{AdmissionStage, Candidate, SchedulingCycle};
 use crate::{
     proto::Assignment,
-    scheduler::{LastDecision, SchedulingDecision, WaitingTask, placement::NodeAllocations},
+    scheduler::{
+        LastDecision, SchedulingDecision, WaitingTask,
+        placement::{GangPlacement, NodeAllocations},
+    },
 };
 
 impl<'a> SchedulingCycle<'a> {
@@ -24,6 +31,27 @@ impl<'a> SchedulingCycle<'a> {
                 self.node_usage[node].promised += resources;
             }
         }
+    }
+
+    /// If `placement` has a node on which the gang has failed twice in a row, tries to preempt tasks so that the gang
+    /// fits without that node. Returns whether it has decided such a preemption.
+    fn preempt_to_replace_node(&mut self, gang: &Candidate<'a>, placement: &GangPlacement<'a>) -> bool {
+        let Some(hints) = gang.request.shape.node_hints().filter(|hints| hints.has_failed_twice_on_node) else {
+            return false;
+        };
+        let is_failing = |node: &&usize| self.node_index.nodes()[**node].name == hints.avoided_node;
+        let Some(&failing_node) = placement.nodes.iter().find(is_failing) else { return false };
+
+        // Promising the whole node hides it from the search.
+        let promised_before = self.node_usage[failing_node].promised;
+        self.node_usage[failing_node].promised = promised_before + self.node_index.allocatable[failing_node];
+        let plan = self.plan_preemption(gang, placement.gpu_choice, 0);
+        self.node_usage[failing_node].promised = promised_before;
+        self.failed_searches.get_mut().clear();
+
+        let Some(plan) = plan.filter(|plan| !plan.victims.is_empty()) else { return false };
+        self.preempt_victims(gang, &plan.placement, &plan.victims);
+        true
     }
 
     /// Admits each restarting gang whose backoff is over, and promises the others the nodes that they will start on.
@@ -45,7 +73,11 @@ impl<'a> SchedulingCycle<'a> {
                 Some(placement) if start_time > self.now => {
                     self.allocate_to_candidate(&candidate, &placement, AdmissionStage::AwaitingResources)
                 }
-                Some(placement) => self.admit(&candidate, &placement),
+                Some(placement) => {
+                    if !self.preempt_to_replace_node(&candidate, &placement) {
+                        self.admit(&candidate, &placement);
+                    }
+                }
                 // The nodes stay promised during the backoff, and a reservation takes over after it.
                 None => {
                     kept.iter().for_each(|(node, resources)| self.node_usage[*node].promised += *resources);

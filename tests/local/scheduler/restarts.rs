@@ -38,6 +38,18 @@ fn a_free_node_of_the_same_rack_replaces_the_node_that_failed() {
 }
 
 #[test]
+fn a_gang_that_fails_twice_on_one_node_of_a_full_cluster_preempts_to_replace_that_node() {
+    let mut scenario = racks(&[("a1", 3)]);
+    let job = scenario.start(1, 8, gang(2));
+    scenario.start(1, 8, preemptible());
+    for expected_nodes in ["a1-0 a1-1", "a1-1 a1-2"] {
+        scenario.fail_gang(job, "a1-0");
+        scenario.run_for(10 * MINUTE);
+        assert_eq!(scenario.placement(job).1, expected_nodes);
+    }
+}
+
+#[test]
 fn a_gang_that_has_lost_a_node_reserves_the_rest_until_another_node_is_free() {
     let mut scenario = racks(&[("a1", 3)]);
     let job = scenario.start(1, 8, gang(2));
