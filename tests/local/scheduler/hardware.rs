@@ -67,7 +67,7 @@ fn ephemeral_storage_counts_with_what_other_pods_hold() {
 
 #[test]
 fn the_resources_of_a_gpu_type_count_for_each_gpu_of_a_large_enough_replica() {
-    let types = json!({"h100": {"min_gpus": 4, "extended_per_gpu": {"example.com/efa": "4"}}});
+    let types = json!({"h100": {"min_gpus": "4", "extended_per_gpu": {"example.com/efa": "4"}}});
     let mut scenario = scenario(types, [with_extended(gpu_node("n", "h100", 16), &[("example.com/efa", 32)])]);
     scenario.submit_all(1, &[4, 4, 4, 2], default_fields());
     assert_eq!(scenario.run_for(0), ["start 0", "start 1", "start 3"]);
