@@ -20,6 +20,8 @@ default PRTE_MCA_plm_ssh_no_tree_spawn 1
 # A pod sees all the cores of its node, so two pods that bound their processes would choose the same cores.
 default OMPI_MCA_hwloc_base_binding_policy none
 default PRTE_MCA_hwloc_default_binding_policy none
+# When Open MPI 5 starts processes from several threads, it can miss the exit of a short process, and mpirun hangs.
+default PRTE_MCA_odls_base_max_threads 0
 # For a user whom the image does not know, mpirun finds the kind of shell only in this variable.
 default SHELL /bin/sh
 # Many images run as root.
