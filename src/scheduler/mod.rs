@@ -55,7 +55,7 @@ use self::{
     indexes::VcIndex,
     placement::{NodeAllocations, NodeIndex},
     queue::SchedulingQueue,
-    resources::{CountedResources, Resources},
+    resources::{CountedResources, StandardResources},
 };
 use crate::{
     domain::{
@@ -205,7 +205,7 @@ struct LiveTaskRecord {
     task: TaskId,
     live_attempt: LiveAttempt,
     allocations: NodeAllocations,
-    resources: Resources,
+    resources: StandardResources,
     preemptible: bool,
     gpu_type: Arc<str>,
     max_run_time: Option<Millis>,

@@ -13,13 +13,28 @@ use crate::domain::{
 
 /// An amount of every resource that the scheduler counts. Each count may be negative, because more can be in use, or
 /// promised, than exists. Arithmetic saturates.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Resources {
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Resources<const EXTENDED: usize = MAX_COUNTED> {
     /// GPUs, CPU millicores, memory bytes and replicas, in that order.
     standard: [i64; 4],
     /// Devices or mebibytes, in the order of `CountedResources`. The counts are small, because a scheduling cycle
     /// copies several amounts for each node and each task.
-    extended: [i32; MAX_COUNTED],
+    extended: [i32; EXTENDED],
+}
+
+/// An amount without extended resources, which is all that quotas count. It is a third of the size of `Resources`.
+pub type StandardResources = Resources<0>;
+
+impl<const EXTENDED: usize> Default for Resources<EXTENDED> {
+    fn default() -> Self {
+        Self { standard: [0; 4], extended: [0; EXTENDED] }
+    }
+}
+
+impl From<StandardResources> for Resources {
+    fn from(resources: StandardResources) -> Self {
+        Self { standard: resources.standard, ..Self::default() }
+    }
 }
 
 /// The names of the extended resources that the scheduler counts. It ignores all others.
@@ -33,7 +48,7 @@ fn extended_unit(name: &str) -> u64 {
 
 impl CountedResources {
     fn convert(&self, amounts: &ExtendedAmounts, divide: fn(u64, u64) -> u64) -> Resources {
-        let mut resources = Resources::default();
+        let mut resources: Resources = Resources::default();
         for (count, name) in resources.extended.iter_mut().zip(&self.0) {
             *count = divide(amounts.get(name), extended_unit(name)).try_into().unwrap_or(i32::MAX);
         }
@@ -62,15 +77,15 @@ impl CountedResources {
     }
 }
 
-impl From<ResourceAmount> for Resources {
+impl<const EXTENDED: usize> From<ResourceAmount> for Resources<EXTENDED> {
     fn from(ResourceAmount { gpus, cpu_millis, memory_bytes, replicas }: ResourceAmount) -> Self {
         let standard = [gpus, cpu_millis, memory_bytes, replicas].map(|count| count.try_into().unwrap_or(i64::MAX));
         Self { standard, ..Self::default() }
     }
 }
 
-impl Resources {
-    pub const UNLIMITED: Self = Self { standard: [i64::MAX; 4], extended: [i32::MAX; MAX_COUNTED] };
+impl<const EXTENDED: usize> Resources<EXTENDED> {
+    pub const UNLIMITED: Self = Self { standard: [i64::MAX; 4], extended: [i32::MAX; EXTENDED] };
 
     fn zip_with(self, other: Self, standard: impl Fn(i64, i64) -> i64, extended: impl Fn(i32, i32) -> i32) -> Self {
         Self {
@@ -143,7 +158,7 @@ impl Resources {
     }
 }
 
-impl Add for Resources {
+impl<const EXTENDED: usize> Add for Resources<EXTENDED> {
     type Output = Self;
 
     fn add(self, other: Self) -> Self {
@@ -151,7 +166,7 @@ impl Add for Resources {
     }
 }
 
-impl Sub for Resources {
+impl<const EXTENDED: usize> Sub for Resources<EXTENDED> {
     type Output = Self;
 
     fn sub(self, other: Self) -> Self {
@@ -159,19 +174,19 @@ impl Sub for Resources {
     }
 }
 
-impl AddAssign for Resources {
+impl<const EXTENDED: usize> AddAssign for Resources<EXTENDED> {
     fn add_assign(&mut self, other: Self) {
         *self = *self + other;
     }
 }
 
-impl SubAssign for Resources {
+impl<const EXTENDED: usize> SubAssign for Resources<EXTENDED> {
     fn sub_assign(&mut self, other: Self) {
         *self = *self - other;
     }
 }
 
-impl Sum for Resources {
+impl<const EXTENDED: usize> Sum for Resources<EXTENDED> {
     fn sum<I: Iterator<Item = Self>>(amounts: I) -> Self {
         amounts.fold(Self::default(), Add::add)
     }

@@ -84,7 +84,8 @@ impl<'a> SchedulingCycle<'a> {
 
     /// The most that a task may take of a node without delaying any of the reservations in `blocking`.
     pub fn node_backfill_limit(&self, node: NodePosition, blocking: ReservationMask) -> Resources {
-        let limits = self.node_usage[node].backfill_limits.iter().filter(|(index, _)| mask_contains(blocking, *index));
+        let limits =
+            self.node_usage[node].backfill_limits().iter().filter(|(index, _)| mask_contains(blocking, *index));
         limits.fold(Resources::UNLIMITED, |smallest, (_, limit)| smallest.min(*limit))
     }
 
@@ -119,7 +120,7 @@ impl<'a> SchedulingCycle<'a> {
     ) {
         let blocking = self.blocking_reservations(candidate);
         for (node, resources) in allocations {
-            for (index, limit) in &mut self.node_usage[*node].backfill_limits {
+            for (index, limit) in &mut self.node_usage[*node].pending_changes_mut().backfill_limits {
                 if mask_contains(blocking, *index) {
                     *limit -= *resources;
                 }

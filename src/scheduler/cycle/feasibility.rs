@@ -173,8 +173,8 @@ impl<'a> SchedulingCycle<'a> {
             CapacityView::FreeSoon => usage.free_soon(),
             CapacityView::AfterPreemption => usage.free_soon() + usage.preemptible_now,
             CapacityView::AfterReclaim => usage.free_soon() + self.reclaimable_by_node()[node],
-            CapacityView::AfterAllTasksEnd => usage.schedulable,
-            CapacityView::Unreserved => usage.schedulable - usage.reserved,
+            CapacityView::AfterAllTasksEnd => self.node_index.schedulable[node],
+            CapacityView::Unreserved => usage.less_reserved(self.node_index.schedulable[node]),
         }
     }
 

@@ -78,7 +78,8 @@ impl SchedulingCycle<'_> {
         let quota_key = vc.quota_key(preemptible, choice.gpu_type);
         let sharing_quota = self.admitted_tasks_of(candidate.vc_index).filter(|task| task.preemptible == preemptible);
         let releases = sharing_quota.map(|task| {
-            (self.release_time(candidate, task), part_counted_against_quota(quota_key, task.gpu_type, task.resources))
+            let released = part_counted_against_quota(quota_key, task.gpu_type, task.resources);
+            (self.release_time(candidate, task), released.into())
         });
         ResourceForecast::new(vc.remaining_quota(candidate.request, choice.gpu_type), releases)
     }
@@ -86,11 +87,10 @@ impl SchedulingCycle<'_> {
     /// Forecasts the part of a node that is neither promised to another task nor reserved for one.
     pub(super) fn forecast_node(&self, candidate: &Candidate, node: NodePosition) -> ResourceForecast {
         let usage = &self.node_usage[node];
-        let releases = usage
-            .task_allocations
-            .iter()
-            .map(|(index, resources)| (self.release_time(candidate, &self.admitted_tasks[*index]), *resources));
-        ResourceForecast::new(usage.free - usage.promised - usage.reserved, releases)
+        let releases = self
+            .allocations_on_node(node)
+            .map(|(index, resources)| (self.release_time(candidate, &self.admitted_tasks[index]), *resources));
+        ResourceForecast::new(usage.less_reserved(usage.less_promised(usage.free)), releases)
     }
 
     /// Whether `need` is certainly free on a node at `time`. This is cheaper than building a forecast.
@@ -111,14 +111,14 @@ impl SchedulingCycle<'_> {
         } else {
             usage.all_gpus_free_with_preemption_at
         };
-        let needs_all_gpus = need.gpus() >= usage.schedulable.gpus().max(1);
-        if needs_all_gpus && all_gpus_free_at > time {
+        let needs_all_gpus = || need.gpus() >= self.node_index.schedulable[node].gpus().max(1);
+        if all_gpus_free_at > time && needs_all_gpus() {
             return false;
         }
 
-        let mut free = usage.free - usage.promised - usage.reserved;
-        for (index, resources) in &usage.task_allocations {
-            if self.release_time(candidate, &self.admitted_tasks[*index]).is_some_and(|release| release <= time) {
+        let mut free = usage.less_reserved(usage.less_promised(usage.free));
+        for (index, resources) in self.allocations_on_node(node) {
+            if self.release_time(candidate, &self.admitted_tasks[index]).is_some_and(|release| release <= time) {
                 free += *resources;
             }
         }

@@ -24,6 +24,7 @@ mod candidate;
 mod fair_share_order;
 mod feasibility;
 mod forecast;
+mod node_usage;
 mod preemption;
 mod reservation;
 mod reservation_planning;
@@ -41,17 +42,17 @@ use std::{
 pub use candidate::{Candidate, fair_share_key};
 pub use feasibility::{CandidateVerdict, CapacityView};
 use foldhash::HashSet;
+use node_usage::NodeUsage;
 pub use reservation::Reservation;
 pub use scan_cache::QueueScanCache;
-use smallvec::SmallVec;
 pub use vc_usage::VcUsage;
 
 use super::{
     LastDecision, LiveTaskRecord, Millis, Scheduler, SchedulingDecision, SchedulingRequest, duration_to_millis,
-    indexes::{AdmittedTaskIndex, NodePosition, ReservationIndex, VcIndex},
+    indexes::{NodePosition, VcIndex},
     placement::{GangPlacement, NodeAllocation, NodeIndex},
     queue::QueueKey,
-    resources::Resources,
+    resources::{Resources, StandardResources},
     vc_index_of,
 };
 use crate::domain::base::id::{TaskId, VcId};
@@ -81,7 +82,7 @@ pub struct AdmittedTask<'a> {
     pub attempt: i32,
     pub preemptible: bool,
     pub gpu_type: &'a str,
-    pub resources: Resources,
+    pub resources: StandardResources,
     pub allocations: Cow<'a, [NodeAllocation]>,
     pub stage: AdmissionStage,
     pub admitted_at: Millis,
@@ -95,44 +96,6 @@ pub struct AdmittedTask<'a> {
 impl AdmittedTask<'_> {
     pub fn is_releasing_resources(&self) -> bool {
         matches!(self.stage, AdmissionStage::EndingSoon | AdmissionStage::Stopping)
-    }
-}
-
-/// How one node's resources are used, as the cycle's decisions so far leave them.
-#[derive(Default)]
-pub struct NodeUsage {
-    /// The node's allocatable resources, less what pods outside Marshalyard use.
-    schedulable: Resources,
-    /// The part of `schedulable` that no task holds.
-    pub free: Resources,
-    /// The resources of tasks that are stopping or about to end.
-    releasing: Resources,
-    /// The resources that are promised to tasks which wait for others to stop.
-    pub promised: Resources,
-    /// The resources of tasks that could be preempted now.
-    preemptible_now: Resources,
-    /// The resources that all reservations on this node need together.
-    reserved: Resources,
-    /// For each task on this node, the task's index in `admitted_tasks` and what it takes of this node.
-    pub task_allocations: SmallVec<[(AdmittedTaskIndex, Resources); 4]>,
-    /// A lower bound on when all the node's GPUs are free, if every preemptible task is preempted as soon as it may be.
-    all_gpus_free_with_preemption_at: Millis,
-    /// A lower bound on when all the node's GPUs are free, if no task is preempted.
-    all_gpus_free_without_preemption_at: Millis,
-    /// For each reservation on this node, its index in `node_reservations` and its backfill limit: the resources that
-    /// later tasks may still use without delaying the task that has the reservation.
-    pub backfill_limits: Vec<(ReservationIndex, Resources)>,
-}
-
-impl NodeUsage {
-    /// What is free once the releasing tasks have stopped, and the tasks that wait for them have started.
-    fn free_soon(&self) -> Resources {
-        self.free + self.releasing - self.promised
-    }
-
-    /// What a task could take now without breaking a promise to another task.
-    pub fn usable_now(&self) -> Resources {
-        self.free.min(self.free_soon())
     }
 }
 
@@ -182,14 +145,12 @@ impl<'a> SchedulingCycle<'a> {
     }
 
     fn with_no_tasks(scheduler: &'a Scheduler) -> Self {
-        let initial_usage =
-            |&schedulable: &Resources| NodeUsage { schedulable, free: schedulable, ..NodeUsage::default() };
         Self {
             scheduler,
             node_index: &scheduler.node_index,
             now: scheduler.now.as_millisecond(),
             min_run_time: duration_to_millis(scheduler.settings.min_run_time),
-            node_usage: scheduler.node_index.schedulable.iter().map(initial_usage).collect(),
+            node_usage: scheduler.node_index.schedulable.iter().map(NodeUsage::with_no_tasks).collect(),
             nodes_with_free_gpus: Vec::new(),
             admitted_tasks: Vec::with_capacity(scheduler.live_tasks.len() + 16),
             vc_usage: VcUsage::for_all_vcs(scheduler),
@@ -284,28 +245,9 @@ impl<'a> SchedulingCycle<'a> {
     fn add_admitted_task(&mut self, task: AdmittedTask<'a>) {
         let task_index = self.admitted_tasks.len();
         let is_preemptible_now = self.is_preemptible_now(&task);
-        let end = task.latest_end.unwrap_or(Millis::MAX);
-        let end_if_preempted = if task.preemptible { end.min(task.preemptible_at) } else { end };
-
-        for &(node, resources) in task.allocations.iter() {
-            let usage = &mut self.node_usage[node];
-            usage.task_allocations.push((task_index, resources));
-            if resources.gpus() > 0 {
-                usage.all_gpus_free_with_preemption_at = usage.all_gpus_free_with_preemption_at.max(end_if_preempted);
-                usage.all_gpus_free_without_preemption_at = usage.all_gpus_free_without_preemption_at.max(end);
-            }
-            if task.stage == AdmissionStage::AwaitingResources {
-                usage.promised += resources;
-            } else {
-                usage.free -= resources;
-            }
-            if task.is_releasing_resources() {
-                usage.releasing += resources;
-            } else if is_preemptible_now {
-                usage.preemptible_now += resources;
-            }
+        for (allocation_index, (node, _)) in task.allocations.iter().enumerate() {
+            self.node_usage[*node].add_allocation(task_index, &task, allocation_index, is_preemptible_now);
         }
-
         self.vc_usage[task.vc_index].add_admitted_task(task_index, &task, is_preemptible_now);
         self.admitted_tasks.push(task);
     }
@@ -375,7 +317,7 @@ impl<'a> SchedulingCycle<'a> {
             let fits_nodes = preemptor.allocations.iter().all(|(node, need)| self.node_usage[*node].free.covers(*need));
             if fits_quota && fits_nodes {
                 for &(node, resources) in preemptor.allocations.iter() {
-                    self.node_usage[node].promised -= resources;
+                    self.node_usage[node].pending_changes_mut().promised -= resources;
                     self.node_usage[node].free -= resources;
                 }
                 preemptor.stage = AdmissionStage::JustAdmitted;

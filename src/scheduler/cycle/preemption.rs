@@ -67,6 +67,7 @@ impl<'a> SchedulingCycle<'a> {
             blocking_reservations: blocking & !free_gpu_only_reservations,
             free_gpu_only_reservations,
             may_reclaim: false,
+            excluded_node: None,
         };
         let all_nodes = &self.node_index.all_nodes;
 
@@ -93,6 +94,29 @@ impl<'a> SchedulingCycle<'a> {
             }
         }
         search.find_cheapest_plan(&self.nodes_for_preemption_within_vc(&search_by_priority, may_reclaim)?)
+    }
+
+    /// Finds victims that make room for a task within quota on the nodes other than `excluded_node`, whatever is
+    /// reserved there.
+    pub(super) fn plan_preemption_avoiding<'b>(
+        &self,
+        candidate: &Candidate<'b>,
+        choice: GpuTypeChoice<'b>,
+        excluded_node: NodePosition,
+    ) -> Option<PreemptionPlan<'b>> {
+        if !candidate.request.shape.may_preempt {
+            return None;
+        }
+        let search = VictimSearch {
+            cycle: self,
+            preemptor: candidate,
+            gpu_choice: choice,
+            blocking_reservations: 0,
+            free_gpu_only_reservations: 0,
+            may_reclaim: false,
+            excluded_node: Some(excluded_node),
+        };
+        search.find_cheapest_plan(&self.node_index.all_nodes)
     }
 
     /// The nodes that have a free GPU, or that run a task which the preemptor outranks in its own VC. Returns `None` if
@@ -193,7 +217,7 @@ impl<'a> SchedulingCycle<'a> {
             for &(node, resources) in victim.allocations.iter() {
                 let usage = &mut self.node_usage[node];
                 usage.preemptible_now -= resources;
-                usage.releasing += resources;
+                usage.pending_changes_mut().releasing += resources;
                 // This bound assumes that no task is preempted, so it no longer holds.
                 usage.all_gpus_free_without_preemption_at = 0;
                 if let Err(position) = self.nodes_with_free_gpus.binary_search(&node) {

@@ -115,8 +115,9 @@ impl<'a> SchedulingCycle<'a> {
         let reservation_index = self.node_reservations.len();
         for ((node, need), forecast) in &nodes {
             let backfill_limit = forecast.free_at(reservation.expected_start.time) - *need;
-            self.node_usage[*node].backfill_limits.push((reservation_index, backfill_limit));
-            self.node_usage[*node].reserved += *need;
+            let pending = self.node_usage[*node].pending_changes_mut();
+            pending.backfill_limits.push((reservation_index, backfill_limit));
+            pending.reserved += *need;
         }
         self.node_reservations.push(reservation);
 
@@ -295,9 +296,8 @@ impl<'a> SchedulingCycle<'a> {
 
         let may_never_end =
             |task: &AdmittedTask| task.request.kind != TaskKind::Job && self.release_time(candidate, task).is_none();
-        let held_by_interactive_tasks = self.node_usage[node]
-            .task_allocations
-            .iter()
+        let held_by_interactive_tasks = self
+            .allocations_on_node(node)
             .filter(|(index, _)| may_never_end(&self.admitted_tasks[*index]))
             .map(|(_, resources)| *resources)
             .sum();

@@ -28,7 +28,7 @@ impl<'a> SchedulingCycle<'a> {
     pub(super) fn promise_kept_nodes(&mut self) {
         for (_, gang) in self.scheduler.restarting_gangs.values() {
             for (node, resources) in self.kept_nodes(gang).into_iter().flat_map(|(_, allocations)| allocations) {
-                self.node_usage[node].promised += resources;
+                self.node_usage[node].pending_changes_mut().promised += resources;
             }
         }
     }
@@ -42,14 +42,7 @@ impl<'a> SchedulingCycle<'a> {
         let is_failing = |node: &&usize| self.node_index.nodes()[**node].name == hints.avoided_node;
         let Some(&failing_node) = placement.nodes.iter().find(is_failing) else { return false };
 
-        // Promising the whole node hides it from the search.
-        let promised_before = self.node_usage[failing_node].promised;
-        self.node_usage[failing_node].promised = promised_before + self.node_index.allocatable[failing_node];
-        let plan = self.plan_preemption(gang, placement.gpu_choice, 0);
-        self.node_usage[failing_node].promised = promised_before;
-        self.failed_searches.get_mut().clear();
-
-        let Some(plan) = plan.filter(|plan| !plan.victims.is_empty()) else { return false };
+        let Some(plan) = self.plan_preemption_avoiding(gang, placement.gpu_choice, failing_node) else { return false };
         self.preempt_victims(gang, &plan.placement, &plan.victims);
         true
     }
@@ -63,7 +56,9 @@ impl<'a> SchedulingCycle<'a> {
             let is_allowed = self.vc_usage[candidate.vc_index].active_quota().is_some()
                 && self.is_allowed_by_quota(&candidate, choice);
 
-            kept.iter().for_each(|(node, resources)| self.node_usage[*node].promised -= *resources);
+            for (node, resources) in &kept {
+                self.node_usage[*node].pending_changes_mut().promised -= *resources;
+            }
             let previous_nodes = Vec::from_iter(kept.iter().map(|(node, _)| *node));
             let usable_on = |node: usize| self.node_usage[node].usable_now();
             let placement = self.node_index.place_gang_again(&gang.request.shape, choice, &previous_nodes, usable_on);
@@ -80,7 +75,9 @@ impl<'a> SchedulingCycle<'a> {
                 }
                 // The nodes stay promised during the backoff, and a reservation takes over after it.
                 None => {
-                    kept.iter().for_each(|(node, resources)| self.node_usage[*node].promised += *resources);
+                    for (node, resources) in kept {
+                        self.node_usage[node].pending_changes_mut().promised += resources;
+                    }
                     self.decisions.extend((start_time <= self.now).then_some(SchedulingDecision::Reserve(*task)));
                 }
             }

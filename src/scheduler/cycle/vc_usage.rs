@@ -15,20 +15,24 @@ use crate::{
         base::id::VcId,
         tenancy::quota::{VcQuota, counts_against},
     },
-    scheduler::{Scheduler, SchedulingRequest, VcPolicy, indexes::AdmittedTaskIndex, resources::Resources},
+    scheduler::{
+        Scheduler, SchedulingRequest, VcPolicy,
+        indexes::AdmittedTaskIndex,
+        resources::{Resources, StandardResources},
+    },
 };
 
 /// The resources that some tasks hold, by GPU type.
 #[derive(Default)]
-pub struct UsageByGpuType<'a>(SmallVec<[(&'a str, Resources); 2]>);
+pub struct UsageByGpuType<'a>(SmallVec<[(&'a str, StandardResources); 2]>);
 
 impl<'a> UsageByGpuType<'a> {
     /// The resources that are recorded for a GPU type. A new type starts at zero.
-    pub fn entry_for_type(&mut self, gpu_type: &'a str) -> &mut Resources {
+    pub fn entry_for_type(&mut self, gpu_type: &'a str) -> &mut StandardResources {
         // Live tasks share one copy of each type's name, so comparing pointers usually finds the entry.
         let existing = self.0.iter().position(|(name, _)| std::ptr::eq(*name, gpu_type) || *name == gpu_type);
         let index = existing.unwrap_or_else(|| {
-            self.0.push((gpu_type, Resources::default()));
+            self.0.push((gpu_type, StandardResources::default()));
             self.0.len() - 1
         });
         &mut self.0[index].1
@@ -44,7 +48,8 @@ impl<'a> UsageByGpuType<'a> {
 
     /// The part of these resources that counts against the quota with this key.
     pub fn counted_against_quota(&self, quota_key: &str) -> Resources {
-        self.0.iter().map(|(gpu_type, resources)| part_counted_against_quota(quota_key, gpu_type, *resources)).sum()
+        let parts = self.0.iter().map(|(gpu_type, used)| part_counted_against_quota(quota_key, gpu_type, *used));
+        parts.sum::<StandardResources>().into()
     }
 
     fn total_gpus(&self) -> i64 {
@@ -53,7 +58,11 @@ impl<'a> UsageByGpuType<'a> {
 }
 
 /// The part of `resources` that counts against the quota with this key. GPUs of another type do not count.
-pub fn part_counted_against_quota(quota_key: &str, gpu_type: &str, resources: Resources) -> Resources {
+pub fn part_counted_against_quota<const EXTENDED: usize>(
+    quota_key: &str,
+    gpu_type: &str,
+    resources: Resources<EXTENDED>,
+) -> Resources<EXTENDED> {
     if counts_against(quota_key, gpu_type) { resources } else { resources.without_gpus() }
 }
 

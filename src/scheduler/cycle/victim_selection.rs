@@ -72,6 +72,8 @@ pub struct VictimSearch<'r, 'a, 'b> {
     pub free_gpu_only_reservations: ReservationMask,
     /// Whether a preemptible preemptor may also take what other VCs hold past their quotas.
     pub may_reclaim: bool,
+    /// A node on which the preemptor must not start.
+    pub excluded_node: Option<NodePosition>,
 }
 
 /// How the cost of a victim that runs on several nodes counts when nodes are compared.
@@ -225,9 +227,17 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
         free + chosen.freed_by_node.get(&node).copied().unwrap_or_default()
     }
 
-    /// The part of `free_after_preemption` that the blocking reservations let the preemptor use.
+    /// The most that the preemptor may take of a node, given the blocking reservations and the excluded node.
+    fn limit_on_node(&self, node: NodePosition) -> Resources {
+        if self.excluded_node == Some(node) {
+            return Resources::default();
+        }
+        self.cycle.node_backfill_limit(node, self.blocking_reservations)
+    }
+
+    /// The part of `free_after_preemption` that the preemptor may use.
     fn usable_after_preemption(&self, chosen: &VictimSet, node: NodePosition) -> Resources {
-        self.free_after_preemption(chosen, node).min(self.cycle.node_backfill_limit(node, self.blocking_reservations))
+        self.free_after_preemption(chosen, node).min(self.limit_on_node(node))
     }
 
     /// The eligible victims on a node that have not been chosen yet.
@@ -237,7 +247,7 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
         node: NodePosition,
         mode: VictimCostMode,
     ) -> impl Iterator<Item = VictimCandidate> {
-        self.cycle.node_usage[node].task_allocations.iter().filter_map(move |&(task_index, resources)| {
+        self.cycle.allocations_on_node(node).filter_map(move |(task_index, resources)| {
             let task = &self.cycle.admitted_tasks[task_index];
             if !self.is_eligible_victim(task) || chosen.victims.contains(&task_index) {
                 return None;
@@ -246,7 +256,7 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
                 VictimCostMode::Whole => self.preemption_cost(task),
                 VictimCostMode::SplitAcrossNodes => self.preemption_cost(task).div_ceil(task.allocations.len() as u64),
             };
-            Some(VictimCandidate { cost, task_index, resources })
+            Some(VictimCandidate { cost, task_index, resources: *resources })
         })
     }
 
@@ -279,7 +289,7 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
         need: Resources,
         mode: VictimCostMode,
     ) -> Option<(u64, Vec<VictimCandidate>)> {
-        if !self.cycle.node_backfill_limit(node, self.blocking_reservations).covers(need) {
+        if !self.limit_on_node(node).covers(need) {
             return None;
         }
         let candidates = self.victim_candidates_on_node(chosen, node, mode).collect();
@@ -411,7 +421,7 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
                 candidates.push(VictimCandidate {
                     cost: self.preemption_cost(task),
                     task_index,
-                    resources: task.resources,
+                    resources: task.resources.into(),
                 });
             }
         }

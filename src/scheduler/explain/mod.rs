@@ -230,7 +230,7 @@ impl<'a> WaitExplainer<'_, 'a> {
 
     /// The indexes of the tasks on `nodes` that are stopping or about to end.
     fn tasks_releasing_nodes(&self, nodes: impl Iterator<Item = NodePosition>) -> BTreeSet<AdmittedTaskIndex> {
-        let tasks = nodes.flat_map(|node| &self.0.node_usage[node].task_allocations).map(|(index, _)| *index);
+        let tasks = nodes.flat_map(|node| self.0.allocations_on_node(node)).map(|(index, _)| index);
         tasks.filter(|index| self.0.admitted_tasks[*index].is_releasing_resources()).collect()
     }
 

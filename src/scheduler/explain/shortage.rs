@@ -147,7 +147,7 @@ impl<'a> WaitExplainer<'_, 'a> {
         let allocations =
             placement.iter().flat_map(|placement| cycle.node_index.allocations(&candidate.request.shape, placement));
         let exceeded_limits = allocations.flat_map(|(node, need)| {
-            cycle.node_usage[node].backfill_limits.iter().filter(move |(_, limit)| !limit.covers(need))
+            cycle.node_usage[node].backfill_limits().iter().filter(move |(_, limit)| !limit.covers(need))
         });
         BTreeSet::from_iter(exceeded_limits.map(|(index, _)| *index))
             .into_iter()
@@ -174,9 +174,9 @@ impl<'a> WaitExplainer<'_, 'a> {
         let blocking_tasks: BTreeSet<_> = shortfall
             .large_enough_nodes
             .iter()
-            .flat_map(|node| &cycle.node_usage[*node].task_allocations)
-            .filter(|(_, resources)| holds_what_is_lacking(*resources))
-            .map(|(index, _)| *index)
+            .flat_map(|node| cycle.allocations_on_node(*node))
+            .filter(|(_, resources)| holds_what_is_lacking(**resources))
+            .map(|(index, _)| index)
             .collect();
         let other_pods = self.other_pods_sentence(candidate, &shortfall, lacking);
         let protected_tasks = self.protected_tasks_sentence(candidate, &blocking_tasks);

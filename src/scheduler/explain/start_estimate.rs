@@ -13,7 +13,7 @@ use crate::scheduler::{
     cycle::{AdmissionStage, Candidate, CapacityView},
     duration_to_millis,
     placement::NodeAllocation,
-    resources::Resources,
+    resources::StandardResources,
 };
 
 /// A task gets no estimate if more than this many competing tasks of its virtual cluster are ahead of it.
@@ -25,7 +25,7 @@ const MAX_PLACEMENT_TRIES: usize = 2000;
 struct SimulatedAllocation<'a> {
     allocations: Cow<'a, [NodeAllocation]>,
     /// The task's GPU type and resources, if it counts against the same quota as the task that is being explained.
-    quota_charge: Option<(&'a str, Resources)>,
+    quota_charge: Option<(&'a str, StandardResources)>,
 }
 
 /// Whether two requests could compete for the same resources: both need GPUs or neither does, and their types may
@@ -85,7 +85,7 @@ impl<'a> WaitExplainer<'_, 'a> {
         let preemptible = candidate.request.demand.is_preemptible;
         let shares_quota = |vc_index, is_preemptible| vc_index == candidate.vc_index && is_preemptible == preemptible;
 
-        let mut free_by_node = Vec::from_iter(cycle.node_usage.iter().map(|usage| usage.free - usage.promised));
+        let mut free_by_node = Vec::from_iter(cycle.node_usage.iter().map(|usage| usage.less_promised(usage.free)));
         let mut used_quota = vc.allocated[usize::from(preemptible)].clone_with_shorter_lifetime();
         let mut simulated = Vec::new();
         // Each release is a time and an index into `simulated`, with the earliest on top.
@@ -147,7 +147,8 @@ impl<'a> WaitExplainer<'_, 'a> {
 
             let started = SimulatedAllocation {
                 allocations: cycle.node_index.allocations(shape, &placement).into_vec().into(),
-                quota_charge: uses_same_quota.then_some((placement.gpu_choice.gpu_type, next.resources())),
+                quota_charge: uses_same_quota
+                    .then_some((placement.gpu_choice.gpu_type, next.request.demand.requested.into())),
             };
             for (node, resources) in started.allocations.iter() {
                 free_by_node[*node] -= *resources;
