@@ -13,7 +13,7 @@ use crate::{
         health::sick_nodes::{JobRun, RunOutcome, SickNode},
         tenancy::{audit::AuditEntry, edit::DirectoryEdit},
     },
-    proto::{Task, TaskState},
+    proto::{Reason, Task, TaskState},
 };
 
 /// How often running jobs are taken as evidence.
@@ -21,8 +21,15 @@ const RUNNING_JOBS_INTERVAL: Duration = Duration::from_secs(5 * 60);
 
 /// Takes a task's latest attempt as evidence about its nodes, and quarantines the nodes that it shows to be sick.
 pub async fn record_attempt(control: &Controller, task: &Task) {
-    let Some(run) = JobRun::from_task(task) else { return };
-    let sick_nodes = control.sick_nodes.lock().record(&run, &control.scheduler_settings.quarantine, clock::now());
+    // Most attempts succeed while no failure is on record, and are then not worth describing.
+    let is_relevant = task.reason() != Reason::Completed || control.sick_nodes.lock().has_failures();
+    if is_relevant && let Some(run) = JobRun::from_task(task) {
+        record_run(control, &run).await;
+    }
+}
+
+async fn record_run(control: &Controller, run: &JobRun) {
+    let sick_nodes = control.sick_nodes.lock().record(run, &control.scheduler_settings.quarantine, clock::now());
     for node in sick_nodes {
         let name = node.name.clone();
         let reason = node.reason.clone();
@@ -89,12 +96,13 @@ async fn record_running_jobs(control: &Controller) -> Result<()> {
     }
 
     for job in jobs {
-        match control.store.get_task(job).await {
-            Ok(task) if JobRun::from_task(&task).is_some_and(|run| run.outcome == RunOutcome::Running) => {
-                record_attempt(control, &task).await
-            }
-            Ok(_) | Err(Error::NotFound(_)) => {}
+        let run = match control.store.get_task(job).await {
+            Ok(task) => JobRun::from_task(&task),
+            Err(Error::NotFound(_)) => None,
             Err(error) => return Err(error),
+        };
+        if let Some(run) = run.filter(|run| run.outcome == RunOutcome::Running) {
+            record_run(control, &run).await;
         }
     }
     Ok(())

@@ -65,8 +65,8 @@ pub struct AttemptPlan {
     pub tensorboard_links: Vec<TensorboardLink>,
     /// The nodes that the attempt should prefer or avoid.
     pub node_hints: NodeHints,
-    /// The nodes that Kubernetes must not choose, because they are closed to new work without its knowledge.
-    pub closed_nodes: Vec<String>,
+    /// The nodes that are cordoned or quarantined in Marshalyard, of which Kubernetes knows nothing.
+    pub restricted_nodes: Vec<String>,
     /// Whether each replica must run on its [`ReplicaPlan::node`].
     pub is_pinned: bool,
     /// The domains of the network that the replicas are pinned to.
@@ -191,7 +191,7 @@ pub fn plan_next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &A
         log_dir: log_dir.filter(|text| !is_url(text)),
         tensorboard_links,
         node_hints: NodeHints::from_task(task),
-        closed_nodes: directory.node_restrictions().map(|restriction| restriction.node.clone()).collect(),
+        restricted_nodes: directory.node_restrictions().map(|restriction| restriction.node.clone()).collect(),
         is_pinned,
         domains: assignment.domains.clone().filter(|_| is_pinned),
         keep_on_failure: if task.retries < spec.message().max_retries() {

@@ -45,7 +45,7 @@ pub fn plan_sample_job(directory: &Directory, vc: &Vc) -> Result<AttemptPlan> {
         tensorboard_links: Vec::new(),
         node_hints: Default::default(),
         domains: None,
-        closed_nodes: Vec::new(),
+        restricted_nodes: Vec::new(),
         is_pinned: false,
     })
 }

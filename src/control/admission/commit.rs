@@ -75,7 +75,7 @@ async fn commit_decision(control: &Controller, directory: &Arc<Directory>, decis
         SchedulingDecision::Admit(_, assignment) => {
             let task = control.store.get_task(id).await?;
             match plan_next_attempt(control, directory, &task, &assignment) {
-                Ok(plan) => return commit_admission(control, &task, &avoid_unhealthy_nodes(control, plan)).await,
+                Ok(plan) => return commit_admission(control, &task, &plan).await,
                 Err(refusal) => refusal,
             }
         }
@@ -94,16 +94,6 @@ async fn commit_decision(control: &Controller, directory: &Arc<Directory>, decis
         SchedulingDecision::ReturnToQueue(_) => TaskChange::SetWaitReason(None),
     };
     control.store.apply_change(id, change).await.map(drop)
-}
-
-/// Closes the nodes that report a fault to an attempt whose nodes Kubernetes chooses, since Kubernetes ignores such
-/// conditions.
-fn avoid_unhealthy_nodes(control: &Controller, mut plan: AttemptPlan) -> AttemptPlan {
-    if let Some(capacity) = control.launcher.capacity().borrow().as_ref().filter(|_| !plan.is_pinned) {
-        let unhealthy = capacity.nodes().iter().filter(|node| node.unhealthy_condition.is_some());
-        plan.closed_nodes.extend(unhealthy.map(|node| node.name.clone()));
-    }
-    plan
 }
 
 /// Stores the new attempt with all its replicas, and measures how long the task waited in the queue.

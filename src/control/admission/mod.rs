@@ -10,6 +10,7 @@
 mod commit;
 mod explain_queries;
 pub(crate) mod namespace_quota;
+mod restricted_capacity;
 
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
@@ -22,7 +23,10 @@ use futures::{StreamExt, TryStreamExt, stream};
 use tokio::{sync::watch, time::sleep};
 use tokio_util::task::AbortOnDropHandle;
 
-use self::commit::{AdmissionAction, commit_action};
+use self::{
+    commit::{AdmissionAction, commit_action},
+    restricted_capacity::RestrictedCapacityCache,
+};
 use super::{Controller, DISK_CHECK_INTERVAL, RetryBackoff, attempt_reconciler};
 use crate::{
     clock,
@@ -74,8 +78,8 @@ impl AdmissionState {
             return Vec::new();
         }
         let idle_tasks = Vec::from_iter(idle_attempts.iter().map(|attempt| attempt.task));
-        let in_the_way = self.scheduler.idle_tasks_blocking_queue(&idle_tasks, capacity, clock::now());
-        let to_pause = idle_attempts.into_iter().filter(|attempt| in_the_way.contains(&attempt.task));
+        let blocking_tasks = self.scheduler.idle_tasks_blocking_queue(&idle_tasks, capacity, clock::now());
+        let to_pause = idle_attempts.into_iter().filter(|attempt| blocking_tasks.contains(&attempt.task));
         to_pause.map(AdmissionAction::FreeIdleGpus).collect()
     }
 }
@@ -159,10 +163,7 @@ impl AdmissionLoop<'_> {
         let mut may_have_new_usage = true;
         let mut state = self.load_state().await?;
         let mut disk_problem = None;
-        let mut launcher_capacity = None::<ClusterCapacity>;
-        // The launcher's nodes with the cordons and quarantines applied. The scheduler indexes each new snapshot, so
-        // this one is made again only after a change.
-        let mut capacity = None;
+        let mut capacity_cache = RestrictedCapacityCache::default();
         let mut idle_attempts = Vec::<AttemptId>::new();
         loop {
             // Queries are received before the store is read, so that an answer reflects all that was committed before
@@ -181,14 +182,9 @@ impl AdmissionLoop<'_> {
             }
 
             let directory = directory_changes.borrow_and_update().clone();
-            let earlier_capacity =
-                std::mem::replace(&mut launcher_capacity, capacity_changes.borrow_and_update().clone());
-            let has_same_nodes =
-                earlier_capacity.zip(launcher_capacity.as_ref()).is_some_and(|(a, b)| a.is_same_snapshot(b));
-            if !has_same_nodes || directory_revision != Some(directory.revision()) {
-                capacity =
-                    launcher_capacity.as_ref().map(|nodes| nodes.with_restrictions(directory.node_restrictions()));
-            }
+            let launcher_capacity = capacity_changes.borrow_and_update().clone();
+            let capacity =
+                launcher_capacity.map(|nodes| capacity_cache.apply(nodes, directory.node_restrictions().collect()));
             if directory_revision != Some(directory.revision()) {
                 directory_revision = Some(directory.revision());
                 if state.borrowing_vcs != directory.borrowing_vcs() {

@@ -257,6 +257,10 @@ impl SickNodeDetector {
         Some(SickNode { name: node, reason })
     }
 
+    pub fn has_failures(&self) -> bool {
+        !self.failures.is_empty()
+    }
+
     /// Drops the failures on a node, so that the node starts with a clean record when it returns.
     pub fn forget_node(&mut self, node: &str) {
         self.failures.retain(|failure| failure.node != node);

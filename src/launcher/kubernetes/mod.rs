@@ -135,7 +135,16 @@ impl KubernetesLauncher {
     /// Collects what building a pod of `plan` needs besides the plan itself.
     fn pod_context<'a>(&'a self, plan: &'a AttemptPlan) -> pod::PodContext<'a> {
         let namespace = self.namespace_or_default(&plan.vc.message().namespace);
-        pod::PodContext { settings: &self.settings, namespace, installation: self.cluster.installation() }
+        // A pinned attempt already has its nodes, so the nodes are not searched for it.
+        let capacity = self.capacity().borrow().clone().filter(|_| !plan.is_pinned).unwrap_or_default();
+        let unhealthy = capacity.nodes().iter().filter(|node| node.unhealthy_condition.is_some());
+        let unhealthy_nodes = unhealthy.map(|node| node.name.clone()).collect();
+        pod::PodContext {
+            settings: &self.settings,
+            namespace,
+            installation: self.cluster.installation(),
+            unhealthy_nodes,
+        }
     }
 
     /// Returns the cache of the pods in `namespace`, and starts watching that namespace if it is not watched yet.

@@ -58,6 +58,8 @@ pub struct PodContext<'a> {
     pub namespace: &'a str,
     /// The value of the pod's [`INSTALLATION_LABEL`].
     pub installation: &'a str,
+    /// The nodes with a condition that reports a fault. Kubernetes ignores such conditions when it chooses a node.
+    pub unhealthy_nodes: Vec<String>,
 }
 
 /// Returns the definition that is stored for the replica at `rank`, which is the JSON text of its pod.

@@ -88,7 +88,7 @@ pub fn affinity(plan: &AttemptPlan, rank: usize, context: &PodContext) -> Option
         require_nodes(&mut affinity, node_name_requirement("In", &replica.node));
         return affinity;
     }
-    for node in &plan.closed_nodes {
+    for node in plan.restricted_nodes.iter().chain(&context.unhealthy_nodes) {
         require_nodes(&mut affinity, node_name_requirement("NotIn", node));
     }
 
