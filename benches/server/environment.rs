@@ -137,6 +137,8 @@ impl Cluster {
     pub async fn start_server(&self, namespace: &str) -> (Server, Client) {
         let kubernetes = json!({"namespace": namespace, "helper_image": self.image, "reach": "direct"});
         let mut server = Server::new(json!({"launcher": "kubernetes", "kubernetes": kubernetes}));
+        // A test's server has a shorter `retry_backoff` than the default.
+        server.config["tasks"] = json!({});
         server.env.push(("KUBECONFIG", self.kubeconfig.to_str().unwrap().into()));
         start_with_user(server).await
     }

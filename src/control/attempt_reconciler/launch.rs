@@ -20,7 +20,8 @@ use crate::{
 /// refused.
 const LAUNCH_BATCH_SIZE: usize = 64;
 /// How long to wait, after a replica has failed, for another replica's failure that may have caused the first. A
-/// kubelet checks its containers once a second, so the cause can be seen later than its effect.
+/// kubelet checks its containers once a second, and a program may exit more slowly than the peers that it has broken, so
+/// the cause can be seen later than its effect. Stopping the other replicas at once would hide how they ended.
 const ROOT_CAUSE_WAIT: Duration = Duration::from_secs(2);
 
 /// Converts the outcome of `start_replica` into an observation of the replica.
@@ -148,8 +149,10 @@ impl AttemptReconciler {
     pub(super) async fn observe_replicas(&mut self, should_bypass_cache: bool) -> Result<(), ControlLoopError> {
         let mut observations = self.fetch_observations(should_bypass_cache).await?;
         // One replica's failure may be the effect of another replica's failure that has not been seen yet.
-        let may_have_root_cause = self.handles.len() > 1 && self.task.state() != TaskState::Stopping;
-        if may_have_root_cause && observations.iter().any(|(_, observation)| observation.has_failed()) {
+        let may_have_root_cause = self.task.state() != TaskState::Stopping
+            && observations.iter().any(|(_, observation)| observation.has_failed())
+            && observations.iter().any(|(_, observation)| observation.end_cause.is_none());
+        if may_have_root_cause {
             sleep(ROOT_CAUSE_WAIT).await;
             observations = self.fetch_observations(should_bypass_cache).await?;
         }

@@ -391,10 +391,11 @@ impl AttemptReconciler {
 
     /// Ends an attempt whose replicas are gone.
     async fn release_attempt(&mut self) -> Result<(), Error> {
-        let may_lose_work = self.task.kind() == TaskKind::Job
-            && !matches!(self.task.next_state(), TaskState::Succeeded | TaskState::Killed);
-        let checkpoint_time =
-            if may_lose_work { self.control.store.checkpoint_progress(self.id).await?.last_time } else { None };
+        let checkpoint_time = if self.task.loses_work_by_stopping() {
+            self.control.store.checkpoint_progress(self.id).await?.last_time
+        } else {
+            None
+        };
         // The release ends this reconciler, so the evidence about the nodes must be recorded first.
         if !std::mem::replace(&mut self.has_recorded_node_health, true) {
             node_health::record_attempt(&self.control, &self.task).await;

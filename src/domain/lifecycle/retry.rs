@@ -303,7 +303,7 @@ impl TaskTransition<'_> {
     /// requeued task gets its backoff here.
     pub(super) fn release_attempt(&mut self, checkpoint_time: Option<Timestamp>, policy: RetryPolicy) {
         let Some(next) = LifecycleState::from_task(self.task).after_release() else { return };
-        self.count_lost_work(next, checkpoint_time);
+        self.count_lost_work(checkpoint_time);
         if checkpoint_time.is_some() && self.task.reason() != Reason::Stalled {
             self.task.stalls = 0;
         }
@@ -312,7 +312,11 @@ impl TaskTransition<'_> {
         }
 
         if let Some(backoff) = self.retry_backoff(policy).filter(|_| next == LifecycleState::Queued) {
-            self.task.retry_time = Some(time::to_proto(time::saturating_add(self.now, backoff)));
+            // The time that started replicas take to stop is part of the backoff.
+            let started_attempt = self.task.attempts.last().filter(|attempt| attempt.start_time.is_some());
+            let stop_time = time::from_proto(started_attempt.and_then(|attempt| attempt.stop_time));
+            let backoff_end = time::saturating_add(stop_time.unwrap_or(self.now), backoff);
+            self.task.retry_time = Some(time::to_proto(backoff_end.max(self.now)));
         }
         let kept_nodes = self.task.assignment.take();
         self.enter_state(next, self.task.reason(), self.task.message.clone());

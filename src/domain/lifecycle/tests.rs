@@ -116,6 +116,21 @@ fn a_start_obstacle_that_has_passed_does_not_affect_the_outcome() {
 }
 
 #[test]
+fn the_time_that_started_replicas_take_to_stop_is_part_of_the_backoff() {
+    for (stop_seconds, retry_seconds) in [(4, 10), (25, 25)] {
+        let mut task = submitted_task(1, true);
+        start_attempt(&mut task, 1);
+        observe_replica(&mut task, 0, exited_observation(3, Cause::from_exit_code(3)));
+
+        let released_at = time::saturating_add(NOW, Duration::from_secs(stop_seconds));
+        let release = TaskChange::ReleaseAttempt { attempt: 1, checkpoint_time: None };
+        apply(&mut task, release, RETRY_POLICY, released_at).unwrap();
+
+        assert_eq!(task.retry_time.unwrap().seconds - NOW.as_second(), retry_seconds);
+    }
+}
+
+#[test]
 fn failures_and_faults_spend_separate_budgets_and_back_off() {
     let evicted = || exited_observation(0, Cause::new(Reason::Evicted, "was evicted"));
     let failed = || exited_observation(3, Cause::from_exit_code(3));

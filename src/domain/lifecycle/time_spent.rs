@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 
-use super::{FinalState, LifecycleState, TaskTransition};
+use super::TaskTransition;
 use crate::{
     domain::base::time,
     proto::{Task, TaskKind, TaskState, TimeSpent},
@@ -17,6 +17,12 @@ fn add_duration(total: &mut Option<prost_types::Duration>, added: Duration) {
 }
 
 impl Task {
+    /// Whether the task's stopping attempt loses what it has done since its last checkpoint. Only a job does, and not
+    /// if it has succeeded or was killed.
+    pub fn loses_work_by_stopping(&self) -> bool {
+        self.kind() == TaskKind::Job && !matches!(self.next_state(), TaskState::Succeeded | TaskState::Killed)
+    }
+
     /// Returns how the task's time up to `now` divides, or `None` if that was not recorded from the task's start.
     pub fn time_spent_until(&self, now: Timestamp) -> Option<TimeSpent> {
         let mut spent = self.time_spent?;
@@ -42,10 +48,9 @@ impl TaskTransition<'_> {
     }
 
     /// Records how long a job's stopping attempt ran after `checkpoint_time`, which is when the attempt last reported a
-    /// checkpoint. A job that has succeeded or was killed loses nothing.
-    pub(super) fn count_lost_work(&mut self, next: LifecycleState, checkpoint_time: Option<Timestamp>) {
-        let loses_work = self.task.kind() == TaskKind::Job
-            && !matches!(next, LifecycleState::Ended(FinalState::Succeeded | FinalState::Killed));
+    /// checkpoint.
+    pub(super) fn count_lost_work(&mut self, checkpoint_time: Option<Timestamp>) {
+        let loses_work = self.task.loses_work_by_stopping();
         let Some(attempt) = self.task.attempts.last_mut().filter(|_| loses_work) else { return };
         let Some((start, stop)) = time::from_proto(attempt.start_time).zip(time::from_proto(attempt.stop_time)) else {
             return;
