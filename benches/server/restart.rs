@@ -1,5 +1,5 @@
-//! This module measures how soon a gang runs again after one of its replicas has failed, beside the time that as many
-//! bare pods take to start, and the time that the least possible controller takes to replace them all.
+//! This module measures how soon a gang runs again after one of its replicas has failed. It compares that time
+//! with starting as many bare pods, and with deleting such pods and creating new ones.
 //!
 //! Each program prints the node's uptime when it starts and when it fails, so the times do not depend on how soon
 //! Kubernetes or Marshalyard reports a change. The cluster's nodes must run on this machine, and so share its uptime.
@@ -19,7 +19,7 @@ use crate::{
 const REPLICAS: usize = 4;
 /// The start of each program, which stops at once on SIGTERM.
 const PRINT_START: &str = "trap exit TERM; read -r now _ </proc/uptime; echo start $now";
-const PRINT_FAILURE: &str = "sleep 8; read -r now _ </proc/uptime; echo fail $now; exit 1";
+const FAIL_AFTER_DELAY: &str = "sleep 8; read -r now _ </proc/uptime; echo fail $now; exit 1";
 const WAIT: &str = "sleep 600 & wait";
 
 fn uptime() -> f64 {
@@ -38,7 +38,7 @@ async fn create_bare_pod(cluster: &Cluster, pods: &Api<Pod>, script: &str) -> St
     pods.create(&Default::default(), &pod).await.unwrap().name_any()
 }
 
-/// Starts as many bare pods as the gang has replicas, and deletes them again. Returns when the last program started.
+/// Starts a bare pod for each replica, and deletes the pods again. Returns the uptime at which the last one started.
 async fn start_bare_pods(cluster: &Cluster, pods: &Api<Pod>) -> f64 {
     let start_time = async || {
         let name = create_bare_pod(cluster, pods, WAIT).await;
@@ -65,7 +65,7 @@ async fn time_bare_start(cluster: &Cluster, pods: &Api<Pod>) -> f64 {
 /// deleted as soon as the failure shows, and the new pods are created as soon as the old ones have gone.
 async fn time_bare_replacement(cluster: &Cluster, pods: &Api<Pod>) -> f64 {
     join_all((1..REPLICAS).map(|_| create_bare_pod(cluster, pods, WAIT))).await;
-    let failing = create_bare_pod(cluster, pods, PRINT_FAILURE).await;
+    let failing = create_bare_pod(cluster, pods, FAIL_AFTER_DELAY).await;
     let has_failed = |pod: Option<&Pod>| {
         let statuses = pod.and_then(|pod| pod.status.as_ref()?.container_statuses.as_ref());
         statuses.into_iter().flatten().any(|status| status.state.iter().any(|state| state.terminated.is_some()))
@@ -81,7 +81,8 @@ async fn time_bare_replacement(cluster: &Cluster, pods: &Api<Pod>) -> f64 {
 
 /// Returns the seconds from the failure of one replica until the programs of all replicas have started again.
 async fn time_restart(client: &Client) -> f64 {
-    let script = format!("{PRINT_START}; if [ $YARD_ATTEMPT$YARD_RANK = 11 ]; then {PRINT_FAILURE}; fi; {WAIT}");
+    let should_fail = "[ $YARD_ATTEMPT = 1 ] && [ $YARD_RANK = 1 ]";
+    let script = format!("{PRINT_START}; if {should_fail}; then {FAIL_AFTER_DELAY}; fi; {WAIT}");
     let spec = json!({"script": script, "pytorch": {"nodes": REPLICAS}, "resources": {"gpus": 1}, "maxRetries": 1});
     let id = client.submit(spec).await;
     client.wait_for_ready_attempt(&id, 2).await;
@@ -113,6 +114,6 @@ pub async fn run(environment: &Environment, cluster: &Cluster) {
     print_figure(&format!("create until {REPLICAS} bare pods run, p50"), bare_times.median(), "s");
     print_figure(&format!("a bare pod's failure until {REPLICAS} new pods run, p50"), replacement_times.median(), "s");
     print_figure(&format!("a replica's failure until all {REPLICAS} run again, p50"), restart_times.median(), "s");
-    print_figure("  to starting bare pods", restart_times.median() / bare_times.median(), "times");
-    print_figure("  to replacing bare pods", restart_times.median() / replacement_times.median(), "times");
+    print_figure("  ratio to starting bare pods", restart_times.median() / bare_times.median(), "times");
+    print_figure("  ratio to replacing bare pods", restart_times.median() / replacement_times.median(), "times");
 }

@@ -66,6 +66,18 @@ ingress:
     tlsSecretName: ""
     annotations: {}
 
+monitoring:
+  # Whether to create a PodMonitor, with which the Prometheus Operator scrapes the servers.
+  podMonitor: false
+  # Whether to create a PrometheusRule with the alerts. It needs the PodMonitor.
+  alerts: false
+  # Whether to create a ConfigMap with the dashboard, which has the label that Grafana's sidecar looks for.
+  dashboard: false
+  # More labels for these three objects, such as those by which your Prometheus selects monitors and rules.
+  labels: {}
+  # The URL of your copy of the folder docs. Each alert links to its runbook below this URL.
+  docsUrl: docs
+
 # The server's configuration. It takes any key of docs/reference/configuration.md, except the keys that the chart sets
 # from the values above.
 config:

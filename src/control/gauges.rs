@@ -1,41 +1,75 @@
-//! These Prometheus gauges are read from the store at each scrape, so every server reports the same values.
+//! These Prometheus gauges are worked out at each scrape. Most are read from the store, so every server reports the
+//! same values.
 
-use prometheus_client::{
-    metrics::{family::Family, gauge::Gauge},
-    registry::Registry,
-};
+use std::collections::HashMap;
 
 use super::Controller;
-use crate::{domain::Result, metrics::MetricLabels, proto::TaskState};
+use crate::{
+    clock,
+    domain::{Result, base::time},
+    metrics::{METRICS, MetricRegistry, reason_label},
+    proto::TaskState,
+};
 
 impl Controller {
-    /// Registers each virtual cluster's current queue depth, held GPUs and GPU quota.
-    pub async fn add_gauges(&self, registry: &mut Registry) -> Result<()> {
-        let queue_depth = Family::<MetricLabels, Gauge>::default();
-        let gpus_held = Family::<MetricLabels, Gauge>::default();
-        let gpus_quota = Family::<MetricLabels, Gauge>::default();
+    /// Adds the gauges of free GPUs, which only the leader knows.
+    pub fn add_scheduler_gauges(&self, registry: &MetricRegistry) {
+        if METRICS.is_leader.get() == 0 {
+            return;
+        }
+        let free = registry.add_gauges("gpus_free", "Unused GPUs on nodes that take work", &["gpu_type"]);
+        let fragmented = registry.add_gauges("gpus_fragmented", "Free GPUs on partly used nodes", &["gpu_type"]);
+        for gpus in self.free_gpus.lock().iter() {
+            free.with_label_values(&[&gpus.gpu_type]).set(gpus.free as f64);
+            fragmented.with_label_values(&[&gpus.gpu_type]).set(gpus.fragmented as f64);
+        }
+    }
+
+    /// Adds the gauges of the virtual clusters' waiting tasks, GPUs and quotas, and of the database's size. After an
+    /// error it has added none.
+    pub async fn add_store_gauges(&self, registry: &MetricRegistry) -> Result<()> {
         let directory = self.store.directory().await?;
         let live_tasks = self.store.live_task_gpus().await?;
+        let waiting_groups = self.store.waiting_task_groups().await?;
+        let database_bytes = self.store.database_size().await?;
+        registry.add_gauge("database_size_bytes", "The size of the database, with the logs").set(database_bytes as f64);
 
+        let by_vc = |name, help, label| registry.add_gauges(name, help, &["virtual_cluster", label]);
+        let queue_depth = by_vc("queue_depth", "Tasks that wait, by state", "state");
+        let waiting_tasks = by_vc("waiting_tasks", "Tasks that wait, by reason", "reason");
+        let longest_wait = by_vc("longest_wait_seconds", "The oldest waiting task's age, less its run time", "reason");
+        let gpus_held = by_vc("gpus_held", "GPUs of live tasks", "preemptible");
+        let gpus_quota = by_vc("gpus_quota", "GPUs that a virtual cluster is promised", "gpu_type");
+
+        let vc_names = HashMap::<_, _>::from_iter(directory.all_vcs().map(|vc| (vc.id(), vc.name())));
         for vc in directory.all_vcs() {
-            let labels = |name, value: &str| vec![("virtual_cluster", vc.name().to_owned()), (name, value.to_owned())];
-            for (state_name, state) in [("queued", TaskState::Queued), ("unapproved", TaskState::Unapproved)] {
-                let count = self.store.count_tasks_in_state(vc.id(), state).await?;
-                queue_depth.get_or_create(&labels("state", state_name)).set(count as i64);
+            // `with_label_values` creates each series with the value 0, so that idle virtual clusters appear too.
+            METRICS.preemptions.with_label_values(&[vc.name()]);
+            for state in ["queued", "unapproved"] {
+                queue_depth.with_label_values(&[vc.name(), state]);
             }
-            for preemptible in [false, true] {
-                let tasks = live_tasks.iter().filter(|task| task.vc == vc.id() && task.preemptible == preemptible);
-                let gpus = tasks.map(|task| task.gpus).sum();
-                gpus_held.get_or_create(&labels("preemptible", &preemptible.to_string())).set(gpus);
+            for preemptible in ["false", "true"] {
+                gpus_held.with_label_values(&[vc.name(), preemptible]);
             }
             for (gpu_type, gpus) in vc.message().quota.iter().flat_map(|quota| &quota.gpus) {
-                gpus_quota.get_or_create(&labels("gpu_type", gpu_type)).set((*gpus).into());
+                gpus_quota.with_label_values(&[vc.name(), gpu_type]).set((*gpus).into());
             }
         }
 
-        registry.register("queue_depth", "Tasks that wait", queue_depth);
-        registry.register("gpus_held", "GPUs of live tasks", gpus_held);
-        registry.register("gpus_quota", "GPUs that a virtual cluster is promised", gpus_quota);
+        for task in live_tasks {
+            let Some(&vc) = vc_names.get(&task.vc) else { continue };
+            gpus_held.with_label_values(&[vc, &task.preemptible.to_string()]).add(task.gpus as f64);
+        }
+        for group in waiting_groups {
+            let Some(&vc) = vc_names.get(&group.vc) else { continue };
+            let state = if group.state == TaskState::Queued { "queued" } else { "unapproved" };
+            queue_depth.with_label_values(&[vc, state]).add(group.count as f64);
+
+            let labels = [vc, reason_label(group.reason)];
+            waiting_tasks.with_label_values(&labels).add(group.count as f64);
+            let wait = longest_wait.with_label_values(&labels);
+            wait.set(wait.get().max(time::duration_until(clock::now(), group.waiting_since).as_secs_f64()));
+        }
         Ok(())
     }
 }

@@ -130,6 +130,8 @@ pub struct Controller {
     pub sender: Arc<NotificationSender>,
     /// The recent failures of jobs, from which sick nodes are found.
     pub sick_nodes: Arc<parking_lot::Mutex<SickNodeDetector>>,
+    /// The GPUs that the latest scheduling cycle has left free.
+    pub free_gpus: Arc<parking_lot::Mutex<Vec<scheduler::FreeGpus>>>,
 }
 
 impl Controller {

@@ -41,6 +41,7 @@ use std::{
 };
 
 pub use approvals::{ApprovalTracker, UserInVc, UserQuotaCharge};
+pub use cycle::FreeGpus;
 pub use explain::{ExplainAnswer, ExplainDepth, ExplainQuery, ExplainSubject};
 pub use fair_share::GpuUsageSpan;
 use jiff::Timestamp;
@@ -188,6 +189,8 @@ pub struct CycleOutcome {
     pub decisions: Vec<SchedulingDecision>,
     /// When to run the next cycle if nothing changes before then.
     pub next_cycle_at: Option<Timestamp>,
+    /// The GPUs that the decisions leave free, by type.
+    pub free_gpus: Vec<FreeGpus>,
 }
 
 /// The settings of a virtual cluster that matter for scheduling.
@@ -417,6 +420,7 @@ impl Scheduler {
             next_backoff_end,
             cycle.next_cycle_at().map(millis_to_timestamp),
         ];
+        let free_gpus = cycle.count_free_gpus();
         let mut decisions = take(&mut cycle.decisions);
         let scan_cache_updates = take(&mut cycle.scan_cache_updates);
         drop(cycle);
@@ -426,7 +430,7 @@ impl Scheduler {
         // queue.
         let decided_tasks = HashSet::<_>::from_iter(decisions.iter().map(SchedulingDecision::task));
         decisions.extend(set_aside_decisions.into_iter().filter(|decision| !decided_tasks.contains(&decision.task())));
-        (CycleOutcome { decisions, next_cycle_at: wake_times.into_iter().flatten().min() }, answers)
+        (CycleOutcome { decisions, next_cycle_at: wake_times.into_iter().flatten().min(), free_gpus }, answers)
     }
 
     /// Updates the node index from `capacity`. If the nodes have changed, it also refreshes what was derived from them.

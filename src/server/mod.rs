@@ -8,6 +8,7 @@ mod config;
 mod dashboard;
 mod data_dir;
 mod grpc_middleware;
+mod http_health;
 mod listener;
 mod operator;
 mod ports;
@@ -150,6 +151,7 @@ impl Server {
             session_lifetime: config.identity.session_lifetime,
             sender: Arc::new(sender),
             sick_nodes: Arc::default(),
+            free_gpus: Arc::default(),
         };
         control.check_launcher_can_adopt().await?;
 

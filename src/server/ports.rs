@@ -14,6 +14,7 @@ use super::{
     dashboard::dashboard_router,
     grpc_middleware,
     grpc_middleware::GrpcHealth,
+    http_health::health_router,
     listener::{ListenerService, PortListener},
     telemetry, tls,
 };
@@ -61,10 +62,12 @@ impl ServerListeners {
         let health = GrpcHealth::new(config.limits.connections as usize);
         let metrics = axum::routing::get(telemetry::serve_metrics).with_state(api.control.clone());
         let connection_slots = Arc::new(Semaphore::new(connection_limit(config) as usize));
-        let telemetry_routes = health.router().route("/metrics", metrics).fallback(StatusCode::NOT_FOUND);
+        let health_pages = health_router(api.control.clone());
+        let telemetry_routes =
+            health.router().merge(health_pages.clone()).route("/metrics", metrics).fallback(StatusCode::NOT_FOUND);
         let telemetry_slots = Arc::new(Semaphore::new(MAX_TELEMETRY_CONNECTIONS));
         let grpc_routes = grpc_middleware::grpc_router(&api, &config.grpc, &health);
-        let dashboard_routes = dashboard_router(grpc_routes.clone(), api.shutdown.clone());
+        let dashboard_routes = dashboard_router(grpc_routes.clone(), api.shutdown.clone()).merge(health_pages);
         let ports = [
             (
                 Some(self.main),

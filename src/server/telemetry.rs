@@ -13,7 +13,9 @@ use opentelemetry::{
 };
 use opentelemetry_otlp::{SpanExporter, WithExportConfig, WithTonicConfig};
 use opentelemetry_sdk::{Resource, propagation::TraceContextPropagator, trace::SdkTracerProvider};
+use prometheus::{TEXT_FORMAT, TextEncoder};
 use serde::Deserialize;
+use tokio::time::timeout;
 use tonic::{Code, transport::ClientTlsConfig};
 use tracing::{Level, Span, field::display};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
@@ -32,10 +34,9 @@ use crate::{
         base::error::{AtField, require},
         quoted,
     },
-    metrics::METRICS,
+    metrics::{METRICS, MetricRegistry},
 };
 
-const OPENMETRICS_CONTENT_TYPE: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 /// How long a scrape waits for the database, and how long a shutdown waits for the trace collector.
 const TELEMETRY_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -145,12 +146,16 @@ pub fn record_span_status(span: &Span, code: Code) {
 
 /// Serves `/metrics`. While the database is down, the page lacks the gauges that are read from the database.
 pub async fn serve_metrics(State(control): State<Controller>) -> Response {
-    let mut registry = METRICS.build_registry();
-    let _ = tokio::time::timeout(TELEMETRY_TIMEOUT, control.add_gauges(&mut registry)).await;
+    let gauges = MetricRegistry::default();
+    control.add_scheduler_gauges(&gauges);
+    let is_database_up = matches!(timeout(TELEMETRY_TIMEOUT, control.store.ping()).await, Ok(Ok(())));
+    gauges.add_gauge("database_up", "1 if the database answered during this scrape").set(is_database_up.into());
+    if is_database_up && let Ok(Err(error)) = timeout(TELEMETRY_TIMEOUT, control.add_store_gauges(&gauges)).await {
+        tracing::warn!(%error, "cannot read the metrics that come from the database");
+    }
 
-    let mut page = String::new();
-    match prometheus_client::encoding::text::encode(&mut page, &registry) {
-        Ok(()) => ([(CONTENT_TYPE, OPENMETRICS_CONTENT_TYPE)], page).into_response(),
+    match TextEncoder::new().encode_to_string(&[METRICS.gather(), gauges.gather()].concat()) {
+        Ok(page) => ([(CONTENT_TYPE, TEXT_FORMAT)], page).into_response(),
         Err(_) => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
     }
 }

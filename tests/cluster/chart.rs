@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tokio::{net::TcpListener, process::Command, sync::OnceCell};
 
 use crate::{
+    monitoring::prometheus_command,
     postgres::Postgres,
     site::{Site, kubectl, node_command, object_from_json, test_cluster_command},
     support::*,
@@ -246,10 +247,40 @@ async fn values_that_cannot_work_are_refused_by_name() {
         (json!({"database": {"size": "20GB"}}), "size"),
         (json!({"podLabels": {"injected": true}}), "injected"),
         (json!({"ingress": {"grpc": {"host": "https://a.example"}}}), "host"),
+        (json!({"monitoring": {"alerts": true}}), "needs monitoring.podMonitor"),
     ] {
         assert_contains(helm(&site, &["template"], values).await.expect_failure(), expected_message);
     }
     helm(&site, &["template"], json!({"config": null})).await.expect_success();
+}
+
+#[tokio::test]
+async fn the_charts_alerts_select_its_own_servers_and_link_to_the_runbooks() {
+    let site = Site::new_without_pods().await;
+    let monitoring = json!({
+        "podMonitor": true, "alerts": true, "dashboard": true,
+        "labels": {"release": "stack"}, "docsUrl": "https://git.example.com/docs/",
+    });
+    let arguments = ["template", "--show-only", "templates/monitoring.yaml"];
+    let mut command = Command::new("helm");
+    command.args(arguments).args(["yard", "deploy/chart", "--namespace", "ops", "--set-json"]);
+    let rendered = FinishedCommand::run(command.arg(format!("monitoring={monitoring}"))).await.expect_success();
+
+    let objects: Vec<Value> = serde_saphyr::from_multiple(&rendered).unwrap();
+    let object = |kind: &str| objects.iter().find(|object| object["kind"] == kind).unwrap();
+    assert!(objects.iter().all(|object| object["metadata"]["labels"]["release"] == "stack"));
+    assert_eq!(object("PodMonitor")["spec"]["podMetricsEndpoints"][0]["port"], "telemetry");
+    let dashboard = fs::read_to_string("deploy/chart/monitoring/dashboard.json").unwrap();
+    assert_eq!(object("ConfigMap")["data"]["marshalyard.json"], dashboard);
+
+    let rules = &object("PrometheusRule")["spec"];
+    for rule in rules["groups"][0]["rules"].as_array().unwrap() {
+        assert_contains(rule["expr"].as_str().unwrap(), r#"job="ops/yard""#);
+        assert_contains(rule["annotations"]["runbook_url"].to_string(), "git.example.com/docs/admins/runbooks.md#");
+    }
+    let file = site.server.folder.path().join("rules.json");
+    fs::write(&file, rules.to_string()).unwrap();
+    FinishedCommand::run(prometheus_command("promtool").args(["check", "rules"]).arg(file)).await.expect_success();
 }
 
 #[tokio::test]

@@ -31,6 +31,7 @@ mod hostile;
 mod log_faults;
 mod mailpit;
 mod managed_clusters;
+mod monitoring;
 mod no_landlock;
 mod notebooks;
 mod pod_endings;

@@ -213,12 +213,16 @@ async fn while_the_database_is_down_calls_are_unavailable_and_tasks_run_on() {
         assert_contains(client.call_expecting_error(rpc, request).await, "Unavailable: the database is unavailable");
     }
     assert_contains(site.server.run_yard(&["doctor"]).await.stdout, "FAULT  database");
+    let load_balancer = HttpTestClient::anonymous(&site.server, "http://yard");
+    let status_of = async |path| load_balancer.request(http::Method::GET, path, "").await.status;
+    assert_eq!([status_of("/healthz").await, status_of("/readyz").await], [200, 503]);
     site.open_gate(&task).await;
 
     postgres.start().await;
     assert_eq!(FinishedCommand::wait_for(log_follower).await.expect_success(), "before\nduring\n");
     let task = client.wait_for_state(&id, TaskState::Succeeded).await;
     assert_eq!((task.attempts.len(), client.list().await.len()), (1, 1));
+    wait_until("the server to be ready", async || status_of("/readyz").await == 200).await;
 }
 
 #[tokio::test]

@@ -30,12 +30,14 @@ async fn call_within_trace(client: &Client) {
 
 #[tokio::test]
 async fn metrics_follow_the_work_and_take_no_label_from_a_caller() {
-    let mut server = Server::new(json!({"local": {"gpus": 2}})).with_metrics_port();
+    let mut server =
+        Server::new(json!({"local": {"gpus": 2}, "scheduler": {"min_run_time": "0s"}})).with_metrics_port();
     let admin = server.start().await;
     admin.update_vc(json!({"name": "default", "quota": {"gpus": {"any": 2}}}), "").await;
-    let job = json!({"script": "sleep 300", "resources": {"gpus": 2}});
-    admin.wait_for_state(&admin.submit(job.clone()).await, TaskState::Running).await;
-    admin.submit(job).await;
+    let job = json!({"script": "echo hello; sleep 300", "resources": {"gpus": 1}});
+    let preemptible = json!({"script": "sleep 300", "resources": {"gpus": 2}, "preemptible": true});
+    admin.wait_for_state(&admin.submit(preemptible).await, TaskState::Running).await;
+    admin.wait_for_state(&admin.submit(job).await, TaskState::Running).await;
     admin.call_expecting_error("GetJob", json!({"id": "0000"})).await;
 
     // A path that the caller has made up must not become a label.
@@ -43,32 +45,52 @@ async fn metrics_follow_the_work_and_take_no_label_from_a_caller() {
         HttpTestClient::anonymous(&server, "http://yard").with_header("content-type", "application/grpc-web");
     anonymous.request(http::Method::POST, "/made.up/Path", "").await;
 
-    // Each metric must reach its value, and must be documented.
+    // Each metric must reach its value.
     for (series, value) in [
-        (r#"yard_calls_total{method="marshalyard.v1.JobService/SubmitJob",code="OK"}"#, 2),
-        (r#"yard_calls_total{method="marshalyard.v1.JobService/GetJob",code="NOT_FOUND"}"#, 1),
-        (r#"yard_calls_total{method="unknown",code="UNAUTHENTICATED"}"#, 1),
+        (r#"yard_calls_total{code="OK",method="marshalyard.v1.JobService/SubmitJob"}"#, 2),
+        (r#"yard_calls_total{code="NOT_FOUND",method="marshalyard.v1.JobService/GetJob"}"#, 1),
+        (r#"yard_calls_total{code="UNAUTHENTICATED",method="unknown"}"#, 1),
         (r#"yard_call_duration_seconds_count{method="marshalyard.v1.JobService/SubmitJob"}"#, 2),
-        (r#"yard_queue_depth{virtual_cluster="default",state="queued"}"#, 1),
-        (r#"yard_gpus_held{virtual_cluster="default",preemptible="false"}"#, 2),
-        (r#"yard_gpus_quota{virtual_cluster="default",gpu_type="any"}"#, 2),
-        ("yard_queue_wait_seconds_count", 1),
-        ("yard_launch_duration_seconds_count", 1),
+        (r#"yard_queue_depth{state="queued",virtual_cluster="default"}"#, 1),
+        (r#"yard_waiting_tasks{reason="PREEMPTED",virtual_cluster="default"}"#, 1),
+        (r#"yard_gpus_held{preemptible="false",virtual_cluster="default"}"#, 1),
+        (r#"yard_gpus_held{preemptible="true",virtual_cluster="default"}"#, 0),
+        (r#"yard_gpus_quota{gpu_type="any",virtual_cluster="default"}"#, 2),
+        (r#"yard_gpus_free{gpu_type="any"}"#, 1),
+        (r#"yard_gpus_fragmented{gpu_type="any"}"#, 1),
+        (r#"yard_attempts_ended_total{reason="PREEMPTED"}"#, 1),
+        (r#"yard_attempts_ended_total{reason="NODE_LOST"}"#, 0),
+        (r#"yard_preemptions_total{virtual_cluster="default"}"#, 1),
+        ("yard_queue_wait_seconds_count", 2),
+        ("yard_launch_duration_seconds_count", 2),
+        ("yard_log_lag_seconds_count", 1),
+        ("yard_database_up", 1),
         ("yard_watch_staleness_seconds", 0),
         ("yard_leader", 1),
         ("yard_leader_terms_total", 1),
     ] {
         wait_until(series, async || server.metric(series).await == Some(value.into())).await;
-        let name = series.split('{').next().unwrap().trim_end_matches("_count");
-        assert_contains(std::fs::read_to_string("docs/admins/operations.md").unwrap(), &format!("`{name}`"));
+    }
+    let longest_wait = r#"yard_longest_wait_seconds{reason="PREEMPTED",virtual_cluster="default"}"#;
+    assert!((0.0..600.0).contains(&server.metric(longest_wait).await.unwrap()));
+    for series in ["yard_database_size_bytes", "yard_commit_duration_seconds_sum", "yard_scheduler_cycle_seconds_sum"] {
+        assert!(server.metric(series).await.unwrap() > 0.0, "{series}");
     }
 
-    // The metrics port serves gRPC health checks, but neither the API nor an HTTP health page.
+    let docs = std::fs::read_to_string("docs/admins/monitoring.md").unwrap();
+    for line in server.metrics_page().await.lines().filter_map(|line| line.strip_prefix("# TYPE ")) {
+        assert_contains(&docs, &format!("| `{}` |", line.split(' ').next().unwrap()));
+    }
+
+    // The metrics port serves health checks, but not the API.
     let probe = Client::new(&server.address_with_port(9090), admin.token());
     HealthClient::new(probe.channel.clone()).check(HealthCheckRequest::default()).await.unwrap();
     assert_contains(probe.call_expecting_error("WhoAmI", json!({})).await, "Unimplemented");
     let visitor = HttpTestClient::anonymous(&server, "http://metrics").via_address(&server.address_with_port(9090));
-    assert_eq!(visitor.request(http::Method::GET, "/healthz", "").await.status, 404);
+    for path in ["/healthz", "/readyz"] {
+        assert_eq!(visitor.get(path).await.to_string(), "ok\n");
+        assert_eq!(HttpTestClient::anonymous(&server, "http://10.0.0.1").get(path).await.to_string(), "ok\n");
+    }
 }
 
 #[tokio::test]

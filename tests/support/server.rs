@@ -86,12 +86,16 @@ impl Server {
         self
     }
 
-    /// Scrapes the server's metrics, and returns the value of `series`, which is a name with its labels.
+    /// Scrapes the server's metrics.
+    pub async fn metrics_page(&self) -> String {
+        let prometheus = HttpTestClient::anonymous(self, "http://metrics").via_address(&self.address_with_port(9090));
+        prometheus.get("/metrics").await.to_string()
+    }
+
+    /// Scrapes the server's metrics, and returns the value of `series`, which is a name with its labels in alphabetical
+    /// order.
     pub async fn metric(&self, series: &str) -> Option<f64> {
-        let page = HttpTestClient::anonymous(self, "http://metrics")
-            .via_address(&self.address_with_port(9090))
-            .get("/metrics")
-            .await;
+        let page = self.metrics_page().await;
         page.lines().find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
     }
 

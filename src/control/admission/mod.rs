@@ -38,6 +38,7 @@ use crate::{
         },
         cluster::node::ClusterCapacity,
     },
+    metrics::METRICS,
     proto::{Reason, TaskState},
     scheduler::{
         ApprovalTracker, CycleOutcome, Scheduler, SchedulingState, SweepLimiter, SweepSlot, UserInVc, UserQuotaCharge,
@@ -215,12 +216,14 @@ impl AdmissionLoop<'_> {
             idle_attempts.clear();
 
             let (queries, replies) = self.explain_queries.take_queries();
-            let (CycleOutcome { decisions, next_cycle_at }, answers) = match &capacity {
+            let (CycleOutcome { decisions, next_cycle_at, free_gpus }, answers) = match &capacity {
                 Some(capacity) if may_decide || !queries.is_empty() => {
+                    let _timer = METRICS.cycle_durations.start_timer();
                     state.scheduler.run_cycle_and_explain(capacity, clock::now(), &queries)
                 }
                 _ => Default::default(),
             };
+            *control.free_gpus.lock() = free_gpus;
             for (reply, answers) in replies.into_iter().zip(answers) {
                 _ = reply.send(answers);
             }

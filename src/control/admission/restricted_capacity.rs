@@ -2,8 +2,8 @@
 
 use crate::{domain::cluster::node::ClusterCapacity, proto::NodeRestriction};
 
-/// Remembers the latest restricted nodes. Applying restrictions copies all nodes, and the scheduler indexes each new
-/// copy, so the restrictions are applied again only after the nodes or the restrictions have changed.
+/// Caches the nodes with their restrictions applied. That copies all nodes, and the scheduler indexes each new copy, so
+/// the restrictions are applied again only after the nodes or the restrictions have changed.
 #[derive(Default)]
 pub struct RestrictedCapacityCache {
     launcher_capacity: ClusterCapacity,

@@ -31,6 +31,7 @@ use crate::{
         lifecycle::{MAX_WARNINGS_PER_REPLICA, TaskChange, keep_on_failure::KeptNoticeScanner},
     },
     launcher::{MAX_OUTPUT_BYTES, ReplicaHandle},
+    metrics::METRICS,
     proto::TaskState,
     store::{LogCollectionState, ReplicaLogId},
 };
@@ -152,10 +153,14 @@ async fn collect_replica_log(control: &Controller, replica: &ReplicaHandle, log:
         }
 
         let state = LogCollectionState { resume_position: position.clone(), is_complete };
+        let first_write_millis = chunk.times().next().map(|(_, millis)| millis);
         let append_guard = log.append_lock.lock().await;
         let mut warnings = control.store.append_log(&log_id, gap_notice, chunk, state, control.log_limit_bytes).await?;
         drop(append_guard);
         *log.last_stored_at.lock() = Some(Instant::now());
+        if let Some(written_at) = first_write_millis {
+            METRICS.log_lags.observe((clock::now().as_millisecond() - written_at).max(0) as f64 / 1000.0);
+        }
 
         // A job can print any number of malformed reports, so only the first few distinct warnings are recorded.
         warnings.retain(|warning| {

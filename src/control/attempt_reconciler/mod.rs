@@ -99,7 +99,7 @@ async fn reconcile_live_attempt(control: &Arc<Controller>, id: TaskId) -> Result
         phase_started_at: Instant::now(),
         unplaceable_since: None,
         chief_succeeded_at: None,
-        has_recorded_node_health: false,
+        has_recorded_outcome: false,
         task,
     };
     let mut replica_changes = control.launcher.notifications().attempt_changes.subscribe(reconciler.id);
@@ -180,8 +180,8 @@ struct AttemptReconciler {
     /// When the job's chief replica was first seen to have succeeded. Since then the job has only been waiting for its
     /// evaluator replica.
     chief_succeeded_at: Option<Instant>,
-    /// Whether the attempt's outcome has been taken as evidence about its nodes.
-    has_recorded_node_health: bool,
+    /// Whether the attempt's outcome has been counted in the metrics, and taken as evidence about its nodes.
+    has_recorded_outcome: bool,
 }
 
 impl Drop for AttemptReconciler {
@@ -396,8 +396,12 @@ impl AttemptReconciler {
         } else {
             None
         };
-        // The release ends this reconciler, so the evidence about the nodes must be recorded first.
-        if !std::mem::replace(&mut self.has_recorded_node_health, true) {
+        // The release ends this reconciler, so the outcome must be recorded first.
+        if !std::mem::replace(&mut self.has_recorded_outcome, true) {
+            METRICS.record_attempt_end(
+                &self.task.virtual_cluster,
+                self.attempt().map(Attempt::reason).unwrap_or_default(),
+            );
             node_health::record_attempt(&self.control, &self.task).await;
         }
         self.commit_change(TaskChange::ReleaseAttempt { attempt: self.id.number, checkpoint_time }).await

@@ -103,6 +103,7 @@ impl SimulatedServer {
             session_lifetime: 12 * HOUR,
             sender: Default::default(),
             sick_nodes: Default::default(),
+            free_gpus: Default::default(),
         };
         let control_loops = AbortOnDropHandle::new(tokio::spawn(run_control_loops(control, launcher.clone())));
         Self { launcher, store, _control_loops: control_loops, _election: election, _folder: folder }

@@ -120,7 +120,7 @@ impl<'a> SchedulingCycle<'a> {
     ) {
         let blocking = self.blocking_reservations(candidate);
         for (node, resources) in allocations {
-            for (index, limit) in &mut self.node_usage[*node].pending_changes_mut().backfill_limits {
+            for (index, limit) in &mut self.node_usage[*node].pending_resources_mut().backfill_limits {
                 if mask_contains(blocking, *index) {
                     *limit -= *resources;
                 }

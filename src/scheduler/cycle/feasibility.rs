@@ -174,7 +174,7 @@ impl<'a> SchedulingCycle<'a> {
             CapacityView::AfterPreemption => usage.free_soon() + usage.preemptible_now,
             CapacityView::AfterReclaim => usage.free_soon() + self.reclaimable_by_node()[node],
             CapacityView::AfterAllTasksEnd => self.node_index.schedulable[node],
-            CapacityView::Unreserved => usage.less_reserved(self.node_index.schedulable[node]),
+            CapacityView::Unreserved => usage.subtract_reserved(self.node_index.schedulable[node]),
         }
     }
 

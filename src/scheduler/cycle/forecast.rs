@@ -90,7 +90,7 @@ impl SchedulingCycle<'_> {
         let releases = self
             .allocations_on_node(node)
             .map(|(index, resources)| (self.release_time(candidate, &self.admitted_tasks[index]), *resources));
-        ResourceForecast::new(usage.less_reserved(usage.less_promised(usage.free)), releases)
+        ResourceForecast::new(usage.subtract_reserved(usage.subtract_promised(usage.free)), releases)
     }
 
     /// Whether `need` is certainly free on a node at `time`. This is cheaper than building a forecast.
@@ -116,7 +116,7 @@ impl SchedulingCycle<'_> {
             return false;
         }
 
-        let mut free = usage.less_reserved(usage.less_promised(usage.free));
+        let mut free = usage.subtract_reserved(usage.subtract_promised(usage.free));
         for (index, resources) in self.allocations_on_node(node) {
             if self.release_time(candidate, &self.admitted_tasks[index]).is_some_and(|release| release <= time) {
                 free += *resources;

@@ -24,6 +24,7 @@ mod candidate;
 mod fair_share_order;
 mod feasibility;
 mod forecast;
+mod free_gpus;
 mod node_usage;
 mod preemption;
 mod reservation;
@@ -42,6 +43,7 @@ use std::{
 pub use candidate::{Candidate, fair_share_key};
 pub use feasibility::{CandidateVerdict, CapacityView};
 use foldhash::HashSet;
+pub use free_gpus::FreeGpus;
 use node_usage::NodeUsage;
 pub use reservation::Reservation;
 pub use scan_cache::QueueScanCache;
@@ -317,7 +319,7 @@ impl<'a> SchedulingCycle<'a> {
             let fits_nodes = preemptor.allocations.iter().all(|(node, need)| self.node_usage[*node].free.covers(*need));
             if fits_quota && fits_nodes {
                 for &(node, resources) in preemptor.allocations.iter() {
-                    self.node_usage[node].pending_changes_mut().promised -= resources;
+                    self.node_usage[node].pending_resources_mut().promised -= resources;
                     self.node_usage[node].free -= resources;
                 }
                 preemptor.stage = AdmissionStage::JustAdmitted;

@@ -1,7 +1,7 @@
 //! This module counts how one node's resources are used during a scheduling cycle.
 //!
 //! Every cycle builds a `NodeUsage` for every node, and most searches read them all, so the size of this type decides
-//! much of a cycle's time. What only a few nodes need is therefore kept apart, in `PendingChanges`.
+//! much of a cycle's time. What only a few nodes need is therefore kept apart, in `PendingResources`.
 
 use smallvec::SmallVec;
 
@@ -12,9 +12,9 @@ use crate::scheduler::{
     resources::Resources,
 };
 
-/// The resources of a node that are about to change hands, or are kept for a waiting task.
+/// The resources of a node that are being released, or are promised to or reserved for waiting tasks.
 #[derive(Default)]
-pub struct PendingChanges {
+pub struct PendingResources {
     /// The resources of tasks that are stopping or about to end.
     pub releasing: Resources,
     /// The resources that are promised to tasks which wait for others to stop.
@@ -41,7 +41,7 @@ pub struct NodeUsage {
     pub free: Resources,
     /// The resources of tasks that could be preempted now.
     pub preemptible_now: Resources,
-    pending_changes: Option<Box<PendingChanges>>,
+    pending_resources: Option<Box<PendingResources>>,
     allocations: SmallVec<[AllocationIndex; 8]>,
     /// A lower bound on when all the node's GPUs are free, if every preemptible task is preempted as soon as it may be.
     pub all_gpus_free_with_preemption_at: Millis,
@@ -55,33 +55,33 @@ impl NodeUsage {
         Self { free: *schedulable, ..Self::default() }
     }
 
-    pub fn pending_changes_mut(&mut self) -> &mut PendingChanges {
-        self.pending_changes.get_or_insert_default()
+    pub fn pending_resources_mut(&mut self) -> &mut PendingResources {
+        self.pending_resources.get_or_insert_default()
     }
 
     /// What is free once the releasing tasks have stopped, and the tasks that wait for them have started.
     pub fn free_soon(&self) -> Resources {
-        self.pending_changes.as_ref().map_or(self.free, |pending| self.free + pending.releasing - pending.promised)
+        self.pending_resources.as_ref().map_or(self.free, |pending| self.free + pending.releasing - pending.promised)
     }
 
     /// What a task could take now without breaking a promise to another task.
     pub fn usable_now(&self) -> Resources {
-        if self.pending_changes.is_some() { self.free.min(self.free_soon()) } else { self.free }
+        if self.pending_resources.is_some() { self.free.min(self.free_soon()) } else { self.free }
     }
 
     /// Returns `resources` less what is promised to tasks on this node.
-    pub fn less_promised(&self, resources: Resources) -> Resources {
-        self.pending_changes.as_ref().map_or(resources, |pending| resources - pending.promised)
+    pub fn subtract_promised(&self, resources: Resources) -> Resources {
+        self.pending_resources.as_ref().map_or(resources, |pending| resources - pending.promised)
     }
 
     /// Returns `resources` less what the reservations on this node need.
-    pub fn less_reserved(&self, resources: Resources) -> Resources {
-        self.pending_changes.as_ref().map_or(resources, |pending| resources - pending.reserved)
+    pub fn subtract_reserved(&self, resources: Resources) -> Resources {
+        self.pending_resources.as_ref().map_or(resources, |pending| resources - pending.reserved)
     }
 
-    /// The node's entries of `PendingChanges::backfill_limits`.
+    /// The node's entries of `PendingResources::backfill_limits`.
     pub fn backfill_limits(&self) -> &[(ReservationIndex, Resources)] {
-        self.pending_changes.as_ref().map_or(&[], |pending| &pending.backfill_limits)
+        self.pending_resources.as_ref().map_or(&[], |pending| &pending.backfill_limits)
     }
 
     /// Counts one of a task's allocations against this node. `task_index` is the task's index in `admitted_tasks`.
@@ -102,12 +102,12 @@ impl NodeUsage {
             self.all_gpus_free_without_preemption_at = self.all_gpus_free_without_preemption_at.max(end);
         }
         if task.stage == AdmissionStage::AwaitingResources {
-            self.pending_changes_mut().promised += resources;
+            self.pending_resources_mut().promised += resources;
         } else {
             self.free -= resources;
         }
         if task.is_releasing_resources() {
-            self.pending_changes_mut().releasing += resources;
+            self.pending_resources_mut().releasing += resources;
         } else if is_preemptible_now {
             self.preemptible_now += resources;
         }

@@ -217,7 +217,7 @@ impl<'a> SchedulingCycle<'a> {
             for &(node, resources) in victim.allocations.iter() {
                 let usage = &mut self.node_usage[node];
                 usage.preemptible_now -= resources;
-                usage.pending_changes_mut().releasing += resources;
+                usage.pending_resources_mut().releasing += resources;
                 // This bound assumes that no task is preempted, so it no longer holds.
                 usage.all_gpus_free_without_preemption_at = 0;
                 if let Err(position) = self.nodes_with_free_gpus.binary_search(&node) {

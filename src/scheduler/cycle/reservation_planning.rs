@@ -115,7 +115,7 @@ impl<'a> SchedulingCycle<'a> {
         let reservation_index = self.node_reservations.len();
         for ((node, need), forecast) in &nodes {
             let backfill_limit = forecast.free_at(reservation.expected_start.time) - *need;
-            let pending = self.node_usage[*node].pending_changes_mut();
+            let pending = self.node_usage[*node].pending_resources_mut();
             pending.backfill_limits.push((reservation_index, backfill_limit));
             pending.reserved += *need;
         }

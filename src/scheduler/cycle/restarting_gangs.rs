@@ -28,7 +28,7 @@ impl<'a> SchedulingCycle<'a> {
     pub(super) fn promise_kept_nodes(&mut self) {
         for (_, gang) in self.scheduler.restarting_gangs.values() {
             for (node, resources) in self.kept_nodes(gang).into_iter().flat_map(|(_, allocations)| allocations) {
-                self.node_usage[node].pending_changes_mut().promised += resources;
+                self.node_usage[node].pending_resources_mut().promised += resources;
             }
         }
     }
@@ -57,7 +57,7 @@ impl<'a> SchedulingCycle<'a> {
                 && self.is_allowed_by_quota(&candidate, choice);
 
             for (node, resources) in &kept {
-                self.node_usage[*node].pending_changes_mut().promised -= *resources;
+                self.node_usage[*node].pending_resources_mut().promised -= *resources;
             }
             let previous_nodes = Vec::from_iter(kept.iter().map(|(node, _)| *node));
             let usable_on = |node: usize| self.node_usage[node].usable_now();
@@ -76,7 +76,7 @@ impl<'a> SchedulingCycle<'a> {
                 // The nodes stay promised during the backoff, and a reservation takes over after it.
                 None => {
                     for (node, resources) in kept {
-                        self.node_usage[node].pending_changes_mut().promised += resources;
+                        self.node_usage[node].pending_resources_mut().promised += resources;
                     }
                     self.decisions.extend((start_time <= self.now).then_some(SchedulingDecision::Reserve(*task)));
                 }

@@ -85,7 +85,7 @@ impl<'a> WaitExplainer<'_, 'a> {
         let preemptible = candidate.request.demand.is_preemptible;
         let shares_quota = |vc_index, is_preemptible| vc_index == candidate.vc_index && is_preemptible == preemptible;
 
-        let mut free_by_node = Vec::from_iter(cycle.node_usage.iter().map(|usage| usage.less_promised(usage.free)));
+        let mut free_by_node = Vec::from_iter(cycle.node_usage.iter().map(|usage| usage.subtract_promised(usage.free)));
         let mut used_quota = vc.allocated[usize::from(preemptible)].clone_with_shorter_lifetime();
         let mut simulated = Vec::new();
         // Each release is a time and an index into `simulated`, with the earliest on top.

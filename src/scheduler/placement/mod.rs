@@ -133,6 +133,22 @@ impl NodeIndex {
             .collect()
     }
 
+    /// The types of which at least one node has GPUs.
+    pub fn types_with_gpus(&self) -> impl Iterator<Item = &str> {
+        self.type_indexes_with_gpus.iter().map(|index| self.gpu_types[*index].as_str())
+    }
+
+    /// How many GPUs of one of a node's types there are in `resources`, which are a part of that node.
+    pub fn gpus_of_type_in(&self, resources: Resources, gpu_type: &str) -> u64 {
+        // The GPU resources are counted one by one only if there are several.
+        let resource = self.gpu_type_settings.resource_of(gpu_type);
+        if self.counted_resources.0.iter().any(|counted| counted == resource) {
+            self.counted_resources.amount_of(resource, resources)
+        } else {
+            resources.to_amount().gpus
+        }
+    }
+
     pub fn is_single_pool(&self) -> bool {
         self.is_single_pool
     }

@@ -34,6 +34,7 @@ use super::{
 };
 use crate::{
     domain::{Error, Result, lifecycle::RetryPolicy},
+    metrics::METRICS,
     proto::Task,
 };
 use batch::{WriteBatch, WriteOperation};
@@ -129,7 +130,9 @@ impl WriterThread {
             // share a batch.
             for batch_writes in writes.chunk_by(|write, next| !is_sweep(write) && !is_sweep(next)) {
                 let batch_terms = remaining_terms.split_off(..batch_writes.len()).unwrap_or_default();
+                let timer = METRICS.commit_durations.start_timer();
                 let outcomes = self.write_batch(batch_writes, batch_terms).await;
+                timer.observe_duration();
                 for (outcome, reply) in outcomes.into_iter().zip(&mut replies) {
                     // The caller may have stopped waiting. It can find the outcome later by its request id.
                     let _ = reply.send(outcome);

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use marshalyard::domain::cluster::gpu_types::GpuTypes;
 
 use super::*;
+use crate::support::world::timestamp_at;
 
 const MIG: &str = "nvidia.com/mig-1g.10gb";
 
@@ -71,6 +72,26 @@ fn the_resources_of_a_gpu_type_count_for_each_gpu_of_a_large_enough_replica() {
     let mut scenario = scenario(types, [with_extended(gpu_node("n", "h100", 16), &[("example.com/efa", 32)])]);
     scenario.submit_all(1, &[4, 4, 4, 2], default_fields());
     assert_eq!(scenario.run_for(0), ["start 0", "start 1", "start 3"]);
+}
+
+#[test]
+fn free_gpus_are_counted_by_type_and_those_on_partly_used_nodes_are_fragmented() {
+    let gpus_by_type = [("a100".into(), 2), ("slice".into(), 7)].into();
+    let a100_node = |name, gpus| with_extended(gpu_node(name, "a100", gpus), &[("nvidia.com/gpu", gpus)]);
+    let nodes = [
+        ClusterNode { gpus_by_type, ..with_extended(gpu_node("mixed", "a100", 9), &[("nvidia.com/gpu", 2), (MIG, 7)]) },
+        ClusterNode { is_cordoned: true, ..a100_node("closed", 8) },
+        a100_node("whole", 8),
+    ];
+    let mut scenario = scenario(json!({"slice": {"resource": MIG}}), nodes);
+    scenario.start(1, 3, asking_for(json!({"gpuType": "slice"})));
+    scenario.start(1, 5, default_fields());
+
+    let cluster = &mut scenario.cluster;
+    let free_gpus = cluster.scheduler.run_cycle(&cluster.capacity, timestamp_at(cluster.now)).free_gpus;
+
+    let counts = Vec::from_iter(free_gpus.iter().map(|gpus| (gpus.gpu_type.as_str(), gpus.free, gpus.fragmented)));
+    assert_eq!(counts, [("a100", 5, 3), ("slice", 4, 4)]);
 }
 
 #[test]
