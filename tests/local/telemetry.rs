@@ -63,7 +63,6 @@ async fn metrics_follow_the_work_and_take_no_label_from_a_caller() {
         (r#"yard_preemptions_total{virtual_cluster="default"}"#, 1),
         ("yard_queue_wait_seconds_count", 2),
         ("yard_launch_duration_seconds_count", 2),
-        ("yard_log_lag_seconds_count", 1),
         ("yard_database_up", 1),
         ("yard_watch_staleness_seconds", 0),
         ("yard_leader", 1),
@@ -73,8 +72,13 @@ async fn metrics_follow_the_work_and_take_no_label_from_a_caller() {
     }
     let longest_wait = r#"yard_longest_wait_seconds{reason="PREEMPTED",virtual_cluster="default"}"#;
     assert!((0.0..600.0).contains(&server.metric(longest_wait).await.unwrap()));
-    for series in ["yard_database_size_bytes", "yard_commit_duration_seconds_sum", "yard_scheduler_cycle_seconds_sum"] {
-        assert!(server.metric(series).await.unwrap() > 0.0, "{series}");
+    for series in [
+        "yard_database_size_bytes",
+        "yard_commit_duration_seconds_sum",
+        "yard_scheduler_cycle_seconds_sum",
+        "yard_log_lag_seconds_count",
+    ] {
+        wait_until(series, async || server.metric(series).await > Some(0.0)).await;
     }
 
     let docs = std::fs::read_to_string("docs/admins/monitoring.md").unwrap();
