@@ -45,10 +45,26 @@ enum TopLevelCommand {
         #[command(flatten)]
         database: DatabaseFlags,
     },
+    /// Move the server's database
+    #[command(subcommand)]
+    Database(DatabaseCommand),
     /// Print a script that completes yard's commands in your shell
     Completions {
         /// The shell to print the script for
         shell: clap_complete::Shell,
+    },
+}
+
+#[derive(clap::Subcommand)]
+enum DatabaseCommand {
+    /// Copy the whole installation from SQLite to PostgreSQL, and verify the copy. Stop the server first; its tasks keep
+    /// running
+    Copy {
+        /// The empty PostgreSQL database, as postgres://USER:PASSWORD@HOST/DATABASE
+        #[arg(long, value_name = "URL", env = "YARD_TARGET_DATABASE_URL", hide_env_values = true)]
+        to: String,
+        #[command(flatten)]
+        database: DatabaseFlags,
     },
 }
 
@@ -88,6 +104,11 @@ async fn run_command(command: TopLevelCommand, data_dir: Option<PathBuf>) -> Res
             let settings = ServerSettings::load(ServeFlags { database, ..ServeFlags::default() }, data_dir)?;
             server::back_up_database(&settings, &to).await?;
             writeln!(std::io::stdout(), "The backup is in {}.", to.display()).map_err(cli::CliError::Output)?;
+        }
+        TopLevelCommand::Database(DatabaseCommand::Copy { to, database }) => {
+            let settings = ServerSettings::load(ServeFlags { database, ..ServeFlags::default() }, data_dir)?;
+            let outcome = server::copy_database(&settings, &to).await?;
+            writeln!(std::io::stdout(), "{outcome}").map_err(cli::CliError::Output)?;
         }
         TopLevelCommand::Client(cli::ClientCommand::Run(run)) if run.local => return run_locally(&run).await,
         TopLevelCommand::Client(command) => return Ok(cli::execute(command, data_dir.as_deref()).await?),

@@ -64,11 +64,6 @@ fn buckets(first_bound: f64, factor: f64, count: usize) -> Vec<f64> {
     exponential_buckets(first_bound, factor, count).expect("the bounds ascend")
 }
 
-/// A reason as a label's value, such as `NODE_LOST`.
-pub fn reason_label(reason: Reason) -> &'static str {
-    reason.as_str_name().trim_start_matches("REASON_")
-}
-
 /// The metrics that are kept in memory. `ProcessMetrics::new` has the help text of each metric.
 pub struct ProcessMetrics {
     registry: MetricRegistry,
@@ -96,7 +91,7 @@ impl ProcessMetrics {
         // Prometheus sees no increase in a counter that first appears with the value 1.
         let ended_attempts = registry.add_counters("attempts_ended_total", "Attempts that have ended", &["reason"]);
         for reason in (1..).map_while(|number| Reason::try_from(number).ok()) {
-            ended_attempts.with_label_values(&[reason_label(reason)]);
+            ended_attempts.with_label_values(&[reason.as_str()]);
         }
 
         let call_durations = HistogramOpts::new("call_duration_seconds", "Until the reply, or until the stream opened");
@@ -157,7 +152,7 @@ impl ProcessMetrics {
 
     /// Counts an attempt of a task in the virtual cluster `vc` that has ended for `reason`.
     pub fn record_attempt_end(&self, vc: &str, reason: Reason) {
-        self.ended_attempts.with_label_values(&[reason_label(reason)]).inc();
+        self.ended_attempts.with_label_values(&[reason.as_str()]).inc();
         if reason == Reason::Preempted {
             self.preemptions.with_label_values(&[vc]).inc();
         }

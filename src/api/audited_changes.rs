@@ -15,7 +15,7 @@ use crate::{
         quoted,
         spec::update::SpecUpdate,
         tenancy::{
-            access::{Caller, Permit, TaskIdentity, TaskOperation, TaskOperationAccess},
+            access::{Caller, ON_BEHALF_OF_HEADER, Permit, TaskIdentity, TaskOperation, TaskOperationAccess},
             audit::AuditEntry,
             edit::DirectoryEditor,
         },
@@ -46,6 +46,15 @@ impl Api {
             self.store.record_audit_entry(audit_entry, Some(refusal.clone())).await?;
         }
         outcome
+    }
+
+    /// Returns the user whom `headers` ask to act for as the caller, or `caller` if they name nobody. A refusal is
+    /// audited.
+    pub async fn act_on_behalf_if_asked(&self, caller: Caller, headers: &http::HeaderMap) -> Result<Caller> {
+        let Some(user) = headers.get(ON_BEHALF_OF_HEADER) else { return Ok(caller) };
+        let user = String::from_utf8_lossy(user.as_bytes());
+        let audit_entry = caller.audit_entry(format!("a call on behalf of {}", quoted(&user)));
+        self.audit_if_refused(audit_entry, caller.on_behalf_of(&user)).await
     }
 
     /// Commits `edit` to the `Directory`, which holds users, virtual clusters and access rights, and audits the change

@@ -1,4 +1,5 @@
-//! Implements the unary calls that add a command or an endpoint to a task, list them, or make a login link.
+//! Implements the unary calls that add a command or an endpoint to a task, list them, remove an endpoint, or make a
+//! login link.
 //!
 //! An added command is an extra command that runs inside a running job. An endpoint is a task's named HTTP port,
 //! together with the address at which users reach that port.
@@ -66,14 +67,21 @@ impl Api {
             let permit = caller.authorize_add_port(&task, port.clone())?;
             let inputs = TaskInputs { is_exposed: port.expose.is_some(), ..TaskInputs::default() };
             self.launcher.check_task_inputs(&inputs).map_err(Error::refused)?;
-            self.store.add_port(permit).await
+            self.store.change_port(permit).await
         };
         let task = self.audit_if_refused(audit_entry, added.await).await?;
 
-        let stored = task.ports().into_iter().enumerate().find(|(_, stored_port)| stored_port.name == port.name);
+        let stored = task.ports_by_position().find(|(_, stored_port)| stored_port.name == port.name);
         let (port_index, port) =
             stored.ok_or_else(|| Error::internal("a port that was added is not among the task's ports"))?;
         self.gateway.describe_endpoint(&task, port_index, &port).await
+    }
+
+    pub(super) async fn remove_endpoint(&self, caller: &Caller, id: &str, name: &str) -> Result<()> {
+        let (task, audit_entry) =
+            self.resolve_task_with_audit_entry(caller, None, ("id", id), |id| format!("task {id}")).await?;
+        let removed = async { self.store.change_port(caller.authorize_remove_port(&task, name)?).await };
+        self.audit_if_refused(audit_entry, removed.await).await.map(drop)
     }
 
     pub(super) async fn list_endpoints(&self, caller: &Caller, id: &str) -> Result<Vec<Endpoint>> {

@@ -26,6 +26,7 @@ use crate::{
     domain::{
         Error,
         base::{amount::ResourceAmount, limits::Limits},
+        cluster::prices::Prices,
         submit::storage_probe::DefaultImages,
         tenancy::access::Caller,
     },
@@ -35,9 +36,9 @@ use crate::{
         acl_service_server::AclServiceServer, cluster_service_server::ClusterServiceServer,
         identity_service_server::IdentityServiceServer, job_service_server::JobServiceServer,
         notebook_service_server::NotebookServiceServer, notification_service_server::NotificationServiceServer,
-        shell_service_server::ShellServiceServer, sign_in_service_server::SignInServiceServer,
-        task_service_server::TaskServiceServer, template_service_server::TemplateServiceServer,
-        tensorboard_service_server::TensorboardServiceServer,
+        setup_service_server::SetupServiceServer, shell_service_server::ShellServiceServer,
+        sign_in_service_server::SignInServiceServer, task_service_server::TaskServiceServer,
+        template_service_server::TemplateServiceServer, tensorboard_service_server::TensorboardServiceServer,
     },
     store::Store,
 };
@@ -70,6 +71,7 @@ pub struct Api {
     /// The capacity of the local launcher's machine, or `None` on Kubernetes, where a cluster can grow. A task that
     /// exceeds this capacity is refused, because the task would wait forever.
     pub fixed_capacity: Option<ResourceAmount>,
+    pub prices: Option<Prices>,
 }
 
 /// Returns the routes of all services. Middleware must have put two extensions into each request: a `CallerWatch`,
@@ -94,6 +96,7 @@ pub fn service_routes(api: &Arc<Api>) -> Routes {
             NotificationServiceServer::new(services::notifications::NotificationApi(api.clone()))
                 .max_decoding_message_size(limit),
         )
+        .add_service(SetupServiceServer::new(services::setup::SetupApi(api.clone())).max_decoding_message_size(limit))
         .add_service(ShellServiceServer::new(services::shells::ShellApi(api.clone())).max_decoding_message_size(limit))
         .add_service(
             TensorboardServiceServer::new(services::tensorboards::TensorboardApi(api.clone()))
@@ -110,12 +113,11 @@ type RpcResult<T> = Result<Response<T>, Status>;
 
 /// Splits a request into its caller and its message. The caller's credentials are checked again, because a client can
 /// send the body long after its headers were authenticated.
-fn caller_and_message<T: prost::Name>(request: Request<T>) -> Result<(Caller, T), Error> {
+fn caller_and_message<T>(request: Request<T>) -> Result<(Caller, T), Error> {
     let (_, mut extensions, message) = request.into_parts();
     let mut caller_watch: CallerWatch =
         extensions.remove().ok_or_else(|| Error::internal("a request reached its handler without authentication"))?;
-    let rpc_name = T::NAME.trim_end_matches("Request");
-    Ok((caller_watch.current_caller()?.clone().with_rpc_name(rpc_name), message))
+    Ok((caller_watch.current_caller()?.clone(), message))
 }
 
 /// Returns the account that counts the reply's buffered bytes towards `limits.buffered_output`.

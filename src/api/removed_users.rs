@@ -1,5 +1,5 @@
-//! Deals with the tasks of users who have lost access: lists their jobs that still run, and kills all tasks of one
-//! owner.
+//! Deals with users who lose access: lists their jobs that still run, kills all tasks of one owner, and off-boards a
+//! user.
 
 use std::collections::BTreeSet;
 
@@ -10,10 +10,11 @@ use crate::{
         base::{error::AtField, text::check_single_line},
         tenancy::{
             access::{Caller, TaskIdentity, TaskOperation},
+            edit::DirectoryEditor,
             task_inputs::require_owner_in_vc,
         },
     },
-    proto::{Level, RunningJob, TaskKind, TaskState},
+    proto::{Level, OffboardUserRequest, RunningJob, TaskKind, TaskState, UserHolding},
     store::{TaskListQuery, TaskSummary},
 };
 
@@ -65,23 +66,70 @@ impl Api {
             if caller.level_on("") == Level::Admin && caller.directory().user(owner).is_none() {
                 return Err(Error::user_not_found(owner));
             }
-            let tasks = self.unfinished_tasks_of(caller, owner, vc).await?;
-            let permits = tasks
-                .iter()
-                .map(|task| caller.authorize_operation(task, TaskOperation::Kill))
-                .collect::<Result<Vec<_>>>()?;
-
-            let mut killed = 0;
-            for batch in permits.chunks(MAX_TASKS_PER_BATCH) {
-                killed += self.store.kill_tasks(batch.to_vec()).await?;
-            }
-            Ok(killed)
+            self.kill_unfinished_tasks(caller, owner, vc).await
         };
 
         let killed = self.audit_if_refused(audit_entry.clone(), kill.await).await?;
         // The store audits each kill. A call that killed nothing would otherwise leave no entry.
         if killed == 0 {
             self.store.record_audit_entry(audit_entry, None).await?;
+        }
+        Ok(killed)
+    }
+
+    /// Implements OffboardUser, and returns what the user had.
+    ///
+    /// The user is locked out first, since that step must not wait for Kubernetes. Each later step can be repeated.
+    pub(super) async fn offboard_user(
+        &self,
+        caller: &Caller,
+        request: OffboardUserRequest,
+    ) -> Result<Vec<UserHolding>> {
+        let OffboardUserRequest { name, successor, validate_only } = request.clone();
+        let tasks = match caller.find_user_to_offboard(&name) {
+            Ok(_) => self.unfinished_tasks_of(caller, &name, "").await?,
+            // The edit fails in the same way, and is audited.
+            Err(_) => Vec::new(),
+        };
+        let edit = move |editor: &mut DirectoryEditor| editor.offboard_user(&name, &successor, &tasks);
+        if validate_only {
+            return Ok(self.store.preview_directory_edit(caller, edit).await?.0);
+        }
+
+        let audit_entry = caller.audit_entry(format!("user {}", request.name)).with_detail(&request);
+        let holdings = self.edit_directory(caller, audit_entry, edit).await?;
+        if request.successor.is_empty() {
+            self.kill_unfinished_tasks(caller, &request.name, "").await?;
+        }
+        self.delete_secrets_of(caller, request.name).await?;
+        Ok(holdings)
+    }
+
+    /// Deletes the values of an off-boarded user's secrets, and then their names.
+    async fn delete_secrets_of(&self, caller: &Caller, user: String) -> Result<()> {
+        let names = self.store.directory().await?.secret_names_of(&user);
+        if names.is_empty() {
+            return Ok(());
+        }
+        for name in &names {
+            let deleted = self.launcher.set_personal_secret(&user, name, None).await;
+            deleted.map_err(|error| Error::LauncherFailed(error.to_string()))?;
+        }
+        let audit_entry = caller.audit_entry(format!("the personal secrets of {user}"));
+        self.edit_directory(caller, audit_entry, move |editor| editor.forget_secrets_of(&user)).await
+    }
+
+    /// Kills nothing unless the caller may kill each of the tasks.
+    async fn kill_unfinished_tasks(&self, caller: &Caller, owner: &str, vc: &str) -> Result<usize> {
+        let tasks = self.unfinished_tasks_of(caller, owner, vc).await?;
+        let permits = tasks
+            .iter()
+            .map(|task| caller.authorize_operation(task, TaskOperation::Kill))
+            .collect::<Result<Vec<_>>>()?;
+
+        let mut killed = 0;
+        for batch in permits.chunks(MAX_TASKS_PER_BATCH) {
+            killed += self.store.kill_tasks(batch.to_vec()).await?;
         }
         Ok(killed)
     }

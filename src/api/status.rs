@@ -31,6 +31,7 @@ impl From<Error> for Status {
             Error::PermissionDenied(_) => Self::permission_denied(message),
             Error::NotFound(_) => Self::not_found(message),
             Error::AlreadyExists(_) => Self::already_exists(message),
+            Error::StaleEtag(_) => Self::aborted(message),
             Error::OutOfRange(_) => Self::out_of_range(message),
             Error::ResourceExhausted(_) => Self::resource_exhausted(message),
             Error::DiskFull(_) => {

@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde_json::Value;
 use x509_parser::{extensions::GeneralName, parse_x509_certificate};
 
-use super::{oidc, service_accounts};
+use super::{ClientAddress, oidc, service_accounts};
 use crate::domain::{
     Error, Result,
     base::{
@@ -32,6 +32,8 @@ pub struct IdentitySettings {
     pub oidc: Vec<oidc::OidcSettings>,
     service_accounts: Option<service_accounts::ServiceAccountSettings>,
     mesh: Option<MeshSettings>,
+    /// The proxies whose `X-Forwarded-For` header is believed.
+    trusted_proxies: Vec<ProxyAddress>,
     /// How long a user's cookies for tasks' endpoints, and the groups from an OIDC provider, stay valid after the user
     /// last presented valid credentials.
     #[serde(deserialize_with = "yaml::duration")]
@@ -47,6 +49,7 @@ impl Default for IdentitySettings {
             oidc: Vec::new(),
             service_accounts: None,
             mesh: None,
+            trusted_proxies: Vec::new(),
             session_lifetime: DEFAULT_SESSION_LIFETIME,
             sign_in_lifetime: DEFAULT_SIGN_IN_LIFETIME,
         }
@@ -58,20 +61,20 @@ impl Default for IdentitySettings {
 #[serde(deny_unknown_fields)]
 struct MeshSettings {
     header: MeshHeader,
-    peers: Vec<MeshProxyAddress>,
+    peers: Vec<ProxyAddress>,
 }
 
-/// An address that a mesh's proxy connects from.
+/// An address that a proxy connects from.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "String")]
-enum MeshProxyAddress {
+pub(super) enum ProxyAddress {
     Network(IpNet),
     /// A sidecar in the server's own pod, written `self`. Its connections have the same address at both ends. Loopback
     /// never matches, because a port-forward comes from loopback too.
     Sidecar,
 }
 
-impl TryFrom<String> for MeshProxyAddress {
+impl TryFrom<String> for ProxyAddress {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
@@ -79,6 +82,16 @@ impl TryFrom<String> for MeshProxyAddress {
             Ok(network) => Ok(Self::Network(network)),
             Err(_) if text == "self" => Ok(Self::Sidecar),
             Err(_) => Err(format!("{} is not an address, a network such as 10.0.0.0/24, or `self`", quoted(&text))),
+        }
+    }
+}
+
+impl ProxyAddress {
+    /// Whether `address` is this proxy's, on the connection from `peer`.
+    pub(super) fn matches(&self, address: IpAddr, peer: &ConnectionPeer) -> bool {
+        match self {
+            Self::Network(network) => network.contains(&address),
+            Self::Sidecar => address == peer.local_address && !address.is_loopback(),
         }
     }
 }
@@ -119,13 +132,6 @@ impl ConnectionPeer {
             certificate_identity: certificate.map(identity_from_certificate),
         }
     }
-
-    fn matches_proxy(&self, proxy: &MeshProxyAddress) -> bool {
-        match proxy {
-            MeshProxyAddress::Network(network) => network.contains(&self.address),
-            MeshProxyAddress::Sidecar => self.address == self.local_address && !self.address.is_loopback(),
-        }
-    }
 }
 
 /// Takes a client's name from its certificate: the first URI, or else the first DNS name, or else the common name.
@@ -153,6 +159,7 @@ pub struct IdentitySources {
     sign_in_clients: Vec<oidc::SignInClient>,
     service_account_verifier: Option<Arc<service_accounts::ServiceAccountVerifier>>,
     mesh: Option<MeshSettings>,
+    trusted_proxies: Vec<ProxyAddress>,
 }
 
 /// The system that must verify a token, according to the token's unverified claims.
@@ -164,7 +171,8 @@ enum TokenIssuer<'a> {
 
 impl IdentitySources {
     pub async fn new(settings: IdentitySettings) -> Result<Self> {
-        let IdentitySettings { oidc, service_accounts, mesh, session_lifetime, sign_in_lifetime } = settings;
+        let IdentitySettings { oidc, service_accounts, mesh, trusted_proxies, session_lifetime, sign_in_lifetime } =
+            settings;
 
         let mut oidc_providers = Vec::new();
         let mut sign_in_clients = Vec::new();
@@ -182,7 +190,19 @@ impl IdentitySources {
             }
             None => None,
         };
-        Ok(Self { session_lifetime, sign_in_lifetime, oidc_providers, sign_in_clients, service_account_verifier, mesh })
+        Ok(Self {
+            session_lifetime,
+            sign_in_lifetime,
+            oidc_providers,
+            sign_in_clients,
+            service_account_verifier,
+            mesh,
+            trusted_proxies,
+        })
+    }
+
+    pub fn client_address(&self, headers: &HeaderMap, peer: &ConnectionPeer) -> ClientAddress {
+        ClientAddress::find(headers, peer, &self.trusted_proxies)
     }
 
     pub fn sign_in_providers(&self) -> Vec<SignInProvider> {
@@ -235,7 +255,8 @@ impl IdentitySources {
     /// Returns the identity in the mesh's header if the peer is the mesh's proxy, and otherwise the identity in the
     /// peer's certificate.
     pub fn connection_identity(&self, headers: &HeaderMap, peer: &ConnectionPeer) -> Option<Result<ExternalIdentity>> {
-        let Some(mesh) = self.mesh.as_ref().filter(|mesh| mesh.peers.iter().any(|proxy| peer.matches_proxy(proxy)))
+        let Some(mesh) =
+            self.mesh.as_ref().filter(|mesh| mesh.peers.iter().any(|proxy| proxy.matches(peer.address, peer)))
         else {
             return peer.certificate_identity.clone();
         };
@@ -253,8 +274,8 @@ mod tests {
     #[test]
     fn the_peer_self_matches_a_sidecar_but_not_a_port_forward() {
         let is_sidecar = |from: &str, to: &str| {
-            ConnectionPeer::new(from.parse().unwrap(), to.parse().unwrap(), None)
-                .matches_proxy(&MeshProxyAddress::Sidecar)
+            let peer = ConnectionPeer::new(from.parse().unwrap(), to.parse().unwrap(), None);
+            ProxyAddress::Sidecar.matches(peer.address, &peer)
         };
         assert!(is_sidecar("10.0.0.7", "10.0.0.7") && is_sidecar("::ffff:10.0.0.7", "10.0.0.7"));
         assert!(!is_sidecar("10.0.0.8", "10.0.0.7") && !is_sidecar("127.0.0.1", "127.0.0.1"));

@@ -1,7 +1,9 @@
 //! Authenticates callers, finds the task that a request names, and limits each user's share of the server.
 
 mod caller_watch;
+mod client_address;
 mod identity_sources;
+mod last_seen;
 mod oidc;
 mod open_files;
 mod output_budget;
@@ -10,7 +12,10 @@ mod sessions;
 mod task_lookup;
 mod user_limiter;
 
+use std::{collections::HashMap, time::Instant};
+
 pub use caller_watch::CallerWatch;
+pub use client_address::ClientAddress;
 use http::HeaderMap;
 pub use identity_sources::{ConnectionPeer, IdentitySettings, IdentitySources};
 use jiff::Timestamp;
@@ -56,13 +61,21 @@ pub struct AccessControl {
     /// Counts the open calls: each `CallerWatch` holds a receiver of this channel. A value is sent whenever a call
     /// opens.
     open_calls: watch::Sender<()>,
+    /// When this server last stored that it had seen each user.
+    last_seen_writes: parking_lot::Mutex<HashMap<String, Instant>>,
     pub identity_sources: IdentitySources,
     pub user_limiter: UserLimiter,
 }
 
 impl AccessControl {
     pub fn new(store: Store, identity_sources: IdentitySources, limits: &Limits) -> Self {
-        Self { store, open_calls: watch::Sender::default(), identity_sources, user_limiter: UserLimiter::new(limits) }
+        Self {
+            store,
+            open_calls: watch::Sender::default(),
+            last_seen_writes: Default::default(),
+            identity_sources,
+            user_limiter: UserLimiter::new(limits),
+        }
     }
 
     /// Returns the replica whose report token is in the `authorization` header. A report token is what a job's replica

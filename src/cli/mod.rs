@@ -78,7 +78,7 @@ pub enum ClientCommand {
     Forward(connect::port_forward::ForwardArgs),
     /// List the commands that `yard exec --detach` added to a job, or print the output of one command
     Commands(connect::detached_commands::ListCommandsArgs),
-    /// Add or list a task's endpoints, which are its named HTTP ports
+    /// Add, list or remove a task's endpoints, which are its named HTTP ports
     Endpoint(CommandGroup<connect::endpoints::EndpointCommand>),
     /// Change a task's time limit, name, labels or retries
     Update(tasks::update::UpdateArgs),
@@ -96,7 +96,7 @@ pub enum ClientCommand {
     Delete(TaskIdsArgs),
     /// Show who is using the GPUs now, by node, virtual cluster and user
     Top(admin::top::TopArgs),
-    /// Sum up GPU-hours by virtual cluster, user and GPU type
+    /// Sum up GPU, CPU and memory hours and their cost, by virtual cluster, user, GPU type or label
     Usage(admin::usage::UsageArgs),
     /// Manage virtual clusters, each of which holds a team's quota and rules
     Vc(Box<CommandGroup<admin::virtual_clusters::VcCommand>>),
@@ -118,8 +118,12 @@ pub enum ClientCommand {
     Group(CommandGroup<access::users_and_groups::GroupCommand>),
     /// Manage the tokens that users log in with
     Token(CommandGroup<access::tokens::TokenCommand>),
-    /// List the audit log of changes and refused changes, newest first
-    Audit(access::acl::AuditArgs),
+    /// Print the set-up as YAML: users, groups, virtual clusters, storages, access entries and shared templates
+    Export(GlobalFlags),
+    /// Make the server's set-up match files such as `yard export` prints. Either every change is made, or none is
+    Apply(admin::setup::ApplyArgs),
+    /// List the audit log of changes and refused changes, newest first, or follow it
+    Audit(access::audit::AuditArgs),
     /// Check the database, the server's permissions, the GPUs, the storages and the tasks, and say what to fix
     Doctor(GlobalFlags),
     /// Sign in with your company's account or with a token, and save the login for later commands
@@ -145,6 +149,9 @@ pub struct GlobalFlags {
     /// saved by `yard login`, or else the server on this machine]
     #[arg(long, global = true, env = "YARD_ADDRESS", display_order = 100)]
     address: Option<String>,
+    /// Submit, follow or kill tasks on behalf of this user, if an admin has let you act for one of the user's groups
+    #[arg(long = "as", global = true, value_name = "USER", display_order = 101)]
+    on_behalf_of: Option<String>,
 }
 
 /// A command that has subcommands, such as `yard vc`.
@@ -228,6 +235,10 @@ pub async fn execute(command: ClientCommand, data_dir: Option<&Path>) -> Result<
         ClientCommand::User(user) => execute_command_group(user, data_dir).await,
         ClientCommand::Group(group) => execute_command_group(group, data_dir).await,
         ClientCommand::Token(token) => execute_command_group(token, data_dir).await,
+        ClientCommand::Export(global_flags) => {
+            admin::setup::export_setup(&connect(&global_flags)?, &global_flags).await
+        }
+        ClientCommand::Apply(apply) => apply.execute(&connect(&apply.global_flags)?).await,
         ClientCommand::Audit(audit) => audit.execute(&connect(&audit.global_flags)?).await,
         ClientCommand::Login(login) => login.execute(|| login.global_flags.connection_settings(data_dir)).await,
         ClientCommand::Doctor(global_flags) => admin::doctor::run_doctor(&connect(&global_flags)?, &global_flags).await,

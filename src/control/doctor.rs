@@ -4,7 +4,6 @@
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream};
-use tokio::time::timeout;
 
 use super::Controller;
 use crate::{
@@ -12,7 +11,6 @@ use crate::{
         Error, Result,
         base::time::format_duration,
         cluster::diagnosis,
-        lifecycle::Cause,
         summarize_names,
         tenancy::{
             access::{DiagnosisAccess, Permit},
@@ -20,17 +18,14 @@ use crate::{
             vc::Vc,
         },
     },
-    launcher::{LaunchError, ReplicaHandle},
+    launcher::ReplicaHandle,
     metrics::METRICS,
     plan,
-    plan::AttemptPlan,
-    proto::{Assignment, Check, Reason, ReplicaState, Task, TaskState},
+    proto::{Check, Reason, ReplicaState, TaskState},
 };
 
 /// The store and the cluster differ for a moment after every change, so only a difference that lasts this long counts.
 const MISMATCH_GRACE_PERIOD: Duration = Duration::from_secs(2);
-/// A dry run that takes longer than this counts as neither a success nor a refusal.
-const DRY_RUN_TIMEOUT: Duration = Duration::from_secs(5);
 const CONCURRENT_DRY_RUNS: usize = 16;
 const MAX_ORPHANS_LISTED: usize = 1000;
 const LEADER_LOG_ADVICE: &str = "If the problem lasts, read the leader's log.";
@@ -59,30 +54,6 @@ impl Controller {
         let database_check = self.check_database().await?;
         let pod_checks = self.check_pods(&directory).await;
         Ok([vec![database_check], restore_checks, launcher_checks, pod_checks, gpu_checks, replica_checks?].concat())
-    }
-
-    /// Makes a dry run of the next attempt of `task`. Returns the cause if the cluster would refuse the task's replicas
-    /// however long the task waited.
-    pub async fn admission_refusal(&self, task: &Task, directory: &Arc<Directory>) -> Option<Cause> {
-        let mut plan = plan::plan_next_attempt(task, directory, &Assignment::default()).ok()?;
-        // The attempt may begin during the dry run, so the dry run must not use the names of the attempt's objects.
-        plan.attempt.task.0 = uuid::Uuid::new_v4();
-        self.dry_run_refusal(&plan).await
-    }
-
-    /// The cause with which a dry run of `plan` is refused, if waiting would not help.
-    async fn dry_run_refusal(&self, plan: &AttemptPlan) -> Option<Cause> {
-        let names_service_account = plan.vc.message().pod.as_ref().is_some_and(|pod| !pod.service_account.is_empty());
-        match timeout(DRY_RUN_TIMEOUT, self.launcher.dry_run(plan)).await.ok()?.err()? {
-            // A full quota only makes a task wait.
-            LaunchError::Permanent(cause) => Some(cause).filter(|cause| cause.reason != Reason::NamespaceQuota),
-            // A new namespace's default ServiceAccount appears shortly. A ServiceAccount that the virtual cluster names
-            // does not appear by itself.
-            LaunchError::Forbidden(why) if names_service_account => {
-                Some(Cause::new(Reason::ApiRefused, format!("would be refused, since {why}")))
-            }
-            LaunchError::Forbidden(_) | LaunchError::Transient(_) => None,
-        }
     }
 
     /// Makes a dry run of the simplest job in each virtual cluster, as a user who has no uid.

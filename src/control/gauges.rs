@@ -1,13 +1,11 @@
 //! These Prometheus gauges are worked out at each scrape. Most are read from the store, so every server reports the
 //! same values.
 
-use std::collections::HashMap;
-
 use super::Controller;
 use crate::{
     clock,
     domain::{Result, base::time},
-    metrics::{METRICS, MetricRegistry, reason_label},
+    metrics::{METRICS, MetricRegistry},
     proto::TaskState,
 };
 
@@ -41,7 +39,6 @@ impl Controller {
         let gpus_held = by_vc("gpus_held", "GPUs of live tasks", "preemptible");
         let gpus_quota = by_vc("gpus_quota", "GPUs that a virtual cluster is promised", "gpu_type");
 
-        let vc_names = HashMap::<_, _>::from_iter(directory.all_vcs().map(|vc| (vc.id(), vc.name())));
         for vc in directory.all_vcs() {
             // `with_label_values` creates each series with the value 0, so that idle virtual clusters appear too.
             METRICS.preemptions.with_label_values(&[vc.name()]);
@@ -57,15 +54,15 @@ impl Controller {
         }
 
         for task in live_tasks {
-            let Some(&vc) = vc_names.get(&task.vc) else { continue };
+            let Some(vc) = directory.vc_by_id(task.vc).map(|vc| vc.name()) else { continue };
             gpus_held.with_label_values(&[vc, &task.preemptible.to_string()]).add(task.gpus as f64);
         }
         for group in waiting_groups {
-            let Some(&vc) = vc_names.get(&group.vc) else { continue };
+            let Some(vc) = directory.vc_by_id(group.vc).map(|vc| vc.name()) else { continue };
             let state = if group.state == TaskState::Queued { "queued" } else { "unapproved" };
             queue_depth.with_label_values(&[vc, state]).add(group.count as f64);
 
-            let labels = [vc, reason_label(group.reason)];
+            let labels = [vc, group.reason.as_str()];
             waiting_tasks.with_label_values(&labels).add(group.count as f64);
             let wait = longest_wait.with_label_values(&labels);
             wait.set(wait.get().max(time::duration_until(clock::now(), group.waiting_since).as_secs_f64()));

@@ -9,6 +9,7 @@ mod attempt_reconciler;
 mod commands;
 mod dependencies;
 mod doctor;
+mod dry_runs;
 mod garbage_collector;
 mod gauges;
 mod group_expiry;

@@ -1,4 +1,5 @@
-//! This loop removes ended tasks, their events and their logs once they are older than the configuration allows.
+//! This loop removes ended tasks, their events, their logs and audit records once they are older than the configuration
+//! allows.
 
 use std::time::Duration;
 
@@ -28,6 +29,9 @@ pub struct RetentionSettings {
     /// How long the logs of ended tasks are kept.
     #[serde(deserialize_with = "yaml::some_duration")]
     logs: Option<Duration>,
+    /// How long an audit record is kept, counted from when it was written.
+    #[serde(deserialize_with = "yaml::some_duration")]
+    audit: Option<Duration>,
     /// How long uploaded code is kept after the last task that uses it has ended, so that the task can be rerun.
     #[serde(deserialize_with = "yaml::duration")]
     pub(super) code: Duration,
@@ -35,14 +39,14 @@ pub struct RetentionSettings {
 
 impl Default for RetentionSettings {
     fn default() -> Self {
-        Self { tasks: None, events: None, logs: None, code: Duration::from_secs(30 * 24 * 3600) }
+        Self { tasks: None, events: None, logs: None, audit: None, code: Duration::from_secs(30 * 24 * 3600) }
     }
 }
 
 /// Runs until it is dropped, or returns at once if everything is kept for ever.
 pub async fn run(control: &Controller) {
-    let RetentionSettings { tasks, events, logs, .. } = control.retention;
-    let Some(shortest) = [tasks, events, logs].into_iter().flatten().min() else { return };
+    let RetentionSettings { tasks, events, logs, audit, .. } = control.retention;
+    let Some(shortest) = [tasks, events, logs, audit].into_iter().flatten().min() else { return };
     loop {
         let has_more = remove_expired_batch(control)
             .await
@@ -53,7 +57,7 @@ pub async fn run(control: &Controller) {
     }
 }
 
-/// Removes one batch each of expired tasks, logs and events. Returns whether more may be left.
+/// Removes one batch each of expired tasks, logs, events and audit records. Returns whether more may be left.
 async fn remove_expired_batch(Controller { store, retention, .. }: &Controller) -> Result<bool> {
     let cutoff_for = |period: Option<Duration>| clock::now().checked_sub(period?).ok();
     let mut has_more = false;
@@ -65,6 +69,9 @@ async fn remove_expired_batch(Controller { store, retention, .. }: &Controller) 
     }
     if let Some(cutoff) = cutoff_for(retention.events.or(retention.tasks)) {
         has_more |= store.expire_events(cutoff).await?;
+    }
+    if let Some(cutoff) = cutoff_for(retention.audit) {
+        has_more |= store.expire_audit_records(cutoff).await?;
     }
     Ok(has_more)
 }

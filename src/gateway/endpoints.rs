@@ -16,10 +16,8 @@ use crate::{
 impl Gateway {
     pub async fn list_endpoints(&self, permit: &Permit<EndpointAccess>) -> Result<Vec<Endpoint>> {
         let task = self.store.get_task(&permit.to_read_permit()).await?;
-        try_join_all(
-            task.ports().iter().enumerate().map(|(port_index, port)| self.describe_endpoint(&task, port_index, port)),
-        )
-        .await
+        let ports = Vec::from_iter(task.ports_by_position());
+        try_join_all(ports.iter().map(|(port_index, port)| self.describe_endpoint(&task, *port_index, port))).await
     }
 
     /// Returns the URL of a notebook or TensorBoard. The URL is empty for other kinds of task, and for the task in a

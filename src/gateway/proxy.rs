@@ -247,6 +247,7 @@ fn text_response(status: StatusCode, text: &str) -> Response {
 fn error_response(error: Error) -> Response {
     let status = match error {
         Error::Invalid { .. } | Error::AlreadyExists(_) | Error::OutOfRange(_) => StatusCode::BAD_REQUEST,
+        Error::StaleEtag(_) => StatusCode::CONFLICT,
         Error::Unauthenticated(_) => StatusCode::UNAUTHORIZED,
         Error::PermissionDenied(_) => StatusCode::FORBIDDEN,
         Error::NotFound(_) => StatusCode::NOT_FOUND,

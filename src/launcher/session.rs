@@ -76,13 +76,14 @@ impl ExposedPort {
         Some(Self { port_index, port: port.number(), service_type: port.expose.clone()? })
     }
 
-    /// Returns each of the task's exposed ports, with the replica of the latest attempt that serves it.
+    /// Returns each of the task's exposed ports, with the replica of the latest attempt that serves it. The ports
+    /// that have been removed are included, because their Services may still exist.
     pub fn all_in_latest_attempt(task: &Task) -> Vec<(ReplicaHandle, Self)> {
-        let with_replica = |(port_index, port): (_, &Port)| {
-            let exposed = Self::from_port(port_index, port)?;
+        let with_replica = |(port_index, port): (_, Port)| {
+            let exposed = Self::from_port(port_index, &port)?;
             Some((ReplicaHandle::in_latest_attempt(task, port.replica())?, exposed))
         };
-        task.ports().iter().enumerate().filter_map(with_replica).collect()
+        task.all_ports_by_position().filter_map(with_replica).collect()
     }
 }
 

@@ -21,6 +21,7 @@ use crate::{
             quantity::format_bytes,
             yaml,
         },
+        cluster::prices::Prices,
         quoted,
     },
     gateway,
@@ -48,7 +49,8 @@ pub enum LauncherKind {
     Kubernetes,
 }
 
-/// The flags that locate the server's data, for `yard serve`, `yard mint-admin-token` and `yard backup`.
+/// The flags that locate the server's data, for `yard serve`, `yard mint-admin-token`, `yard backup` and
+/// `yard database`.
 #[derive(Default, clap::Args)]
 pub struct DatabaseFlags {
     /// The folder for the admin's token, the SQLite database and local tasks [default: marshalyard in your data folder]
@@ -112,6 +114,7 @@ pub struct ServerSettings {
     pub telemetry: telemetry::TelemetrySettings,
     pub retention: control::RetentionSettings,
     pub notifications: messaging::NotificationSettings,
+    pub prices: Option<Prices>,
 }
 
 /// The `grpc` section of the configuration.
@@ -184,6 +187,11 @@ impl ServerSettings {
         config.local.gpus = flags.local_gpus.unwrap_or(config.local.gpus);
         config.kubernetes.namespace = flags.namespace.or(config.kubernetes.namespace);
 
+        let needs_nodes = config.launcher == LauncherKind::Kubernetes && config.scheduler.node_fit;
+        require(config.kubernetes.watch_nodes || !needs_nodes, || {
+            "can be false only if scheduler.node_fit is too".into()
+        })
+        .at_field("kubernetes.watch_nodes")?;
         config.kubernetes.counts_other_pods = config.scheduler.node_fit;
         config.kubernetes.topology = config.scheduler.topology.clone();
         if config.launcher == LauncherKind::Kubernetes {

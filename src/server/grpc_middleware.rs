@@ -86,6 +86,11 @@ static KNOWN_METHOD_PATHS: LazyLock<HashSet<String>> = LazyLock::new(|| {
     proto::services().flat_map(paths).collect()
 });
 
+/// Returns the name of the RPC at `path`, such as `SubmitJob`, or an empty name if there is no such RPC.
+fn rpc_name(path: &str) -> &'static str {
+    KNOWN_METHOD_PATHS.get(path).and_then(|path| path.rsplit('/').next()).unwrap_or_default()
+}
+
 /// The reflection service. It is built on first use, because it holds every comment of the API in memory.
 static REFLECTION_ROUTER: LazyLock<Router> = LazyLock::new(|| {
     let sets = [proto::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET, tonic_types::pb::FILE_DESCRIPTOR_SET];
@@ -246,16 +251,21 @@ async fn authenticate_and_limit(
     let handled = async {
         let _server_call_slot = access.user_limiter.acquire_server_call_slot()?;
         let (mut parts, body) = request.into_parts();
+        let client_address = access.identity_sources.client_address(&parts.headers, &peer);
+        parts.extensions.insert(client_address);
         let caller_name = if parts.uri.path() == REPORT_PROGRESS_PATH {
             let replica = access.authenticate_replica(authorization)?;
             parts.extensions.insert(replica.clone());
             // The limits are kept by caller name. No user's name has a line feed, so this name cannot match a user's.
             format!("{}\n{}", replica.attempt.task, replica.replica)
         } else if parts.uri.path().starts_with(SIGN_IN_PATH_PREFIX) {
-            format!("signing in\n{}", peer.address)
+            format!("signing in\n{}", client_address.0)
         } else {
             let caller = access.authenticate_request(authorization, &parts.headers, &peer).await?;
             Span::current().record("user", caller.user());
+            access.note_user_seen(caller.user());
+            let caller = caller.with_origin(rpc_name(parts.uri.path()), client_address.0);
+            let caller = api.act_on_behalf_if_asked(caller, &parts.headers).await?;
             parts.extensions.insert(access.watch_caller(&caller));
             caller.user().to_owned()
         };

@@ -24,7 +24,7 @@ use std::{
 
 pub use config::{DatabaseFlags, LauncherKind, ServeFlags, ServerSettings};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-pub use operator::{back_up_database, mint_admin_token};
+pub use operator::{back_up_database, copy_database, mint_admin_token};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
@@ -182,6 +182,7 @@ impl Server {
                 tensorboard: image_unless_local(&config.kubernetes.tensorboard_image),
             },
             fixed_capacity,
+            prices: config.prices.clone(),
             launcher: launcher.clone(),
         };
 

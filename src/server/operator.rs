@@ -1,9 +1,9 @@
 //! Implements what an operator with access to the database can do: give the first admin a token, mint a new token when
-//! all are lost, back the database up, and start again after a restore.
+//! all are lost, back the database up, copy it to PostgreSQL, and start again after a restore.
 //!
 //! The directory is the part of the store that holds users, tokens, virtual clusters and access rights.
 
-use std::{fs, path::Path, time::Duration};
+use std::{fs, io::Write, path::Path, time::Duration};
 
 use tokio::time::timeout;
 
@@ -12,13 +12,13 @@ use crate::{
     auth,
     domain::{
         ADMIN_TOKEN_FILE, Error, Result,
-        base::high_water_mark::HighWaterMark,
+        base::{error::AtField, high_water_mark::HighWaterMark},
         tenancy::{access::Caller, audit::AuditEntry, edit::ADMIN_USER, token::short_token_id},
     },
     launcher::Launcher,
     private_file,
     proto::Level,
-    store::{DIRECTORY_MAX_AGE, Database, Store},
+    store::{CopyOutcome, DIRECTORY_MAX_AGE, Database, Store},
 };
 
 /// How long the server's start waits for the launcher to load its copy of the high-water mark.
@@ -111,6 +111,21 @@ pub async fn mint_admin_token(config: &ServerSettings, user: &str) -> Result<Str
     grant_admin_with_token(&store, "MintAdminToken", user, &token, "minted").await?;
     tokio::time::sleep(DIRECTORY_MAX_AGE).await;
     Ok(token)
+}
+
+/// Implements `yard database copy`, and returns what to tell the operator. Each copied table is reported on stderr.
+pub async fn copy_database(config: &ServerSettings, target_url: &str) -> Result<&'static str> {
+    let target = Database::from_url(target_url.trim()).at_field("--to")?;
+    let report_table = |table: &str, rows| {
+        let _ = writeln!(std::io::stderr(), "Copied and verified the table {table}. Rows: {rows}.");
+    };
+    let outcome = existing_database(config)?.copy_to_postgres(&target, report_table).await;
+    match outcome {
+        Ok(CopyOutcome::Copied) => Ok("The copy is complete. Start the server with the new URL as its database_url."),
+        Ok(CopyOutcome::AlreadyInUse) => Ok("The installation was copied earlier, and has run on PostgreSQL since."),
+        Err(Error::Invalid { problem, .. }) => Err(Error::invalid("--to", problem)),
+        Err(error) => Err(error),
+    }
 }
 
 /// Implements `yard backup`. It creates `destination` as a data folder that a server can start from. The folder appears

@@ -39,7 +39,10 @@ pub use artifacts::{
     replica_log_id::ReplicaLogId,
 };
 pub use db::connect::Database;
-pub use ha::leader_election::{LeaderElection, LeaderTerm, Membership};
+pub use ha::{
+    copy_to_postgres::CopyOutcome,
+    leader_election::{LeaderElection, LeaderTerm, Membership},
+};
 pub use notifications::task_activity::{TaskActivity, TaskUseGuard};
 pub use rows::dependencies::ResolvedDependency;
 use sea_orm::{EntityTrait, Set, sea_query::OnConflict};
@@ -56,6 +59,7 @@ pub use tenancy::{
     directory::DIRECTORY_MAX_AGE,
     keys::InstallationKeys,
     measured_usage::UsageSample,
+    usage_report::UsageQuery,
 };
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
@@ -147,7 +151,7 @@ impl Store {
             .await?;
 
         let relay_options = match database {
-            Database::Postgres(url) => Some(db::connect::postgres_options(url, server_id)?),
+            Database::Postgres(url) => Some(db::connect::postgres_options(url, pool_context).await?),
             Database::Sqlite(_) => None,
         };
         let outbox = relay_options.is_some().then(Arc::default);

@@ -39,7 +39,7 @@ pub struct WaitingTaskGroup {
 impl SystemStore {
     /// Checks that the database answers a query.
     pub async fn ping(&self) -> Result<()> {
-        Ok(leadership::Entity::find().one(&self.store.inner.readers).await.map(drop)?)
+        self.last_leader().await.map(drop)
     }
 
     pub fn is_postgres(&self) -> bool {

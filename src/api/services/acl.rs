@@ -5,7 +5,10 @@ use std::sync::Arc;
 use tonic::Request;
 
 use crate::{
-    api::{Api, RpcResult, caller_and_message, ok_response},
+    api::{
+        Api, RpcResult, caller_and_message, ok_response, output_account,
+        streams::{ResponseStream, audit},
+    },
     domain::{
         Result,
         base::{
@@ -76,6 +79,8 @@ impl AclApi {
 
 #[tonic::async_trait]
 impl AclService for AclApi {
+    type WatchAuditRecordsStream = ResponseStream<WatchAuditRecordsResponse>;
+
     async fn set_ace(&self, request: Request<SetAceRequest>) -> RpcResult<SetAceResponse> {
         let (caller, SetAceRequest { ace }) = caller_and_message(request)?;
         let ace = ace.unwrap_or_default();
@@ -133,5 +138,14 @@ impl AclService for AclApi {
             records,
             next_page_token: next.map(|next| next.to_string()).unwrap_or_default(),
         })
+    }
+
+    async fn watch_audit_records(
+        &self,
+        request: Request<WatchAuditRecordsRequest>,
+    ) -> RpcResult<Self::WatchAuditRecordsStream> {
+        let output = output_account(&request)?;
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(audit::watch_audit_records(&self.0, &caller, output, request).await?)
     }
 }

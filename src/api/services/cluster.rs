@@ -1,6 +1,6 @@
 //! Implements ClusterService: virtual clusters, storages, usage reports, nodes and the cluster's diagnosis.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use tonic::Request;
@@ -8,18 +8,23 @@ use tonic::Request;
 use crate::{
     api::{Api, RpcResult, caller_and_message, ok_response, submit::SubmissionRequest, task_queries::parse_timestamp},
     domain::{
+        Error, Result,
         base::{
             error::{AtField, require},
             text::check_single_line,
         },
         cluster::{node::ClusterCapacity, usage},
-        tenancy::{access::Caller, audit::AuditEntry},
+        tenancy::{access::Caller, audit::AuditEntry, edit::DirectoryEditor},
     },
     proto::{cluster_service_server::ClusterService, *},
+    store::UsageQuery,
 };
 
 /// The most intervals that ListUsage divides a period into.
 const MAX_USAGE_INTERVALS: i32 = 100;
+const MAX_USAGE_LABEL_KEYS: usize = 10;
+/// How long a call about nodes waits for a server that has just started to list them.
+const NODE_LIST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The handlers of ClusterService.
 pub struct ClusterApi(pub Arc<Api>);
@@ -30,6 +35,58 @@ impl ClusterApi {
         let nodes = self.0.launcher.capacity().borrow().clone().unwrap_or_default();
         nodes.with_restrictions(caller.directory().node_restrictions())
     }
+
+    /// Works as `capacity` does, but fails if the launcher does not list the nodes soon. Otherwise a node would seem
+    /// not to exist.
+    async fn listed_capacity(&self, caller: &Caller) -> Result<ClusterCapacity> {
+        let mut capacity = self.0.launcher.capacity();
+        let is_listed =
+            matches!(tokio::time::timeout(NODE_LIST_TIMEOUT, capacity.wait_for(Option::is_some)).await, Ok(Ok(_)));
+        require(is_listed, || "the nodes have not been listed yet".into()).map_err(Error::LauncherFailed)?;
+        Ok(self.capacity(caller))
+    }
+
+    /// Commits `edit`, which creates or changes a virtual cluster, once Kubernetes has accepted any new pod patch or
+    /// priority class in a dry run.
+    async fn edit_vc(
+        &self,
+        caller: &Caller,
+        audit_entry: AuditEntry,
+        edit: impl FnOnce(&mut DirectoryEditor) -> Result<VirtualCluster> + Clone + Send + 'static,
+    ) -> Result<VirtualCluster> {
+        let preview = edit.clone();
+        let check = async {
+            let (vc, after) = self.0.store.preview_directory_edit(caller, preview).await?;
+            let pod_check = self.0.control.check_changed_pod_policy(caller.directory(), &after, &vc.name).await;
+            pod_check.map_err(|error| error.under_field("virtual_cluster"))
+        };
+        self.0.audit_if_refused(audit_entry.clone(), check.await).await?;
+        Ok(with_caller_level(caller, self.0.edit_directory(caller, audit_entry, edit).await?))
+    }
+}
+
+fn parse_usage_query(request: &ListUsageRequest) -> Result<UsageQuery> {
+    let ListUsageRequest { user, since, until, intervals, label_keys, include_tasks_without_gpus, .. } =
+        request.clone();
+    require((0..=MAX_USAGE_INTERVALS).contains(&intervals), || format!("must be from 0 to {MAX_USAGE_INTERVALS}"))
+        .at_field("intervals")?;
+    require(intervals == 0 || (since.is_some() && until.is_some()), || "needs `since` and `until`".into())
+        .at_field("intervals")?;
+    require(label_keys.len() <= MAX_USAGE_LABEL_KEYS, || format!("give at most {MAX_USAGE_LABEL_KEYS} labels"))
+        .at_field("label_keys")?;
+    check_single_line(&user, 256).at_field("user")?;
+    let since = parse_timestamp(since).at_field("since")?.unwrap_or(Timestamp::MIN);
+    let until = parse_timestamp(until).at_field("until")?.unwrap_or(Timestamp::MAX);
+    require(since < until, || "must be later than `since`".into()).at_field("until")?;
+
+    Ok(UsageQuery {
+        user: Some(user).filter(|user| !user.is_empty()),
+        since,
+        until,
+        intervals: intervals.into(),
+        includes_tasks_without_gpus: include_tasks_without_gpus,
+        label_keys,
+    })
 }
 
 /// Returns `vc` with its field `caller_level` set to the caller's access level on that virtual cluster.
@@ -54,8 +111,8 @@ impl ClusterService for ClusterApi {
         let (caller, request) = caller_and_message(request)?;
         let vc = request.virtual_cluster.unwrap_or_default();
         let audit_entry = vc_audit_entry(&caller, &vc.name).in_new_vc(&vc.name).with_detail(&vc);
-        let vc = self.0.edit_directory(&caller, audit_entry, |editor| editor.create_vc(vc)).await?;
-        ok_response(CreateVirtualClusterResponse { virtual_cluster: Some(with_caller_level(&caller, vc)) })
+        let vc = self.edit_vc(&caller, audit_entry, |editor| editor.create_vc(vc)).await?;
+        ok_response(CreateVirtualClusterResponse { virtual_cluster: Some(vc) })
     }
 
     async fn get_virtual_cluster(
@@ -94,11 +151,8 @@ impl ClusterService for ClusterApi {
         let (caller, request) = caller_and_message(request)?;
         let vc = request.virtual_cluster.clone().unwrap_or_default();
         let audit_entry = vc_audit_entry(&caller, &vc.name).with_detail(&request);
-        let vc = self
-            .0
-            .edit_directory(&caller, audit_entry, move |editor| editor.update_vc(&vc, request.update_mask))
-            .await?;
-        ok_response(UpdateVirtualClusterResponse { virtual_cluster: Some(with_caller_level(&caller, vc)) })
+        let vc = self.edit_vc(&caller, audit_entry, move |editor| editor.update_vc(&vc, request.update_mask)).await?;
+        ok_response(UpdateVirtualClusterResponse { virtual_cluster: Some(vc) })
     }
 
     async fn delete_virtual_cluster(
@@ -166,20 +220,14 @@ impl ClusterService for ClusterApi {
     }
 
     async fn list_usage(&self, request: Request<ListUsageRequest>) -> RpcResult<ListUsageResponse> {
-        let (caller, ListUsageRequest { page_size, page_token, virtual_cluster, user, since, until, intervals }) =
-            caller_and_message(request)?;
-        require((0..=MAX_USAGE_INTERVALS).contains(&intervals), || format!("must be from 0 to {MAX_USAGE_INTERVALS}"))
-            .at_field("intervals")?;
-        require(intervals == 0 || (since.is_some() && until.is_some()), || "needs `since` and `until`".into())
-            .at_field("intervals")?;
-        check_single_line(&user, 256).at_field("user")?;
-        let since = parse_timestamp(since).at_field("since")?.unwrap_or(Timestamp::MIN);
-        let until = parse_timestamp(until).at_field("until")?.unwrap_or(Timestamp::MAX);
-        require(since < until, || "must be later than `since`".into()).at_field("until")?;
-
-        let permit = caller.authorize_usage_report(&virtual_cluster)?;
-        let all_records = self.0.store.gpu_hours(&permit, &user, since, until, intervals.into()).await?;
-        let (records, next_page_token) = self.0.paginate(&all_records, page_size, &page_token)?;
+        let (caller, request) = caller_and_message(request)?;
+        let query = parse_usage_query(&request)?;
+        let permit = caller.authorize_usage_report(&request.virtual_cluster)?;
+        let all_records = self.0.store.usage_records(&permit, &query).await?;
+        let (mut records, next_page_token) = self.0.paginate(&all_records, request.page_size, &request.page_token)?;
+        for record in &mut records {
+            record.cost = self.0.prices.as_ref().and_then(|prices| prices.cost_of(record));
+        }
         ok_response(ListUsageResponse { records, next_page_token })
     }
 
@@ -194,8 +242,8 @@ impl ClusterService for ClusterApi {
         let permits = caller.authorize_list_nodes()?;
         let gpu_tasks = self.0.store.live_gpu_tasks(&permits).await?;
         let all_gpu_tasks = self.0.store.live_gpu_tasks(&caller.authorize_free_gpu_count()?).await?;
-        let mut nodes =
-            usage::describe_nodes_with_free_gpus(self.capacity(&caller).nodes(), &gpu_tasks, &all_gpu_tasks);
+        let capacity = self.listed_capacity(&caller).await?;
+        let mut nodes = usage::describe_nodes_with_free_gpus(capacity.nodes(), &gpu_tasks, &all_gpu_tasks);
         usage::add_measured_usage(&mut nodes, &mut [], &self.0.store.measured_replicas(&permits).await?);
         for node in &mut nodes {
             node.restriction = caller.find_node_restriction(&node.name).cloned();
@@ -207,7 +255,7 @@ impl ClusterService for ClusterApi {
     async fn cordon_node(&self, request: Request<CordonNodeRequest>) -> RpcResult<CordonNodeResponse> {
         let (caller, request) = caller_and_message(request)?;
         let audit_entry = caller.audit_entry(format!("node {}", request.name)).with_detail(&request);
-        let nodes = self.capacity(&caller).node_names();
+        let nodes = self.listed_capacity(&caller).await?.node_names();
         let restriction = self
             .0
             .edit_directory(&caller, audit_entry, move |editor| {

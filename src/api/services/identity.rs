@@ -99,12 +99,16 @@ impl IdentityService for IdentityApi {
 
     async fn get_user(&self, request: Request<GetUserRequest>) -> RpcResult<GetUserResponse> {
         let (caller, request) = caller_and_message(request)?;
-        ok_response(GetUserResponse { user: Some(caller.find_user(&request.name)?.clone()) })
+        let mut user = caller.find_user(&request.name)?.clone();
+        self.0.store.fill_in_last_seen(std::slice::from_mut(&mut user)).await?;
+        ok_response(GetUserResponse { user: Some(user) })
     }
 
     async fn list_users(&self, request: Request<ListUsersRequest>) -> RpcResult<ListUsersResponse> {
         let (caller, request) = caller_and_message(request)?;
-        let (users, next_page_token) = self.0.paginate(caller.list_users()?, request.page_size, &request.page_token)?;
+        let (mut users, next_page_token) =
+            self.0.paginate(caller.list_users()?, request.page_size, &request.page_token)?;
+        self.0.store.fill_in_last_seen(&mut users).await?;
         ok_response(ListUsersResponse { users, next_page_token })
     }
 
@@ -120,6 +124,11 @@ impl IdentityService for IdentityApi {
             user: Some(user),
             running_jobs: self.0.running_jobs_of_removed_users(&caller).await?,
         })
+    }
+
+    async fn offboard_user(&self, request: Request<OffboardUserRequest>) -> RpcResult<OffboardUserResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        ok_response(OffboardUserResponse { holdings: self.0.offboard_user(&caller, request).await? })
     }
 
     async fn create_group(&self, request: Request<CreateGroupRequest>) -> RpcResult<CreateGroupResponse> {

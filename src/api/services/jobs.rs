@@ -146,6 +146,12 @@ impl JobService for JobApi {
         })
     }
 
+    async fn remove_endpoint(&self, request: Request<RemoveEndpointRequest>) -> RpcResult<RemoveEndpointResponse> {
+        let (caller, RemoveEndpointRequest { id, name }) = caller_and_message(request)?;
+        self.0.remove_endpoint(&caller, &id, &name).await?;
+        ok_response(RemoveEndpointResponse {})
+    }
+
     async fn list_endpoints(&self, request: Request<ListEndpointsRequest>) -> RpcResult<ListEndpointsResponse> {
         let (caller, request) = caller_and_message(request)?;
         ok_response(ListEndpointsResponse { endpoints: self.0.list_endpoints(&caller, &request.id).await? })

@@ -6,6 +6,7 @@ pub(crate) mod identity;
 pub(crate) mod jobs;
 pub(crate) mod notebooks;
 pub(crate) mod notifications;
+pub(crate) mod setup;
 pub(crate) mod shells;
 pub(super) mod sign_in;
 pub(crate) mod tasks;

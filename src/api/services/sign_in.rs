@@ -6,6 +6,7 @@ use tonic::{Request, Response};
 
 use crate::{
     api::{Api, RpcResult, ok_response},
+    auth::ClientAddress,
     domain::Error,
     proto::{sign_in_service_server::SignInService, *},
 };
@@ -27,8 +28,9 @@ impl SignInService for SignInApi {
     }
 
     async fn finish_sign_in(&self, request: Request<FinishSignInRequest>) -> RpcResult<FinishSignInResponse> {
-        let (metadata, _, request) = request.into_parts();
-        let finished = self.0.access.finish_sign_in(request, &metadata.into_headers()).await?;
+        let (metadata, extensions, request) = request.into_parts();
+        let address = extensions.get().map(|&ClientAddress(address)| address);
+        let finished = self.0.access.finish_sign_in(request, &metadata.into_headers(), address).await?;
 
         let mut response = Response::new(finished.reply);
         if let Some(cookie) = finished.set_cookie {

@@ -6,6 +6,7 @@
 //! producer, makes each stream's messages. The producer waits for the client only between two messages, when it holds
 //! nothing that other calls need.
 
+pub(crate) mod audit;
 pub(crate) mod code_upload;
 pub(crate) mod events;
 pub(crate) mod exec_and_tunnel;

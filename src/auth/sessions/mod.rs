@@ -43,7 +43,12 @@ impl AccessControl {
     }
 
     /// Implements FinishSignIn. `headers` are the request's headers, which say what page is calling.
-    pub async fn finish_sign_in(&self, request: FinishSignInRequest, headers: &HeaderMap) -> Result<FinishedSignIn> {
+    pub async fn finish_sign_in(
+        &self,
+        request: FinishSignInRequest,
+        headers: &HeaderMap,
+        address: Option<std::net::IpAddr>,
+    ) -> Result<FinishedSignIn> {
         let FinishSignInRequest { flow, code, link_secret, page_key, replace_other_user } = request;
         // The page's origin has the right scheme even if a proxy has terminated TLS.
         let is_https = headers.get(ORIGIN).is_some_and(|origin| origin.as_bytes().starts_with(b"https:"));
@@ -52,8 +57,8 @@ impl AccessControl {
         let secret = if is_browser { String::new() } else { new_token()? };
         let lifetime = self.identity_sources.sign_in_lifetime;
         let session = match &cookie {
-            Some(cookie) => NewSession { id: cookie.token_id.clone(), kind: SessionKind::Browser, lifetime },
-            None => NewSession { id: token_id(&secret), kind: SessionKind::Program, lifetime },
+            Some(cookie) => NewSession { id: cookie.token_id.clone(), kind: SessionKind::Browser, lifetime, address },
+            None => NewSession { id: token_id(&secret), kind: SessionKind::Program, lifetime, address },
         };
 
         let mut reply = FinishSignInResponse::default();

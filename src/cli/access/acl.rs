@@ -1,4 +1,4 @@
-//! Implements `yard acl`, which manages access entries, and `yard audit`, which lists the audit log.
+//! Implements `yard acl`, which manages access entries.
 //!
 //! An access entry, `Ace` in the API, gives a principal (a user or a group) a level of access to a scope (the cluster,
 //! a virtual cluster or a task).
@@ -195,49 +195,5 @@ impl ExecutableSubcommand for AclCommand {
                 Ok(if reply.allowed { ExitCode::SUCCESS } else { ExitCode::FAILURE })
             }
         }
-    }
-}
-
-/// The arguments of `yard audit`.
-#[derive(clap::Args)]
-pub struct AuditArgs {
-    /// List only the records of this virtual cluster
-    #[arg(long)]
-    vc: Option<String>,
-    /// List only the calls that this user made
-    #[arg(long)]
-    user: Option<String>,
-    /// The maximum number of records to list
-    #[arg(short = 'n', long, value_name = "N", default_value = "100")]
-    #[arg(value_parser = clap::value_parser!(i32).range(1..))]
-    limit: i32,
-    #[command(flatten)]
-    pub global_flags: GlobalFlags,
-}
-
-impl AuditArgs {
-    pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
-        let vc = self.vc.clone().unwrap_or_default();
-        let user = self.user.clone().unwrap_or_default();
-        let mut acl = client.acl();
-        let reply = all_pages!(
-            client,
-            acl.list_audit_records(ListAuditRecordsRequest { virtual_cluster: vc, user: user }),
-            records,
-            self.limit
-        );
-
-        let row = |record: &AuditRecord| {
-            let AuditRecord { user, action, target, virtual_cluster, outcome, message, .. } = record.clone();
-            let outcome = if message.is_empty() { outcome } else { format!("{outcome}: {message}") };
-            [format_local_time(record.time, FULL_TIME_FORMAT), user, action, virtual_cluster, target, outcome]
-        };
-        let exit_code = self.global_flags.print_reply(&reply, |reply| {
-            format_table(["TIME", "USER", "ACTION", "VC", "TARGET", "OUTCOME"], reply.records.iter().map(row))
-        });
-        if !reply.next_page_token.is_empty() && !self.global_flags.is_json() {
-            print::stderr_line("There are more records; raise --limit, or filter by --vc or --user.");
-        }
-        exit_code
     }
 }

@@ -94,7 +94,8 @@ impl LoginArgs {
             None => default_connection()?.address,
         };
         let env_token = trimmed_non_empty(std::env::var("YARD_TOKEN").ok());
-        let mut login = ConnectionSettings { address, token: None, tls: ClientTlsFiles::from_env() };
+        let mut login =
+            ConnectionSettings { address, tls: ClientTlsFiles::from_env(), ..ConnectionSettings::default() };
         login.token = self.obtain_token(&login, env_token.clone()).await?;
         let client = ApiClient::new(&login)?;
         let reply = client.check_reply(client.identity().who_am_i(WhoAmIRequest {}).await)?;

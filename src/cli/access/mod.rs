@@ -2,9 +2,11 @@
 //! log.
 
 pub(crate) mod acl;
+pub(crate) mod audit;
 pub(crate) mod dashboard;
 pub(crate) mod login;
 pub(crate) mod notifications;
+mod offboard;
 mod provider_login;
 pub(crate) mod secrets;
 pub(crate) mod tokens;

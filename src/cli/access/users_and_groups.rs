@@ -2,12 +2,13 @@
 
 use std::process::ExitCode;
 
+use super::offboard::OffboardArgs;
 use crate::{
     cli::{
         ApiClient, CliError, ExecutableSubcommand, GlobalFlags, Result, all_pages, non_empty_field_mask,
         output::{
             print,
-            print::{display_or_blank, format_table},
+            print::{display_or_blank, format_local_time, format_table, format_table_without_empty_columns},
         },
     },
     proto::*,
@@ -21,23 +22,23 @@ pub enum UserCommand {
         /// A name for the user
         name: String,
         #[command(flatten)]
-        ids: UidGidFlags,
+        settings: UserSettingsFlags,
     },
-    /// List users
+    /// List users, with when each last made a call
     List,
     /// Show one user
     Get {
         /// The user's name
         name: String,
     },
-    /// Change the uid and gid that a user's tasks run as
+    /// Change the uid and gid that a user's tasks run as, or whom the user may act for
     Update {
         /// The user's name
         name: String,
         #[command(flatten)]
-        ids: UidGidFlags,
-        /// Clear the user's uid or gid, so that the default applies again
-        #[arg(long, value_name = "ID", value_parser = ["uid", "gid"])]
+        settings: UserSettingsFlags,
+        /// Clear a setting, so that the default applies again
+        #[arg(long, value_name = "SETTING", value_parser = ["uid", "gid", "acts_for_groups"])]
         unset: Vec<String>,
     },
     /// Lock a user out: refuse their tokens, pause their notebooks, and end their shells and TensorBoards. Their
@@ -46,6 +47,9 @@ pub enum UserCommand {
         /// The user's name
         name: String,
     },
+    /// Show what a user who is leaving has. Then disable them, kill or hand over their tasks, and delete their tokens,
+    /// sessions, keys, secrets and access
+    Offboard(OffboardArgs),
     // Users cannot be deleted. This command exists only to say so.
     #[command(hide = true)]
     Delete { name: String },
@@ -56,27 +60,38 @@ pub enum UserCommand {
     },
 }
 
-/// The flags that set the Unix ids that a user's tasks run as.
+/// The flags that set a user's settings, for `create` and `update`.
 #[derive(clap::Args)]
-pub struct UidGidFlags {
+pub struct UserSettingsFlags {
     /// The uid that the user's pods run as [default: the image's uid]
     #[arg(long)]
     uid: Option<u32>,
     /// The gid that the user's pods run as [default: the same number as the uid]
     #[arg(long)]
     gid: Option<u32>,
+    /// Let the user, such as a portal, submit tasks on behalf of the members of this group. Repeat the flag for several
+    #[arg(long, value_name = "GROUP")]
+    acts_for: Vec<String>,
 }
 
-fn user_with_ids(name: String, UidGidFlags { uid, gid }: UidGidFlags) -> User {
-    User { name, uid: uid.map(Into::into), gid: gid.map(Into::into), ..User::default() }
+fn user_with_settings(name: String, UserSettingsFlags { uid, gid, acts_for }: UserSettingsFlags) -> User {
+    User { name, uid: uid.map(Into::into), gid: gid.map(Into::into), acts_for_groups: acts_for, ..User::default() }
 }
 
 fn users_table<'a>(users: impl IntoIterator<Item = &'a User>) -> String {
     let row = |user: &User| {
-        let state = if user.disabled { "disabled" } else { "enabled" };
-        [user.name.clone(), state.into(), display_or_blank(user.uid), display_or_blank(user.gid), user.home.clone()]
+        vec![
+            user.name.clone(),
+            if user.disabled { "disabled" } else { "enabled" }.into(),
+            display_or_blank(user.uid),
+            display_or_blank(user.gid),
+            user.home.clone(),
+            format_local_time(user.last_seen_time, "%F %R %Z"),
+            user.acts_for_groups.join(", "),
+        ]
     };
-    format_table(["NAME", "STATE", "UID", "GID", "HOME"], users.into_iter().map(row))
+    let header = ["NAME", "STATE", "UID", "GID", "HOME", "LAST SEEN", "ACTS FOR"];
+    format_table_without_empty_columns(&header, users.into_iter().map(row).collect(), 5)
 }
 
 /// Warns an admin about the jobs that keep running although a change has removed their owners' access.
@@ -98,8 +113,9 @@ impl ExecutableSubcommand for UserCommand {
         let mut identity = client.identity();
         // The commands that update a user share the call at the end. The other commands return early.
         let (user, paths) = match self {
-            Self::Create { name, ids } => {
-                let reply = identity.create_user(CreateUserRequest { user: Some(user_with_ids(name, ids)) }).await;
+            Self::Create { name, settings } => {
+                let reply =
+                    identity.create_user(CreateUserRequest { user: Some(user_with_settings(name, settings)) }).await;
                 return global_flags.print_reply(&client.check_reply(reply)?, |reply| users_table(&reply.user));
             }
             Self::List => {
@@ -110,15 +126,18 @@ impl ExecutableSubcommand for UserCommand {
                 let reply = identity.get_user(GetUserRequest { name }).await;
                 return global_flags.print_reply(&client.check_reply(reply)?, |reply| users_table(&reply.user));
             }
-            Self::Update { name, ids, unset } => {
+            Self::Update { name, settings, unset } => {
                 let mut paths = unset;
-                paths.extend(ids.uid.map(|_| "uid".into()));
-                paths.extend(ids.gid.map(|_| "gid".into()));
-                (user_with_ids(name, ids), paths)
+                paths.extend(settings.uid.map(|_| "uid".into()));
+                paths.extend(settings.gid.map(|_| "gid".into()));
+                paths.extend(settings.acts_for.first().map(|_| "acts_for_groups".into()));
+                (user_with_settings(name, settings), paths)
             }
+            Self::Offboard(offboard) => return offboard.execute(client, global_flags).await,
             Self::Delete { name } => {
                 return Err(CliError::Message(format!(
-                    "users are kept, so that nobody inherits another user's home folder; run `yard user disable {name}`"
+                    "users are kept, so that nobody inherits another user's home folder; run `yard user disable {name}`, \
+                     or `yard user offboard {name}`"
                 )));
             }
             Self::Disable { name } => (User { name, disabled: true, ..User::default() }, vec!["disabled".into()]),

@@ -134,6 +134,10 @@ impl VcSettingsFlags {
             ("home_storage", &self.home_storage),
             ("data_storage", &self.data_storage),
         ])?;
+        // The etag in a file that was made from another virtual cluster says nothing about this one.
+        if self.file.is_some() && draft.message.name != name {
+            draft.message.etag.clear();
+        }
         draft.message.name = name.to_owned();
         Ok(draft)
     }
@@ -221,6 +225,10 @@ impl ExecutableSubcommand for VcCommand {
                 // A field mask cannot name one key of a map, so the stored map is fetched, changed and sent whole.
                 let stored = fetch_vc(client, name.clone()).await?.virtual_cluster.unwrap_or_default();
                 let mut draft = settings.build_draft(&name, VirtualCluster { caller_level: 0, ..stored.clone() })?;
+                // A file from `yard vc get --settings` has the etag of the settings that it was made from.
+                if draft.message.etag.is_empty() {
+                    draft.message.etag.clone_from(&stored.etag);
+                }
                 // A file that was saved before the virtual cluster was drained must not undrain it.
                 draft.message.drained |= settings.file.is_some() && stored.drained;
                 unset.iter().try_for_each(|path| draft.unset_field(path))?;

@@ -19,7 +19,10 @@ use tonic_types::StatusExt;
 
 use super::{CliError, GlobalFlags, Result};
 use crate::{
-    domain::{ADDRESS_FILE, ADMIN_TOKEN_FILE, DEFAULT_ADDRESS, base::time::backoff, quoted},
+    domain::{
+        ADDRESS_FILE, ADMIN_TOKEN_FILE, DEFAULT_ADDRESS, base::time::backoff, quoted,
+        tenancy::access::ON_BEHALF_OF_HEADER,
+    },
     proto::{self, GetTaskRequest, ListTasksRequest, Task, TaskFilter},
 };
 use rate_limit_retry::RateLimitRetryChannel;
@@ -35,6 +38,9 @@ pub struct ConnectionSettings {
     pub token: Option<String>,
     #[serde(flatten)]
     pub tls: ClientTlsFiles,
+    /// The user on whose behalf every call is made.
+    #[serde(skip)]
+    pub on_behalf_of: Option<String>,
 }
 
 /// Removes the spaces and line ends that pasting adds, and returns `None` if nothing is left.
@@ -79,7 +85,7 @@ impl GlobalFlags {
         let local_server = ConnectionSettings {
             address: read_data_file(ADDRESS_FILE).unwrap_or_else(|| DEFAULT_ADDRESS.into()),
             token: read_data_file(ADMIN_TOKEN_FILE),
-            tls: ClientTlsFiles::default(),
+            ..ConnectionSettings::default()
         };
         let address = address.unwrap_or_else(|| login.as_ref().unwrap_or(&local_server).address.clone());
 
@@ -90,7 +96,12 @@ impl GlobalFlags {
         // The server prefers a token to a certificate, so a saved token would override a certificate that the user has
         // named in the environment.
         let token = token.or(saved.token.filter(|_| !tls.has_certificate()));
-        Ok(ConnectionSettings { address, token, tls: tls.with_fallback(saved.tls) })
+        Ok(ConnectionSettings {
+            address,
+            token,
+            tls: tls.with_fallback(saved.tls),
+            on_behalf_of: self.on_behalf_of.clone(),
+        })
     }
 }
 
@@ -132,20 +143,20 @@ macro_rules! services {
     )*};
 }
 
-/// Adds the `authorization` header to every call, if there is a token.
+/// Adds the same headers to every call: the token and the user on whose behalf the call is made, if there are any.
 #[derive(Clone)]
-pub struct BearerTokenInterceptor(Option<AsciiMetadataValue>);
+pub struct CredentialsInterceptor(Vec<(&'static str, AsciiMetadataValue)>);
 
-impl Interceptor for BearerTokenInterceptor {
+impl Interceptor for CredentialsInterceptor {
     fn call(&mut self, mut request: Request<()>) -> std::result::Result<Request<()>, Status> {
-        if let Some(header) = &self.0 {
-            request.metadata_mut().insert("authorization", header.clone());
+        for (name, value) in &self.0 {
+            request.metadata_mut().insert(*name, value.clone());
         }
         Ok(request)
     }
 }
 
-type AuthenticatedChannel = InterceptedService<RateLimitRetryChannel, BearerTokenInterceptor>;
+type AuthenticatedChannel = InterceptedService<RateLimitRetryChannel, CredentialsInterceptor>;
 
 /// The client of all the server's services. It connects on the first call, and again whenever the connection is lost.
 pub struct ApiClient {
@@ -156,7 +167,7 @@ pub struct ApiClient {
 }
 
 impl ApiClient {
-    pub fn new(ConnectionSettings { address, token, tls }: &ConnectionSettings) -> Result<Self> {
+    pub fn new(ConnectionSettings { address, token, tls, on_behalf_of }: &ConnectionSettings) -> Result<Self> {
         let invalid_address =
             || CliError::Message(format!("{} is not an address; write HOST:PORT or a URL", quoted(address)));
         let mut endpoint = transport::Endpoint::from_shared(address_to_url(address)).map_err(|_| invalid_address())?;
@@ -177,15 +188,21 @@ impl ApiClient {
             .initial_stream_window_size(1 << 20)
             .initial_connection_window_size(32 << 20);
 
-        let header = token.as_ref().map(|token| format!("Bearer {token}").parse()).transpose();
-        let header =
-            header.map_err(|_| CliError::Message("the token has invalid characters; check YARD_TOKEN".into()))?;
+        let mut headers = Vec::new();
+        if let Some(token) = token {
+            let invalid = |_| CliError::Message("the token has invalid characters; check YARD_TOKEN".into());
+            headers.push(("authorization", format!("Bearer {token}").parse().map_err(invalid)?));
+        }
+        if let Some(user) = on_behalf_of {
+            let invalid = |_| CliError::Message(format!("--as: {} is not a user's name", quoted(user)));
+            headers.push((ON_BEHALF_OF_HEADER, user.as_bytes().try_into().map_err(invalid)?));
+        }
 
         let endpoints = [endpoint.clone().timeout(Duration::from_secs(60)), endpoint];
         let [channel, channel_without_timeout] = endpoints.map(|endpoint| {
             InterceptedService::new(
                 RateLimitRetryChannel(endpoint.connect_lazy()),
-                BearerTokenInterceptor(header.clone()),
+                CredentialsInterceptor(headers.clone()),
             )
         });
         Ok(Self { channel, channel_without_timeout, address: address.clone() })
@@ -206,6 +223,7 @@ impl ApiClient {
         identity: identity_service_client::IdentityServiceClient,
         sign_in: sign_in_service_client::SignInServiceClient,
         cluster: cluster_service_client::ClusterServiceClient,
+        setup: setup_service_client::SetupServiceClient,
         templates: template_service_client::TemplateServiceClient
     }
 

@@ -1,4 +1,4 @@
-//! Keeps event and log streams going across lost connections, by reopening each stream at its last cursor.
+//! Keeps event, log and audit streams going across lost connections, by reopening each stream at its last cursor.
 //!
 //! Each message of a stream carries a cursor, which tells the server where to continue after that message.
 
@@ -11,7 +11,10 @@ use super::is_retryable;
 use crate::{
     cli::{ApiClient, Result, output::print},
     domain::base::time::backoff,
-    proto::{Event, StreamLogsRequest, StreamLogsResponse, WatchEventsRequest, WatchEventsResponse},
+    proto::{
+        Event, StreamLogsRequest, StreamLogsResponse, WatchAuditRecordsRequest, WatchAuditRecordsResponse,
+        WatchEventsRequest, WatchEventsResponse,
+    },
 };
 
 /// Whether the server has already answered a call of this command, which decides what a stream does when it fails.
@@ -44,6 +47,19 @@ pub fn stream_logs(client: &ApiClient, request: StreamLogsRequest) -> impl Strea
         async move { client.tasks().stream_logs(request).await }
     };
     reconnecting_stream(client, ServerContact::Established, open, |message| (&message.cursor, message.heartbeat))
+}
+
+/// Streams the audit log, and reconnects when the connection breaks.
+pub fn watch_audit_records(
+    client: &ApiClient,
+    request: WatchAuditRecordsRequest,
+) -> impl Stream<Item = Result<WatchAuditRecordsResponse>> {
+    let open = move |cursor: Option<String>| {
+        let request =
+            WatchAuditRecordsRequest { cursor: cursor.unwrap_or_else(|| request.cursor.clone()), ..request.clone() };
+        async move { client.acl().watch_audit_records(request).await }
+    };
+    reconnecting_stream(client, ServerContact::NotEstablished, open, |message| (&message.cursor, message.heartbeat))
 }
 
 /// Waits for a task to end and returns its final event. Each earlier event is passed to `on_event`.

@@ -110,6 +110,13 @@ pub enum EndpointCommand {
         #[arg(long, value_name = "TYPE", value_parser = SERVICE_TYPES)]
         expose: Option<String>,
     },
+    /// Remove an endpoint from a task, with the Service that exposes it. The task's program is left alone
+    Remove {
+        /// The task's name, its id, or the id's first four or more characters
+        id: String,
+        /// The endpoint's name
+        name: String,
+    },
     /// List a task's endpoints
     List {
         /// The task's name, its id, or the id's first four or more characters
@@ -133,6 +140,10 @@ impl ExecutableSubcommand for EndpointCommand {
                 let port = Some(Port { name: Some(name), port: Some(port), replica, expose });
                 let reply = client.check_reply(client.jobs().add_endpoint(AddEndpointRequest { id, port }).await)?;
                 global_flags.print_reply(&reply, |reply| endpoints_table(&reply.endpoint))
+            }
+            Self::Remove { id, name } => {
+                let reply = client.jobs().remove_endpoint(RemoveEndpointRequest { id, name: name.clone() }).await;
+                global_flags.print_deleted(&client.check_reply(reply)?, "endpoint", &name)
             }
             Self::List { id } => {
                 let reply = client.check_reply(client.jobs().list_endpoints(ListEndpointsRequest { id }).await)?;

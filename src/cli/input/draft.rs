@@ -139,7 +139,13 @@ impl<M: prost::Name + Default + PartialEq> MessageDraft<M> {
     /// nearest enclosing field.
     pub fn field_error(&self, field: &str, problem: &str) -> CliError {
         let enclosing = self.line_by_field.iter().filter(|(path, _)| is_field_within(field, path));
-        CliError::Message(match enclosing.max_by_key(|(path, _)| path.len()) {
+        let nearest = enclosing.max_by_key(|(path, _)| path.len());
+        // An item of a list has no line of its own, so the line of its first field stands for it.
+        let item = field.rfind(']').map_or("", |end| &field[..=end]);
+        let in_item = self.line_by_field.iter().filter(|(path, _)| !item.is_empty() && is_field_within(path, item));
+        let first_in_item =
+            in_item.min_by_key(|(_, line)| **line).filter(|_| nearest.is_none_or(|(path, _)| path.len() < item.len()));
+        CliError::Message(match first_in_item.or(nearest) {
             Some((_, line)) => format!("{}:{line}: {field}: {problem}", self.file_name),
             None if self.message == M::default() && !self.file_name.is_empty() => {
                 format!("{}: {problem}", self.file_name)

@@ -183,8 +183,16 @@ pub fn parse_scalar(kind: &Kind, text: String) -> Result<Value, String> {
             _ => Err(format!("{} is neither true nor false", quoted(&text))),
         },
         Kind::Enum(values) => {
-            let unknown = || format!("{} is not a value of {}", quoted(&text), values.name());
-            values.get_value_by_name(text.trim()).map(|value| Value::EnumNumber(value.number())).ok_or_else(unknown)
+            // The first value is the one for "not set", whose name has the prefix that all the names share.
+            let prefix = values.default_value().name().trim_end_matches("UNSPECIFIED").to_owned();
+            let name = text.trim().to_ascii_uppercase();
+            let found =
+                values.get_value_by_name(&name).or_else(|| values.get_value_by_name(&format!("{prefix}{name}")));
+            found.map(|value| Value::EnumNumber(value.number())).ok_or_else(|| {
+                let names =
+                    values.values().skip(1).map(|value| value.name().trim_start_matches(&prefix).to_lowercase());
+                format!("{} is not one of {}", quoted(&text), Vec::from_iter(names).join(", "))
+            })
         }
         Kind::String => Ok(Value::String(text)),
         _ => Err("cannot be written as text".into()),

@@ -113,10 +113,7 @@ fn print_task_details(
         ("VC", task.virtual_cluster.clone()),
         ("Priority", task.priority.to_string()),
         ("State", format!("{}{}", task.state().as_str(), if task.ready { ", ready" } else { "" })),
-        (
-            "Reason",
-            reason.map(|reason| reason.as_str_name().trim_start_matches("REASON_").to_owned()).unwrap_or_default(),
-        ),
+        ("Reason", reason.map(|reason| reason.as_str().to_owned()).unwrap_or_default()),
         ("Message", task.message.clone()),
         ("Exit code", display_or_blank(task.exit_code)),
         ("From", task.attempts.last().map(|attempt| attempt.latest_checkpoint().to_owned()).unwrap_or_default()),

@@ -1,9 +1,6 @@
 //! Implements `yard kill`, which ends the tasks and sweeps that it names, or all the tasks that a filter selects.
 
-use std::{
-    io::{self, IsTerminal},
-    process::ExitCode,
-};
+use std::process::ExitCode;
 
 use super::{
     manage::{TaskIdsArgs, task_status_line},
@@ -12,11 +9,8 @@ use super::{
 use crate::{
     cli::{
         ApiClient, CliError, Result,
-        input::task_filter::TaskFilterFlags,
-        output::{
-            print,
-            print::{abbreviate_id, sanitize_for_terminal},
-        },
+        input::{confirmation, task_filter::TaskFilterFlags},
+        output::print::{abbreviate_id, sanitize_for_terminal},
         report_error,
     },
     domain::base::amount::format_count,
@@ -61,15 +55,12 @@ impl KillArgs {
     /// Asks whether to kill `count` tasks, if they are many and the user is at a terminal. Fails unless the user
     /// agrees.
     fn confirm(&self, count: usize, description: &str) -> Result<()> {
-        if self.yes || count <= MAX_TASKS_WITHOUT_ASKING || !io::stdin().is_terminal() || !io::stderr().is_terminal() {
+        if self.yes || count <= MAX_TASKS_WITHOUT_ASKING || !confirmation::can_ask() {
             return Ok(());
         }
-        print::stderr_line(sanitize_for_terminal(&format!("Kill {count} {description}? [y/N]")));
-        let mut answer = String::new();
-        io::stdin().read_line(&mut answer)?;
-        match answer.trim().to_lowercase().as_str() {
-            "y" | "yes" => Ok(()),
-            _ => Err(CliError::Message("nothing was killed".into())),
+        match confirmation::ask(&format!("Kill {count} {description}?"))? {
+            true => Ok(()),
+            false => Err(CliError::Message("nothing was killed".into())),
         }
     }
 

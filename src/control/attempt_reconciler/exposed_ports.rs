@@ -1,5 +1,5 @@
-//! This loop keeps the exposed ports of a running attempt open for as long as the task's virtual cluster allows them.
-//! An exposed port is reachable from outside the cluster, without going through the server.
+//! This loop keeps the exposed ports of a running attempt open for as long as the task's virtual cluster allows them
+//! and nobody removes them. An exposed port is reachable from outside the cluster, without going through the server.
 //!
 //! The attempt reconciler closes the ports when the attempt stops.
 
@@ -47,7 +47,9 @@ async fn reconcile_exposed_ports(
     let mut outcome = Ok(());
     for (replica, port) in ports {
         let denial = directory.vc(&task.virtual_cluster).and_then(|vc| vc.check_exposure(&port.service_type).err());
-        let should_be_open = denial.is_none();
+        let is_removed = task.is_port_removed(port.port_index);
+        let denial = denial.filter(|_| !is_removed);
+        let should_be_open = denial.is_none() && !is_removed;
         if is_open_by_port.get(&port.port_index) == Some(&should_be_open) {
             continue;
         }
@@ -59,6 +61,7 @@ async fn reconcile_exposed_ports(
             control.launcher.unexpose(&replica, &port).await
         };
         let problem = match (&port_outcome, &denial) {
+            (Err(error), _) if is_removed => Some(format!("is still exposed: {error}")),
             (Err(error), None) => Some(format!("is not exposed yet: {error}")),
             (Ok(()), Some(denial)) => Some(format!("is not exposed: {denial}")),
             _ => None,

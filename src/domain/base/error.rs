@@ -25,6 +25,9 @@ pub enum Error {
     /// The request is valid, but the current state of the task or other object does not allow it.
     #[error("{message}")]
     Refused { reason: Reason, message: String },
+    /// The request has an etag, and the object has changed since the client read that etag.
+    #[error("{0} has changed since you read it; read it again, and repeat your change")]
+    StaleEtag(String),
     /// The request asks for a position that a stream does not have, such as a cursor whose events have expired.
     #[error("{0}")]
     OutOfRange(String),
@@ -106,6 +109,7 @@ impl Error {
             Self::NotFound(_) => "NOT_FOUND",
             Self::AlreadyExists(_) => "ALREADY_EXISTS",
             Self::Refused { .. } => "FAILED_PRECONDITION",
+            Self::StaleEtag(_) => "ABORTED",
             Self::OutOfRange(_) => "OUT_OF_RANGE",
             Self::ResourceExhausted(_) | Self::Throttled(_) | Self::DiskFull(_) => "RESOURCE_EXHAUSTED",
             Self::ShuttingDown

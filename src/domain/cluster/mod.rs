@@ -4,6 +4,7 @@
 pub mod diagnosis;
 pub mod gpu_types;
 pub mod node;
+pub mod prices;
 pub mod shape;
 pub mod topology;
 pub mod usage;

@@ -37,6 +37,11 @@ impl Cause {
 }
 
 impl Reason {
+    /// The reason's name as users see it, such as `NODE_LOST`.
+    pub fn as_str(self) -> &'static str {
+        self.as_str_name().trim_start_matches("REASON_")
+    }
+
     /// Whether a queued task with this reason waits for other tasks, and so is not in the scheduler's queue yet.
     pub fn waits_for_other_tasks(self) -> bool {
         matches!(self, Self::AwaitingJob | Self::AwaitingDependency | Self::AwaitingSweep)

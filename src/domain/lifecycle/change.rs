@@ -7,9 +7,9 @@ use crate::{
     domain::{
         base::id::TaskId,
         health::stall_report::StallReport,
-        spec::{dependency::DependencyOutcome, update::SpecUpdate},
+        spec::{dependency::DependencyOutcome, ports::PortChange, update::SpecUpdate},
     },
-    proto::{Assignment, Attempt, Port, Task},
+    proto::{Assignment, Attempt, Task},
 };
 
 /// Whether a task may join the scheduler's queue, given its owner's per-user GPU quota.
@@ -95,8 +95,8 @@ pub enum TaskChange {
     },
     /// Tells the TensorBoard that was created for a job's `log_dir` about that job's present state.
     FollowJob(Box<Task>),
-    /// Adds an endpoint to a task that has not ended.
-    AddPort(Port),
+    /// Adds or removes an endpoint of a task that has not ended.
+    ChangePort(PortChange),
     /// Reports the outcome of a job or a sweep in the spec's `after`. `approval` applies if the task has no other
     /// dependency left to wait for.
     ResolveDependency {

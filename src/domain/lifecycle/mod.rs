@@ -131,10 +131,10 @@ pub fn apply(task: &mut Task, change: TaskChange, policy: RetryPolicy, now: Time
             transition.task.exit_code = None;
             transition.enter_state(state.after_kill(), Reason::Killed, format!("Killed by {by}."));
         }
-        TaskChange::AddPort(_) if transition.task.state().has_ended() => {
-            return Err(wrong_state_error(transition.task, "an ended task cannot get a new endpoint"));
+        TaskChange::ChangePort(_) if transition.task.state().has_ended() => {
+            return Err(wrong_state_error(transition.task, "the endpoints of an ended task cannot change"));
         }
-        TaskChange::AddPort(port) => transition.task.add_port(port)?,
+        TaskChange::ChangePort(change) => transition.task.change_port(change)?,
 
         // Decisions about a queued task.
         TaskChange::SetWaitReason(Some(cause)) if is_awaiting_scheduler && transition.task.message != cause.message => {

@@ -24,7 +24,7 @@ use std::{collections::BTreeMap, time::Duration};
 pub use files::{ParsedMount, SecretSource, TaskFolders};
 pub use names::{
     check_annotation_key, check_dns_label, check_dns_name, check_env_name, check_image, check_label_key,
-    check_shell_variable_name, check_simple_name,
+    check_label_value, check_shell_variable_name, check_simple_name,
 };
 pub use placement::{check_labels, check_tolerations};
 

@@ -1,4 +1,4 @@
-//! This module checks, finds and adds the named ports of a task. Each port is an endpoint that users can reach.
+//! This module checks, finds, adds and removes the named ports of a task. Each port is an endpoint that users can reach.
 
 use std::collections::HashSet;
 
@@ -16,10 +16,19 @@ use crate::{
 };
 
 pub const MAX_PORTS: usize = 32;
+/// How many ports can be added to one task, counting those that have been removed again.
+const MAX_ADDED_PORTS: usize = 256;
 /// The longest name of a port. The name and a task's id together must fit in one DNS label of 63 characters.
 const MAX_PORT_NAME_BYTES: usize = 24;
 /// The types of Kubernetes Service that a port's `expose` may name.
 pub const SERVICE_TYPES: [&str; 2] = ["NodePort", "LoadBalancer"];
+
+/// A change that a user makes to a task's ports.
+#[derive(Debug, Clone)]
+pub enum PortChange {
+    Add(Port),
+    Remove { name: String },
+}
 
 pub fn check_service_type(text: &str) -> Result<(), String> {
     require(SERVICE_TYPES.contains(&text), || format!("{} is neither NodePort nor LoadBalancer", quoted(text)))
@@ -90,11 +99,24 @@ impl Task {
         })
     }
 
-    /// Returns the built-in port, then the spec's ports, then the ports that were added later. A port's position in
-    /// this list never changes.
-    pub fn ports(&self) -> Vec<Port> {
+    /// Yields the built-in port, then the spec's ports, then the ports that were added later, each with its position.
+    /// The ports that have been removed are included, so a port's position never changes.
+    pub fn all_ports_by_position(&self) -> impl Iterator<Item = (usize, Port)> {
         let named = self.spec.iter().flat_map(|spec| &spec.ports).chain(&self.added_ports).cloned();
-        self.builtin_port().into_iter().chain(named).collect()
+        self.builtin_port().into_iter().chain(named).enumerate()
+    }
+
+    pub fn is_port_removed(&self, position: usize) -> bool {
+        self.removed_ports.contains(&(position as u32))
+    }
+
+    /// Yields the ports that have not been removed, each with its position.
+    pub fn ports_by_position(&self) -> impl Iterator<Item = (usize, Port)> {
+        self.all_ports_by_position().filter(|(position, _)| !self.is_port_removed(*position))
+    }
+
+    pub fn ports(&self) -> Vec<Port> {
+        self.ports_by_position().map(|(_, port)| port).collect()
     }
 
     /// Finds a port by name. The empty name means the task's built-in port, or else its only port.
@@ -117,8 +139,25 @@ impl Task {
         })
     }
 
+    pub(crate) fn change_port(&mut self, change: PortChange) -> Result<()> {
+        match change {
+            PortChange::Add(port) => self.add_port(port),
+            PortChange::Remove { name } => self.remove_port(&name),
+        }
+    }
+
+    fn remove_port(&mut self, name: &str) -> Result<()> {
+        let port = self.find_port(name)?;
+        self.kind()
+            .check_port_name(&port)
+            .map_err(|problem| Error::refused(format!("{problem}, and cannot be removed")))?;
+        let position = self.ports_by_position().find(|(_, other)| *other == port).map(|(position, _)| position as u32);
+        self.removed_ports.extend(position);
+        Ok(())
+    }
+
     /// Adds a port to the task. Adding a port that the task already has, with the same settings, changes nothing.
-    pub(crate) fn add_port(&mut self, mut port: Port) -> Result<()> {
+    fn add_port(&mut self, mut port: Port) -> Result<()> {
         let replicas = ReplicaLayout::from_spec(&self.spec.clone().unwrap_or_default())?;
         port.normalize_replica_name(&replicas).map_err(|error| error.under_field("port"))?;
 
@@ -134,6 +173,9 @@ impl Task {
             None if ports.len() - usize::from(self.builtin_port().is_some()) >= MAX_PORTS => {
                 Err(Error::ResourceExhausted(format!("the limit of {MAX_PORTS} endpoints is reached")))
             }
+            None if self.added_ports.len() >= MAX_ADDED_PORTS => Err(Error::ResourceExhausted(format!(
+                "at most {MAX_ADDED_PORTS} endpoints can ever be added to a task"
+            ))),
             None => {
                 self.added_ports.push(port);
                 Ok(())

@@ -1,5 +1,7 @@
 //! Builds the audit log's record of a call that changes something, whether the call succeeds or is refused.
 
+use core::net::IpAddr;
+
 use jiff::Timestamp;
 use prost_reflect::SerializeOptions;
 
@@ -50,6 +52,19 @@ impl AuditEntry {
         entry
     }
 
+    pub fn with_address(mut self, address: Option<IpAddr>) -> Self {
+        self.record.address = address.map(|address| address.to_string()).unwrap_or_default();
+        self
+    }
+
+    /// Records that `delegate`, if there is one, made the call on behalf of the entry's user.
+    pub(super) fn with_delegate(mut self, delegate: Option<&str>) -> Self {
+        if let Some(delegate) = delegate {
+            self.record.on_behalf_of = std::mem::replace(&mut self.record.user, delegate.to_owned());
+        }
+        self
+    }
+
     /// Lets the admins of `vc` read the record.
     pub fn in_vc(mut self, vc: Option<&Vc>) -> Self {
         self.vc = vc.map(Vc::id);
@@ -63,9 +78,10 @@ impl AuditEntry {
         self
     }
 
-    /// Completes the entry after an edit. `target` replaces the entry's target if the edit found a more exact
+    /// Completes the entry after an edit. `target` and `detail` replace the entry's own if the edit found a more exact
     /// description, and `directory` is the directory after the edit.
-    pub fn with_result(mut self, target: Option<&str>, directory: &Directory) -> Self {
+    pub fn with_result(mut self, target: Option<&str>, detail: Option<String>, directory: &Directory) -> Self {
+        self.record.detail = detail.unwrap_or(self.record.detail);
         self.record.target = target.map_or(self.record.target, str::to_owned);
         match self.new_vc_name.take() {
             Some(name) => self.in_vc(directory.vc(&name)),

@@ -5,7 +5,11 @@ use std::time::Duration;
 
 use prost::Message;
 
-use super::{quota::VcQuota, storage::StorageLocation};
+use super::{
+    pod_policy::{PodPatch, check_pod_settings, check_registry, is_image_in_registry},
+    quota::VcQuota,
+    storage::StorageLocation,
+};
 use crate::{
     domain::{
         Error, Result,
@@ -18,15 +22,15 @@ use crate::{
             time,
             time::format_duration,
         },
-        excerpt, spec,
+        spec,
         spec::{
-            ParsedSpec, check_annotation_key, check_count, check_dns_label, check_dns_name,
+            ParsedSpec, check_count, check_dns_label, check_dns_name,
             extended_resources::{EPHEMERAL_STORAGE, check_extended_resource_name},
             ports::check_service_type,
             replicas::ReplicaRequirements,
         },
     },
-    proto::{Maximums, PodSettings, Resources, TaskKind, TaskSpec, Toleration, User, VirtualCluster},
+    proto::{Maximums, Resources, Task, TaskKind, TaskSpec, Toleration, User, VirtualCluster},
 };
 
 /// The virtual cluster that the server's first start creates.
@@ -43,6 +47,7 @@ pub struct Vc {
     pub quota: VcQuota,
     pub maximums: VcMaximums,
     pub gpu_idle_timeout: Option<Duration>,
+    pub pod_patch: Option<PodPatch>,
 }
 
 /// A virtual cluster's `Maximums`, parsed: the limits on a single task, and on one user's number of tasks. `None` means
@@ -82,9 +87,11 @@ impl Vc {
         for service_type in &message.allowed_service_types {
             check_service_type(service_type).at_field("allowed_service_types")?;
         }
-        if let Some(pod) = &message.pod {
-            check_pod_settings(pod).map_err(|error| error.under_field("pod"))?;
+        for registry in &message.allowed_registries {
+            check_registry(registry).at_field("allowed_registries")?;
         }
+        let pod_patch =
+            message.pod.as_ref().map_or(Ok(None), check_pod_settings).map_err(|error| error.under_field("pod"))?;
 
         let quota =
             VcQuota::parse(&message.quota.clone().unwrap_or_default()).map_err(|error| error.under_field("quota"))?;
@@ -94,7 +101,7 @@ impl Vc {
             message.gpu_idle_timeout.as_deref().map(time::parse_duration).transpose().at_field("gpu_idle_timeout")?;
         require(gpu_idle_timeout != Some(Duration::ZERO), || "must be more than 0; leave it out for no limit".into())
             .at_field("gpu_idle_timeout")?;
-        Ok(Self { message, quota, maximums, gpu_idle_timeout })
+        Ok(Self { message, quota, maximums, gpu_idle_timeout, pod_patch })
     }
 
     /// The settings as they are stored.
@@ -157,6 +164,17 @@ impl Vc {
             (StorageLocation::HostPath(a), StorageLocation::HostPath(b)) => are_nested(a, b),
             _ => false,
         }
+    }
+
+    /// Whether `task`, which belongs to this virtual cluster, is given the storage `name` or a folder on it.
+    pub fn task_uses_storage(&self, task: &Task, name: &str) -> bool {
+        let spec = task.spec.clone().unwrap_or_default();
+        let has_home = spec.job_path.is_some() || spec.work_path.is_some();
+        (has_home && self.message.home_storage == name)
+            || (spec.data_path.is_some() && self.message.data_storage == name)
+            || spec.mounts.iter().any(|mount| mount.storage() == name)
+            || task.log_folders.iter().any(|folder| folder.storage == name)
+            || task.input_folders.iter().any(|folder| folder.storage == name)
     }
 
     /// The partial spec that every task of this kind is merged over.
@@ -270,6 +288,15 @@ impl Vc {
         Err(Error::ResourceExhausted(format!("{usage}, and the maximum is {maximum}; wait, or kill one{added_note}")))
     }
 
+    /// Checks that `image` comes from a registry that the virtual cluster allows.
+    pub(crate) fn check_image_registry(&self, image: &str) -> Result<()> {
+        let registries = &self.message.allowed_registries;
+        let is_allowed = registries.is_empty() || registries.iter().any(|entry| is_image_in_registry(image, entry));
+        let vc = self.name();
+        let problem = || format!("image: {image} is not allowed in {vc}; use an image from {}", registries.join(", "));
+        require(is_allowed, problem).map_err(Error::PermissionDenied)
+    }
+
     /// Checks that a task may expose an endpoint through a Kubernetes Service of this type.
     pub fn check_exposure(&self, service_type: &str) -> Result<()> {
         let allowed = self.message.allowed_service_types.iter().any(|allowed| allowed == service_type);
@@ -337,21 +364,6 @@ fn parse_maximums(maximums: &Maximums) -> Result<VcMaximums> {
         require(!is_zero, || "must be more than 0; leave it out for no limit".into()).at_field(field)?;
     }
     Ok(parsed)
-}
-
-fn check_pod_settings(pod: &PodSettings) -> Result<()> {
-    for (field, is_set) in [("host_network", pod.host_network), ("ipc_lock", pod.ipc_lock)] {
-        require(!(pod.restricted && is_set), || "cannot be combined with `restricted`".into()).at_field(field)?;
-    }
-    for (field, name) in [("service_account", &pod.service_account), ("runtime_class", &pod.runtime_class)] {
-        if !name.is_empty() {
-            check_dns_name(name).at_field(field)?;
-        }
-    }
-    for key in pod.annotations.keys() {
-        check_annotation_key(key).at_field(format_args!("annotations.{}", excerpt(key, 60)))?;
-    }
-    Ok(())
 }
 
 #[cfg(test)]

@@ -1,18 +1,26 @@
-//! Checks for `yard doctor` that the server has its RBAC permissions, and that each storage has its claim or Secret.
+//! Checks for `yard doctor` that the server has its RBAC permissions, that each storage has its claim or Secret, and that
+//! no pod of another installation is in the tasks' namespaces.
 
 use futures::future::try_join_all;
 use k8s_openapi::api::{
     authorization::v1::{ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec},
     core::v1::{PersistentVolumeClaim, Secret},
 };
-use kube::{Api, api::PostParams};
+use kube::{
+    Api, ResourceExt,
+    api::{ListParams, PostParams},
+};
 
 use super::{
     KubernetesLauncher,
     api::{ClusterClient, errors::describe_kube_error},
+    pod::INSTALLATION_LABEL,
 };
 use crate::{
-    domain::tenancy::{directory::Directory, storage::StorageLocation},
+    domain::{
+        summarize_names,
+        tenancy::{directory::Directory, storage::StorageLocation},
+    },
     proto::{Check, Storage},
 };
 
@@ -37,7 +45,7 @@ const TASK_NAMESPACE_PERMISSIONS: [RbacPermission; 10] = [
 const OWN_NAMESPACE_PERMISSION: RbacPermission = ("secrets", &["get", "patch"]);
 /// What the server also needs in tasks' namespaces if `kubernetes.network_policies` is on.
 const NETWORK_POLICY_PERMISSION: RbacPermission = ("networkpolicies.networking.k8s.io", &["create", "delete"]);
-/// What the server always needs across the cluster.
+/// What the server needs across the cluster if `kubernetes.watch_nodes` is on.
 const NODE_PERMISSION: RbacPermission = ("nodes", &["list", "watch"]);
 /// What the server also needs across the cluster if `scheduler.node_fit` is on.
 const ALL_PODS_PERMISSION: RbacPermission = ("pods", &["list", "watch"]);
@@ -45,8 +53,12 @@ const ALL_PODS_PERMISSION: RbacPermission = ("pods", &["list", "watch"]);
 impl KubernetesLauncher {
     /// Runs all checks. If the Kubernetes API fails, that failure is the only result.
     pub(super) async fn diagnose_cluster(&self, directory: &Directory) -> Vec<Check> {
-        let checks =
-            async { Ok([self.check_permissions(directory).await?, self.check_storages(directory).await?].concat()) };
+        let checks = async {
+            let mut checks = self.check_permissions(directory).await?;
+            checks.extend(self.check_storages(directory).await?);
+            checks.extend(self.check_foreign_pods(directory).await?);
+            Ok(checks)
+        };
         checks.await.unwrap_or_else(|error: kube::Error| {
             let message = format!("The Kubernetes API failed: {}.", describe_kube_error(&error));
             vec![Check::fault(
@@ -93,7 +105,7 @@ impl KubernetesLauncher {
     fn needed_permissions(&self, namespace: &str) -> Vec<RbacPermission> {
         let mut permissions = Vec::new();
         if namespace.is_empty() {
-            permissions.push(NODE_PERMISSION);
+            permissions.extend(self.settings.watch_nodes.then_some(NODE_PERMISSION));
             permissions.extend(self.settings.counts_other_pods.then_some(ALL_PODS_PERMISSION));
         } else {
             permissions.extend(TASK_NAMESPACE_PERMISSIONS);
@@ -103,6 +115,34 @@ impl KubernetesLauncher {
             permissions.push(OWN_NAMESPACE_PERMISSION);
         }
         permissions
+    }
+
+    /// Warns of the pods that Marshalyard created for another database, and that this server therefore leaves alone.
+    async fn check_foreign_pods(&self, directory: &Directory) -> kube::Result<Vec<Check>> {
+        let selector = format!("{INSTALLATION_LABEL},{INSTALLATION_LABEL}!={}", self.cluster.installation());
+        let foreign_pods = ListParams::default().labels(&selector);
+        let vc_namespaces = Vec::from_iter(directory.all_vcs().map(|vc| vc.message().namespace.as_str()));
+
+        let mut checks = Vec::new();
+        for namespace in self.namespaces_with_own(&vc_namespaces) {
+            let pods = self.cluster.pod_api(namespace);
+            let names = match self.cluster.call_with_timeout(pods.list_metadata(&foreign_pods)).await {
+                // `check_permissions` reports the missing right.
+                Err(kube::Error::Api(status)) if status.code == 403 => continue,
+                listed => Vec::from_iter(listed?.iter().map(ResourceExt::name_any)),
+            };
+            if !names.is_empty() {
+                let names = summarize_names(&names);
+                let message =
+                    format!("These pods in {namespace} belong to no installation that this server knows: {names}.");
+                let fix = format!(
+                    "If no other Marshalyard uses the namespace, they are from an earlier database: go back to it, or \
+                     delete them and remove their finalizers. Their selector is '{selector}'."
+                );
+                checks.push(Check::warning("tasks", message, fix));
+            }
+        }
+        Ok(checks)
     }
 
     /// Checks that each storage's claim or Secret exists in the namespace of its virtual cluster.

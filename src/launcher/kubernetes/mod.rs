@@ -21,6 +21,7 @@ mod watch;
 use std::{
     collections::{BTreeSet, HashMap},
     sync::Arc,
+    time::Duration,
 };
 
 use async_trait::async_trait;
@@ -57,6 +58,9 @@ use crate::{
 
 /// This launcher's name, as `--launcher` takes it.
 pub const LAUNCHER_NAME: &str = "kubernetes";
+
+/// How long the launcher's start waits for the list of nodes.
+const FIRST_NODE_LIST_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// The background task of a watch, which ends when this handle is dropped.
 type WatchTask = AbortOnDropHandle<()>;
@@ -103,9 +107,14 @@ impl KubernetesLauncher {
     pub async fn with_client(client: Client, settings: &KubernetesSettings, installation: Uuid) -> Result<Self> {
         let namespace = settings.namespace.clone().unwrap_or_else(|| client.default_namespace().to_owned());
         let cluster = ClusterClient::new(client, installation, settings);
-        cluster.check_access(&namespace, settings.counts_other_pods).await?;
+        let is_reachable = cluster.check_access(&namespace, settings).await?;
 
-        let (capacity, node_watch) = watch::node_capacity::watch_capacity(&cluster, settings.clone());
+        let (mut capacity, node_watch) = watch::node_capacity::watch_capacity(&cluster, settings.clone());
+        let node_watch = AbortOnDropHandle::new(tokio::spawn(node_watch));
+        if is_reachable {
+            // A server that answered calls before it knew the nodes would report a cluster without any.
+            let _ = tokio::time::timeout(FIRST_NODE_LIST_TIMEOUT, capacity.wait_for(Option::is_some)).await;
+        }
         let launcher = Self {
             cluster,
             settings: settings.clone(),
@@ -115,7 +124,7 @@ impl KubernetesLauncher {
             pod_watches: Mutex::default(),
             stored_positions: StoredSpoolPositions::default(),
             exporter_client: usage::exporter_client().map_err(Error::internal)?,
-            _node_watch: AbortOnDropHandle::new(tokio::spawn(node_watch)),
+            _node_watch: node_watch,
         };
         // Asking for a namespace's cache starts its watch.
         launcher.pod_cache(&launcher.namespace);
@@ -249,7 +258,7 @@ impl ReplicaDefiner for KubernetesLauncher {
         let mut pods = Vec::new();
         let mut rank = 0;
         for (_, count) in plan.spec.replicas().roles() {
-            pods.push((pod::build_pod(plan, rank, &context), count as u64));
+            pods.push((pod::build_patched_pod(plan, rank, &context)?, count as u64));
             rank += count as usize;
         }
         self.cluster.dry_run_pods(context.namespace, pods).await?;

@@ -75,6 +75,8 @@ pub struct KubernetesSettings {
     /// Whether a NetworkPolicy lets only the server reach tasks' pods. If so, the launcher creates further policies for
     /// everyone else who may connect.
     pub network_policies: bool,
+    /// Whether the server watches the nodes. If not, it needs no cluster-wide rights, and knows of no node.
+    pub watch_nodes: bool,
     /// Whether pods that this Marshalyard installation did not create count against a node's resources. Copied from
     /// `scheduler.node_fit`.
     #[serde(skip)]
@@ -137,6 +139,7 @@ impl Default for KubernetesSettings {
             watch_timeout: Duration::from_secs(60),
             peer_timeout: Duration::from_secs(600),
             network_policies: false,
+            watch_nodes: true,
             counts_other_pods: true,
             node_timeout: Duration::from_secs(60),
             log_limit: Limits::default().log_size_per_task,

@@ -120,6 +120,9 @@ impl<'a> SchedulingCycle<'a> {
     ) {
         let blocking = self.blocking_reservations(candidate);
         for (node, resources) in allocations {
+            if self.node_usage[*node].backfill_limits().is_empty() {
+                continue;
+            }
             for (index, limit) in &mut self.node_usage[*node].pending_resources_mut().backfill_limits {
                 if mask_contains(blocking, *index) {
                     *limit -= *resources;

@@ -166,7 +166,7 @@ impl<'a> SchedulingCycle<'a> {
         found
     }
 
-    fn available_on_node(&self, node: NodePosition, view: CapacityView) -> Resources {
+    pub(super) fn available_on_node(&self, node: NodePosition, view: CapacityView) -> Resources {
         let usage = &self.node_usage[node];
         match view {
             CapacityView::FreeNow => usage.usable_now(),

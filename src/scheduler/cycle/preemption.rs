@@ -116,7 +116,19 @@ impl<'a> SchedulingCycle<'a> {
             may_reclaim: false,
             excluded_node: Some(excluded_node),
         };
-        search.find_cheapest_plan(&self.node_index.all_nodes)
+        let all_nodes = &self.node_index.all_nodes;
+        search.find_cheapest_plan(all_nodes).or_else(|| {
+            let available_on = |node| match node == excluded_node {
+                true => Resources::default(),
+                false => self.available_on_node(node, CapacityView::AfterPreemption),
+            };
+            search.plan_for_placement(self.node_index.place_gang(
+                &candidate.request.shape,
+                choice,
+                all_nodes,
+                available_on,
+            )?)
+        })
     }
 
     /// The nodes that have a free GPU, or that run a task which the preemptor outranks in its own VC. Returns `None` if

@@ -14,13 +14,11 @@ use sea_orm_migration::MigratorTrait;
 use super::{
     disk_reserve::DiskReserve,
     pool::{ConnectionResetter, DatabasePool},
+    postgres_hosts::{connect_to_primary, parse_hosts},
     sqlite_files::{LOGS_EXTENSION, log_database_path, resolve_database_path},
 };
 use crate::{
-    domain::{
-        Error, Result,
-        base::{error::AtField, id::ServerId},
-    },
+    domain::{Error, Result, base::id::ServerId},
     store::migrations,
 };
 
@@ -150,8 +148,9 @@ impl Database {
     ) -> Result<DatabasePool> {
         let mut options = match self {
             Self::Postgres(url) => {
-                let postgres_options = postgres_options(url, server.map(|server| server.server_id))?;
-                let mut options = ConnectOptions::new(url);
+                let postgres_options = postgres_options(url, server).await?;
+                // SeaORM takes only the kind of database from this URL.
+                let mut options = ConnectOptions::new("postgres://localhost");
                 options
                     .test_before_acquire_if_idle_for(Duration::from_secs(1))
                     .map_sqlx_postgres_opts(move |_| postgres_options.clone());
@@ -190,12 +189,21 @@ impl Database {
     }
 }
 
-/// Parses a PostgreSQL URL. With a `server`, the connections carry its id in their `application_name`.
-pub(in crate::store) fn postgres_options(url: &str, server: Option<ServerId>) -> Result<PgConnectOptions> {
-    let options = url.parse::<PgConnectOptions>().map_err(|error| error.to_string()).at_field("database_url")?;
-    let options =
-        sqlx::ConnectOptions::disable_statement_logging(options).statement_cache_capacity(STATEMENT_CACHE_CAPACITY);
-    Ok(options.application_name(&server.map_or("marshalyard".into(), application_name_for)))
+/// Returns the options that lead to the primary among the hosts of `url`. A `server` has found the primary when it
+/// joined the election, and its connections carry its id in their `application_name`.
+pub(in crate::store) async fn postgres_options(
+    url: &str,
+    server: Option<&ServerPoolContext>,
+) -> Result<PgConnectOptions> {
+    let hosts = parse_hosts(url)?;
+    let options = match server {
+        Some(server) => {
+            let options = server.connection_resetter.redirect_to_primary(hosts[0].clone());
+            options.application_name(&application_name_for(server.server_id))
+        }
+        None => connect_to_primary(&hosts).await?.1.clone(),
+    };
+    Ok(options.statement_cache_capacity(STATEMENT_CACHE_CAPACITY))
 }
 
 /// Returns the `application_name` of a server's pooled connections, by which the leader election finds the transactions

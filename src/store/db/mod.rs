@@ -10,6 +10,7 @@ pub(in crate::store) mod errors;
 pub(in crate::store) mod padded_list;
 pub(in crate::store) mod planner_statistics;
 pub(in crate::store) mod pool;
+pub(in crate::store) mod postgres_hosts;
 pub(in crate::store) mod restore_detector;
 pub(in crate::store) mod sqlite_files;
 pub(in crate::store) mod text_search;

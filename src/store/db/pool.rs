@@ -9,7 +9,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use sea_orm::{
     ConnectionTrait, DatabaseConnection, DatabaseTransaction, DbBackend, DbErr, ExecResult, QueryResult, RuntimeErr,
-    SqliteTransactionMode, Statement, TransactionOptions, TransactionTrait,
+    SqliteTransactionMode, Statement, TransactionOptions, TransactionTrait, sqlx::postgres::PgConnectOptions,
 };
 use tokio_util::sync::CancellationToken;
 
@@ -23,12 +23,38 @@ use super::{
 pub struct ConnectionResetter {
     /// The parent of every pool's cancellation token. A reset cancels it, and puts a new token in its place.
     cancellation: Arc<Mutex<CancellationToken>>,
+    /// The host and port of the primary, once the election has found it.
+    primary: Arc<Mutex<Option<(String, u16)>>>,
 }
 
 impl ConnectionResetter {
     /// Fails every statement that waits on one of the pools, and makes the pools open new connections.
     pub fn reset_connections(&self) {
         std::mem::take(&mut *self.cancellation.lock()).cancel();
+    }
+
+    /// Makes the pools connect to the host of `primary`. They are reset if they have used another host so far.
+    pub fn set_primary(&self, primary: &PgConnectOptions) {
+        let address = (primary.get_host().to_owned(), primary.get_port());
+        let previous = self.primary.lock().replace(address.clone());
+        if previous.is_some_and(|previous| previous != address) {
+            self.reset_connections();
+        }
+    }
+
+    /// Returns `options` with the primary's host and port.
+    pub fn redirect_to_primary(&self, options: PgConnectOptions) -> PgConnectOptions {
+        match &*self.primary.lock() {
+            Some((host, port)) => options.host(host).port(*port),
+            None => options,
+        }
+    }
+
+    /// Creates a PostgreSQL pool with the same settings as `template`, and no connections yet.
+    fn new_pool_like(&self, template: &DatabaseConnection) -> DatabaseConnection {
+        let template = template.get_postgres_connection_pool();
+        let options = self.redirect_to_primary(template.connect_options().as_ref().clone());
+        template.options().clone().connect_lazy_with(options).into()
     }
 
     fn make_cancellable<C>(&self, inner: C) -> CancellableConnection<C> {
@@ -68,12 +94,6 @@ impl Transaction {
     }
 }
 
-/// Creates a PostgreSQL pool with the same settings as `template`, and no connections yet.
-fn new_pool_like(template: &DatabaseConnection) -> DatabaseConnection {
-    let template = template.get_postgres_connection_pool();
-    template.options().clone().connect_lazy_with(template.connect_options().as_ref().clone()).into()
-}
-
 /// A pool that replaces its connections after a reset.
 #[derive(Clone)]
 pub struct DatabasePool {
@@ -111,16 +131,21 @@ impl DatabasePool {
     pub fn current(&self) -> CancellableConnection<DatabaseConnection> {
         let mut current = self.current.lock();
         if current.cancellation.is_cancelled() {
-            *current = self.resetter.make_cancellable(new_pool_like(&current.inner));
+            *current = self.resetter.make_cancellable(self.resetter.new_pool_like(&current.inner));
         }
         current.clone()
+    }
+
+    /// Returns `options` with the host and port that this pool's new connections use.
+    pub fn redirect_to_primary(&self, options: PgConnectOptions) -> PgConnectOptions {
+        self.resetter.redirect_to_primary(options)
     }
 
     /// Returns a pool for a thread with its own runtime. A socket is watched by the runtime that opened it, so
     /// PostgreSQL gets new connections. SQLite allows only one writer, so its connection is shared.
     pub fn for_own_thread(&self) -> Self {
         match self.get_database_backend() {
-            DbBackend::Postgres => Self::new(new_pool_like(&self.current().inner), self.resetter.clone()),
+            DbBackend::Postgres => Self::new(self.resetter.new_pool_like(&self.current().inner), self.resetter.clone()),
             _ => self.clone(),
         }
     }

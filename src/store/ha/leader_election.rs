@@ -28,7 +28,7 @@ use std::{
 
 use sea_orm::{
     ConnectionTrait, DbBackend, EntityTrait, QuerySelect, sqlx,
-    sqlx::{Connection, PgConnection, postgres::PgConnectOptions},
+    sqlx::{PgConnection, postgres::PgConnectOptions},
 };
 use tokio::{
     sync::{oneshot, watch},
@@ -39,23 +39,23 @@ use crate::{
     domain::{Error, Result, base::id::ServerId},
     store::{
         db::{
-            connect::{Database, ServerPoolContext, application_name_for, postgres_options},
+            connect::{Database, ServerPoolContext, application_name_for},
             disk_reserve::DiskReserve,
             entities::leadership,
             pool::ConnectionResetter,
+            postgres_hosts::{
+                check_has_own_session, check_writable, connect_to_primary, describe_failure, parse_hosts,
+                with_query_timeout,
+            },
             sqlite_files::companion_file_path,
         },
         spawn_on_own_thread,
     },
 };
 
-/// PostgreSQL's code for a database that does not exist.
-const MISSING_DATABASE_CODE: &str = "3D000";
 const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
-/// How long a server waits for PostgreSQL. PostgreSQL waits a second longer for the server (`SET_SESSION_TIMEOUT`).
-const QUERY_TIMEOUT: Duration = Duration::from_secs(5);
+/// PostgreSQL waits a second longer for the server than `with_query_timeout` waits for PostgreSQL.
 const SET_SESSION_TIMEOUT: &str = "SET idle_session_timeout = '6s'";
-const SELECT_IS_READ_ONLY: &str = "SELECT current_setting('transaction_read_only')::boolean";
 const JOIN_RETRY_DELAY: Duration = Duration::from_millis(200);
 /// How many times a server tries to join, `JOIN_RETRY_DELAY` apart. The retries leave time for the locks of a server
 /// that has just died to be released.
@@ -139,10 +139,9 @@ impl LeaderElection {
                 })
             }
             Database::Postgres(url) => {
-                let connect_options = postgres_options(url, None)?;
                 let (reply, joined) = oneshot::channel();
                 let session = MembershipSession {
-                    connect_options,
+                    hosts: parse_hosts(url)?,
                     is_exclusive,
                     server_id: None,
                     connection_resetter: connection_resetter.clone(),
@@ -180,7 +179,7 @@ impl LeaderElection {
 }
 
 /// Locks a file beside the database, so that no second server can use the database while the returned file is open.
-async fn lock_sqlite_database(database: &Path) -> Result<File> {
+pub(super) async fn lock_sqlite_database(database: &Path) -> Result<File> {
     let failed = |error| Error::internal(format!("cannot open {}: {error}", database.display()));
     let lock = companion_file_path(database, "lock").and_then(File::create).map_err(failed)?;
     for _ in 0..MAX_JOIN_TRIES {
@@ -198,7 +197,8 @@ async fn lock_sqlite_database(database: &Path) -> Result<File> {
 
 /// Keeps a server's session with PostgreSQL alive, and runs the election on it.
 struct MembershipSession {
-    connect_options: PgConnectOptions,
+    /// The hosts of the database's URL, of which the session uses the first that takes writes.
+    hosts: Vec<PgConnectOptions>,
     /// Whether this server must be the only one that uses the database.
     is_exclusive: bool,
     /// Chosen at random at the first join, and kept when the server rejoins.
@@ -208,22 +208,9 @@ struct MembershipSession {
     is_candidate: watch::Receiver<bool>,
 }
 
-async fn with_query_timeout<T>(work: impl Future<Output = sqlx::Result<T>>) -> sqlx::Result<T> {
-    timeout(QUERY_TIMEOUT, work).await.unwrap_or_else(|elapsed| Err(sqlx::Error::Io(elapsed.into())))
-}
-
 async fn query_connected_servers(session: &mut PgConnection) -> sqlx::Result<Vec<ServerId>> {
     let numbers: Vec<i32> = sqlx::query_scalar(SELECT_CONNECTED_SERVERS).fetch_all(session).await?;
     Ok(numbers.into_iter().map(|number| ServerId(number as u16)).collect())
-}
-
-/// Fails if PostgreSQL is a standby, or is a former primary that a failover has made read-only. The caller then opens a
-/// new session, which may reach the new primary.
-async fn check_writable(session: &mut PgConnection) -> sqlx::Result<()> {
-    if sqlx::query_scalar(SELECT_IS_READ_ONLY).fetch_one(session).await? {
-        return Err(sqlx::Error::Configuration("the server is read-only; give the primary's address".into()));
-    }
-    Ok(())
 }
 
 /// Ends the open transactions of every server that is not in `present`.
@@ -293,45 +280,37 @@ impl MembershipSession {
 
     /// Opens a session and joins the election with it, or fails with a message for the operator.
     async fn join(&mut self) -> Result<(PgConnection, ServerId)> {
-        let address = format!("{}:{}", self.connect_options.get_host(), self.connect_options.get_port());
-        let failed = |error: sqlx::Error| {
-            let why = match error.as_database_error() {
-                Some(database_error) if database_error.code().is_some_and(|code| code == MISSING_DATABASE_CODE) => {
-                    format!("{}; create it", database_error.message())
-                }
-                // The whole error would also name a line of PostgreSQL's source.
-                Some(database_error) => database_error.message().to_owned(),
-                None => error.to_string(),
-            };
-            Error::invalid("database_url", format!("cannot use PostgreSQL at {address}: {why}"))
-        };
+        let (mut session, host) = connect_to_primary(&self.hosts).await?;
+        let failed = |error: sqlx::Error| Error::invalid("database_url", describe_failure(host, &error));
+        if self.server_id.is_none() {
+            with_query_timeout(check_has_own_session(&mut session, host)).await.map_err(failed)?;
+        }
+        self.connection_resetter.set_primary(host);
 
-        let (session, server_id) = with_query_timeout(self.try_join()).await.map_err(failed)?.ok_or_else(|| {
+        let server_id = with_query_timeout(self.try_join(&mut session)).await.map_err(failed)?.ok_or_else(|| {
             let why = "servers can share a database only if all have --launcher kubernetes";
             Error::AlreadyExists(format!("another server is using this PostgreSQL database, and {why}"))
         })?;
         Ok((session, *self.server_id.insert(server_id)))
     }
 
-    /// Opens a session, and takes the database lock and the lock on this server's id. Returns `None` if another
-    /// server's hold on the database lock keeps this server out.
-    async fn try_join(&self) -> sqlx::Result<Option<(PgConnection, ServerId)>> {
-        let mut session = PgConnection::connect_with(&self.connect_options).await?;
-        sqlx::query(SET_SESSION_TIMEOUT).execute(&mut session).await?;
-        check_writable(&mut session).await?;
+    /// Takes the database lock and the lock on this server's id. Returns `None` if another server's hold on the
+    /// database lock keeps this server out.
+    async fn try_join(&self, session: &mut PgConnection) -> sqlx::Result<Option<ServerId>> {
+        sqlx::query(SET_SESSION_TIMEOUT).execute(&mut *session).await?;
 
         let try_database_lock = if self.is_exclusive { TRY_EXCLUSIVE_DATABASE_LOCK } else { TRY_SHARED_DATABASE_LOCK };
         for _ in 0..MAX_JOIN_TRIES {
-            let connected = query_connected_servers(&mut session).await?;
+            let connected = query_connected_servers(session).await?;
             let server_id = self.server_id.unwrap_or_else(|| ServerId::from_random(fastrand::u32(..)));
             let is_id_free = self.server_id.is_some() || !connected.contains(&server_id);
-            if is_id_free && sqlx::query_scalar(try_database_lock).fetch_one(&mut session).await? {
+            if is_id_free && sqlx::query_scalar(try_database_lock).fetch_one(&mut *session).await? {
                 // Transactions from before this server lost its session may still be open. They are ended now,
                 // while the server still counts as absent.
                 let other_servers = Vec::from_iter(connected.into_iter().filter(|other| *other != server_id));
-                terminate_stale_sessions(&mut session, &other_servers).await?;
-                sqlx::query(TAKE_SERVER_ID_LOCK).bind(i32::from(server_id.0)).execute(&mut session).await?;
-                return Ok(Some((session, server_id)));
+                terminate_stale_sessions(session, &other_servers).await?;
+                sqlx::query(TAKE_SERVER_ID_LOCK).bind(i32::from(server_id.0)).execute(session).await?;
+                return Ok(Some(server_id));
             }
             sleep(JOIN_RETRY_DELAY).await;
         }

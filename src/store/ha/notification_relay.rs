@@ -93,7 +93,7 @@ impl NotificationRelay {
         let pool = PgPoolOptions::new()
             .max_connections(1)
             .acquire_timeout(RETRY_DELAY * 8)
-            .connect_lazy_with(self.connect_options.clone());
+            .connect_lazy_with(self.readers.redirect_to_primary(self.connect_options.clone()));
         let mut listener = PgListener::connect_with(&pool).await?;
         listener.eager_reconnect(false);
         timeout(SILENCE_TIMEOUT, listener.listen(NOTIFY_CHANNEL)).await??;

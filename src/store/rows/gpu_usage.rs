@@ -1,15 +1,15 @@
-//! Builds the row, called a span, that records the GPU time of one attempt.
+//! Builds the row, called a span, that records which resources one attempt held, and for how long.
 
 use jiff::Timestamp;
 
 use crate::{
-    domain::base::{id::VcId, time},
-    proto::{Attempt, Task},
+    domain::base::{id::VcId, quantity, time},
+    proto::{Attempt, Resources, Task},
     store::db::entities::gpu_usage_span,
 };
 
-/// Builds the span of the task's latest attempt up to `end`. Returns `None` if the attempt used no GPU time. `seq`
-/// becomes the row's key, and is the number of one of the task's events.
+/// Builds the span of the task's latest attempt up to `end`. Returns `None` if the attempt held no resources.
+/// `seq` becomes the row's key, and is the number of one of the task's events.
 pub fn gpu_usage_row(
     seq: i64,
     task: &Task,
@@ -18,14 +18,16 @@ pub fn gpu_usage_row(
     end: Timestamp,
 ) -> Option<gpu_usage_span::Model> {
     let Attempt { replicas, create_time, gpu_type, .. } = task.attempts.last()?;
-    let gpus = replicas
-        .iter()
-        .filter_map(|replica| replica.resources.as_ref())
-        .map(|resources| i64::from(resources.gpus()))
-        .sum();
+    let sum_over_replicas = |amount: fn(&Resources) -> Option<u64>| {
+        let amounts = replicas.iter().filter_map(|replica| amount(replica.resources.as_ref()?));
+        i64::try_from(amounts.fold(0, u64::saturating_add)).unwrap_or(i64::MAX)
+    };
+    let gpus = sum_over_replicas(|resources| resources.gpus?.try_into().ok());
+    let cpu_millis = sum_over_replicas(|resources| quantity::parse_cpu_millis(resources.cpu.as_ref()?).ok());
+    let memory_bytes = sum_over_replicas(|resources| quantity::parse_bytes(resources.memory.as_ref()?).ok());
     let start_time = time::from_proto(*create_time)?.as_millisecond();
     let end_time = end.as_millisecond();
-    (gpus > 0 && end_time > start_time).then(|| gpu_usage_span::Model {
+    ([gpus, cpu_millis, memory_bytes] != [0; 3] && end_time > start_time).then(|| gpu_usage_span::Model {
         seq,
         vc: vc.0,
         vc_name: task.virtual_cluster.clone(),
@@ -35,5 +37,8 @@ pub fn gpu_usage_row(
         gpus,
         start_time,
         end_time,
+        cpu_millis,
+        memory_bytes,
+        labels: task.spec.as_ref().map_or("{}".into(), |spec| serde_json::json!(spec.labels).to_string()),
     })
 }

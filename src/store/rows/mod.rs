@@ -5,6 +5,7 @@ pub(in crate::store) mod audit;
 pub(in crate::store) mod code_uploads;
 pub(in crate::store) mod dependencies;
 pub(in crate::store) mod gpu_usage;
+pub(in crate::store) mod objects_in_use;
 pub(in crate::store) mod quota_usage;
 pub(in crate::store) mod reports;
 pub(in crate::store) mod sweeps;

@@ -20,7 +20,7 @@ pub struct UserQuotaUsage {
 }
 
 /// Selects a virtual cluster's active tasks. A task's `charged_gpus` is null only once the task has ended.
-fn active_tasks_query(vc: VcId) -> Select<task::Entity> {
+pub(super) fn active_tasks_query(vc: VcId) -> Select<task::Entity> {
     task::Entity::find().select_only().filter(task::Column::Vc.eq(vc.0)).filter(task::Column::ChargedGpus.is_not_null())
 }
 

@@ -31,8 +31,11 @@ use super::visibility::{VisibilityPartition, visible_partitions};
 use crate::{
     domain::{
         Error, Result,
-        base::id::TaskId,
-        tenancy::access::{Permit, VisibleTasks},
+        base::id::{TaskId, VcId},
+        tenancy::{
+            access::{Permit, VisibleTasks},
+            directory::Directory,
+        },
     },
     notify::Subscription,
     proto::{Event, EventType, Reason},
@@ -134,7 +137,13 @@ impl Store {
             Some(upper_bound) if !has_more => upper_bound,
             _ => rows.last_key_value().map_or(after, |(seq, _)| *seq),
         };
-        let events = Vec::from_iter(rows.into_iter().map(|(seq, row)| (seq, decode_event(&row))));
+        let directory = self.inner.directory_cache.cached();
+        let directory = match rows.values().all(|row| row.vc <= directory.revision()) {
+            true => directory,
+            // A virtual cluster's uid is a revision of the directory, so another server has just created this one.
+            false => self.newest_directory().await?,
+        };
+        let events = Vec::from_iter(rows.into_iter().map(|(seq, row)| (seq, decode_event(row, &directory))));
 
         // The number of the last expired event is read after the page, so that number covers every event that had
         // expired when the page was read. Expiry removes only the events that come before a task's end. So a single
@@ -164,14 +173,16 @@ fn event_page_query(conditions: Vec<Expr>, after: i64, upper_bound: Option<i64>)
 }
 
 /// Decodes an event's row. A damaged row reads as a warning event.
-fn decode_event(row: &event::Model) -> Event {
-    Event::decode(row.body.as_slice()).unwrap_or_else(|_| Event {
+fn decode_event(row: event::Model, directory: &Directory) -> Event {
+    let event = Event::decode(row.body.as_slice()).unwrap_or_else(|_| Event {
         task_id: row.task_id.to_string(),
         r#type: EventType::Warning.into(),
         reason: Reason::Unreadable.into(),
         message: "A stored event is damaged.".into(),
         ..Event::default()
-    })
+    });
+    let virtual_cluster = directory.vc_by_id(VcId(row.vc)).map_or("", |vc| vc.name()).to_owned();
+    Event { owner: row.owner, virtual_cluster, ..event }
 }
 
 #[cfg(test)]

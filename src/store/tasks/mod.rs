@@ -36,7 +36,7 @@ use crate::{
         Error, Result,
         base::id::{AttemptId, IdPrefix, TaskId, VcId},
         lifecycle::TaskChange,
-        tenancy::access::{AddPortAccess, Caller, Permit, TaskIdentity, TaskOperationAccess, UpdateAccess},
+        tenancy::access::{Caller, Permit, PortChangeAccess, TaskIdentity, TaskOperationAccess, UpdateAccess},
     },
     proto::{Attempt, Reason, Task, TaskKind, TaskSpec},
 };
@@ -192,8 +192,8 @@ impl Store {
         self.inner.writer.write_one_task(WriteOperation::UpdateSpec(permit.into())).await
     }
 
-    pub async fn add_port(&self, permit: Permit<AddPortAccess>) -> Result<Task> {
-        self.inner.writer.write_one_task(WriteOperation::AddPort(permit)).await
+    pub async fn change_port(&self, permit: Permit<PortChangeAccess>) -> Result<Task> {
+        self.inner.writer.write_one_task(WriteOperation::ChangePort(permit)).await
     }
 
     /// Reads the task with only its latest attempt. It checks no permit.

@@ -28,7 +28,7 @@ use crate::{
             entities::{directory_entry, installation},
         },
         notifications::change_signal::ChangeSignal,
-        rows::{audit, quota_usage::count_active_tasks},
+        rows::{audit, objects_in_use::check_deletions},
     },
 };
 
@@ -89,6 +89,18 @@ impl Store {
         self.run_directory_edit(Some(audit_entry), move |edit| DirectoryEditor::run(&caller, edit, apply_edit)).await
     }
 
+    /// Runs `apply_edit` as `edit_directory` does, but commits nothing. Also returns the directory that would result.
+    pub async fn preview_directory_edit<T>(
+        &self,
+        caller: &Caller,
+        apply_edit: impl FnOnce(&mut DirectoryEditor) -> Result<T>,
+    ) -> Result<(T, Directory)> {
+        let mut edit = DirectoryEdit::new(self.directory_for_call().await?, clock::now());
+        let outcome = DirectoryEditor::run(caller, &mut edit, apply_edit)?;
+        check_deletions(&self.inner.readers, &edit).await?;
+        Ok((outcome, edit.finish()?.1))
+    }
+
     /// Creates or updates the user that credentials from another identity system describe, if needed, and returns the
     /// resulting directory.
     pub async fn enrol_external_user(&self, identity: &ExternalIdentity) -> Result<Arc<Directory>> {
@@ -132,14 +144,9 @@ impl Store {
         let now = clock::now();
         let mut edit = DirectoryEdit::new(directory, now);
         let outcome = apply_edit(&mut edit)?;
-        if let Some(vc) = edit.deleted_vc()
-            && let active @ 1.. = count_active_tasks(&transaction, vc).await?
-        {
-            return Err(Error::refused(format!(
-                "the virtual cluster still has tasks that have not ended ({active}); kill them first"
-            )));
-        }
+        check_deletions(&transaction, &edit).await?;
         let target = edit.audit_target().map(str::to_owned);
+        let detail = edit.audit_detail().map(str::to_owned);
         let (rows, directory) = edit.finish()?;
         let rows = last_row_of_each_entry(rows);
         // A new external user may make many calls at once, and each call tries to enrol (create) the user. Only the
@@ -158,7 +165,7 @@ impl Store {
             insert.exec_without_returning(&transaction).await?;
         }
 
-        let audit_entry = audit_entry.map(|audit_entry| audit_entry.with_result(target.as_deref(), &directory));
+        let audit_entry = audit_entry.map(|audit_entry| audit_entry.with_result(target.as_deref(), detail, &directory));
         let audit_row = audit_entry.map(|entry| audit::next_audit_row(&mut installation_row, &entry, None, now));
         insert_rows(&transaction, Vec::from_iter(audit_row)).await?;
         let mark = installation_row.high_water_mark();

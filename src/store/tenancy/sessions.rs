@@ -16,6 +16,7 @@ use crate::{
 
 fn sign_in_audit_entry(user: &str, session: &NewSession) -> AuditEntry {
     AuditEntry::new(user, "FinishSignIn", format!("session {}", short_token_id(&session.id)))
+        .with_address(session.address)
 }
 
 impl Store {

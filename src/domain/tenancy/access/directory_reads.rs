@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// The subject of a permit to read the audit records of one virtual cluster, or with `None` all audit records.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, PartialEq)]
 pub struct AuditLogAccess(pub Option<VcId>);
 
 /// The subject of a permit to examine the whole installation.

@@ -10,17 +10,20 @@
 //! that kills a task calls `caller.authorize_operation(&task, TaskOperation::Kill)`, and hands the store the permit
 //! that it gets back.
 
+mod delegation;
 mod directory_reads;
 mod explain;
 mod tasks;
 mod tokens;
 
+use core::net::IpAddr;
 use std::sync::Arc;
 
+pub use delegation::ON_BEHALF_OF_HEADER;
 pub use directory_reads::{AuditLogAccess, DiagnosisAccess};
 use jiff::Timestamp;
 pub use tasks::{
-    AddCommandAccess, AddPortAccess, CodeUploadAccess, EndpointAccess, ExecAccess, TaskIdentity, TaskOperation,
+    AddCommandAccess, CodeUploadAccess, EndpointAccess, ExecAccess, PortChangeAccess, TaskIdentity, TaskOperation,
     TaskOperationAccess, UpdateAccess, VisibleTasks,
 };
 
@@ -45,9 +48,27 @@ pub struct Caller {
     expiry: Option<Timestamp>,
     /// Whether `expiry` is the user's `session_expire_time`, which can be extended during the call.
     is_browser_session: bool,
-    /// The RPC that is being called, for the audit log.
-    rpc_name: &'static str,
+    /// The caller whose credentials were presented, if that caller acts on behalf of `user`.
+    delegate: Option<Arc<Caller>>,
+    origin: CallOrigin,
     directory: Arc<Directory>,
+}
+
+/// What the audit log says about how a call was made.
+#[derive(Debug, Clone, Default)]
+struct CallOrigin {
+    rpc_name: &'static str,
+    address: Option<IpAddr>,
+    /// The user who made the call on behalf of another user.
+    delegate_name: Option<String>,
+}
+
+impl CallOrigin {
+    fn audit_entry(&self, user: &str, target: String) -> AuditEntry {
+        AuditEntry::new(user, self.rpc_name, target)
+            .with_address(self.address)
+            .with_delegate(self.delegate_name.as_deref())
+    }
 }
 
 /// Proof that a caller has passed an access check. The type of `subject` says what the caller may do, and its value
@@ -55,7 +76,7 @@ pub struct Caller {
 #[derive(Debug, Clone)]
 pub struct Permit<T> {
     user: String,
-    rpc_name: &'static str,
+    origin: CallOrigin,
     subject: T,
 }
 
@@ -70,7 +91,7 @@ impl<T> Permit<T> {
 
     /// Starts the audit entry for the permitted action. `target` describes what is acted on.
     pub fn audit_entry(&self, target: String) -> AuditEntry {
-        AuditEntry::new(&self.user, self.rpc_name, target)
+        self.origin.audit_entry(&self.user, target)
     }
 }
 
@@ -124,23 +145,28 @@ impl Caller {
             token: None,
             expiry: None,
             is_browser_session: false,
-            rpc_name: "",
+            delegate: None,
+            origin: CallOrigin::default(),
             directory,
         })
     }
 
     /// Checks the caller's credentials again, against a newer directory. Fails if the credentials no longer work.
     pub fn revalidate(&self, directory: Arc<Directory>, now: Timestamp) -> Result<Self> {
+        if let Some(delegate) = &self.delegate {
+            return delegate.revalidate(directory, now)?.on_behalf_of(&self.user);
+        }
         let caller = match &self.token {
             Some(token) => Self::from_token(directory, &token.id, now),
             None if self.is_browser_session => Self::from_browser_session(directory, &self.user, now),
             None => Self::from_user_name(directory, &self.user)?.with_expiry(self.expiry, now),
         };
-        Ok(caller?.with_rpc_name(self.rpc_name))
+        Ok(Self { origin: self.origin.clone(), ..caller? })
     }
 
-    pub fn with_rpc_name(self, rpc_name: &'static str) -> Self {
-        Self { rpc_name, ..self }
+    /// Notes the RPC that is being called and the address that the call comes from.
+    pub fn with_origin(self, rpc_name: &'static str, address: IpAddr) -> Self {
+        Self { origin: CallOrigin { rpc_name, address: Some(address), delegate_name: None }, ..self }
     }
 
     pub fn user(&self) -> &str {
@@ -163,7 +189,7 @@ impl Caller {
 
     /// Starts the audit entry for this call. `target` describes what is acted on.
     pub fn audit_entry(&self, target: String) -> AuditEntry {
-        AuditEntry::new(&self.user, self.rpc_name, target)
+        self.origin.audit_entry(&self.user, target)
     }
 
     /// Starts an audit entry that the admins of the virtual cluster `vc` may read, whether or not the caller may use
@@ -175,7 +201,7 @@ impl Caller {
 
     /// Makes a permit without checking anything. Call this only after the check that the permit stands for.
     pub(in crate::domain) fn issue_permit<T>(&self, subject: T) -> Permit<T> {
-        Permit { user: self.user.clone(), rpc_name: self.rpc_name, subject }
+        Permit { user: self.user.clone(), origin: self.origin.clone(), subject }
     }
 
     /// The caller's level on the virtual cluster `vc`, or on the whole cluster if `vc` is empty.

@@ -8,7 +8,7 @@
 //! |---|---|
 //! | Read the task, open a TensorBoard | the owner, an admin or a collaborator |
 //! | Resume the task, add a command | the owner, an admin, or a collaborator of the virtual cluster |
-//! | Open a notebook or any other endpoint, add an endpoint, exec | the owner or an admin |
+//! | Open a notebook or any other endpoint, add or remove an endpoint, exec | the owner or an admin |
 //! | Pause, kill, update or delete the task, set its priority | the owner or an admin |
 //! | Approve the task | an admin of the virtual cluster |
 //!
@@ -30,7 +30,7 @@ use crate::{
             id::{TaskId, VcId},
         },
         lifecycle::{Approval, TaskChange},
-        spec::update::SpecUpdate,
+        spec::{ports::PortChange, update::SpecUpdate},
     },
     proto::{Ace, Level, Port, TaskKind},
 };
@@ -108,9 +108,9 @@ pub struct AddCommandAccess(pub TaskId);
 #[derive(Debug, Clone)]
 pub struct CodeUploadAccess;
 
-/// The subject of a permit to add this endpoint to this task.
+/// The subject of a permit to add or remove one of this task's endpoints.
 #[derive(Debug, Clone)]
-pub struct AddPortAccess(pub TaskId, pub Port);
+pub struct PortChangeAccess(pub TaskId, pub PortChange);
 
 /// The subject of a permit to make this update to this task's spec.
 #[derive(Debug, Clone)]
@@ -119,14 +119,14 @@ pub struct UpdateAccess(pub TaskId, pub SpecUpdate);
 impl Permit<ExecAccess> {
     /// The permit to read the same task, which the right to exec includes.
     pub fn to_read_permit(&self) -> Permit<TaskId> {
-        Permit { user: self.user.clone(), rpc_name: self.rpc_name, subject: self.subject.0 }
+        Permit { user: self.user.clone(), origin: self.origin.clone(), subject: self.subject.0 }
     }
 }
 
 impl Permit<EndpointAccess> {
     /// The permit to read the same task, which the right to open its endpoints includes.
     pub fn to_read_permit(&self) -> Permit<TaskId> {
-        Permit { user: self.user.clone(), rpc_name: self.rpc_name, subject: self.subject.0 }
+        Permit { user: self.user.clone(), origin: self.origin.clone(), subject: self.subject.0 }
     }
 }
 
@@ -209,7 +209,7 @@ impl Caller {
 
     /// Lets the task's owner or an admin add an endpoint, if `port` is valid and the virtual cluster allows the type of
     /// Kubernetes Service, if any, that `port` asks for.
-    pub fn authorize_add_port(&self, task: &TaskIdentity, mut port: Port) -> Result<Permit<AddPortAccess>> {
+    pub fn authorize_add_port(&self, task: &TaskIdentity, mut port: Port) -> Result<Permit<PortChangeAccess>> {
         self.require_owner_or_admin(task, "add endpoints")?;
         require(task.kind != TaskKind::Tensorboard, || "a TensorBoard has only its own endpoint".into())
             .at_field("id")?;
@@ -223,7 +223,13 @@ impl Caller {
         {
             vc.check_exposure(service_type)?;
         }
-        Ok(self.issue_permit(AddPortAccess(task.id, port)))
+        Ok(self.issue_permit(PortChangeAccess(task.id, PortChange::Add(port))))
+    }
+
+    pub fn authorize_remove_port(&self, task: &TaskIdentity, name: &str) -> Result<Permit<PortChangeAccess>> {
+        self.require_owner_or_admin(task, "remove endpoints")?;
+        require(!name.is_empty(), || "is empty".into()).at_field("name")?;
+        Ok(self.issue_permit(PortChangeAccess(task.id, PortChange::Remove { name: name.to_owned() })))
     }
 
     /// Lets the task's owner or an admin update the task's spec, if the new values are valid and within the maximums of

@@ -1,6 +1,8 @@
 //! Defines the kinds of entry that the directory (the in-memory copy of users, permissions and settings) holds, the key
 //! of each kind, and the row in which an entry is stored.
 
+use sha2::{Digest, Sha256};
+
 use super::table::join_key;
 use crate::proto::{
     Ace, Channel, Group, Node, NodeRestriction, Secret, SshKey, Storage, Template, TemplateScope, Token, UsageRecord,
@@ -83,31 +85,55 @@ impl Channel {
 pub trait KeyedMessage: prost::Name + Clone {
     /// The key that identifies the entry among those of its kind. Lists are sorted by this key.
     fn key(&self) -> String;
+
+    /// The message's `etag` field, if it has one.
+    fn etag_mut(&mut self) -> Option<&mut String> {
+        None
+    }
+
+    /// Returns the bytes that are stored for the entry. They do not include the etag, which is their hash.
+    fn to_row_body(&self) -> Vec<u8> {
+        let mut entry = self.clone();
+        entry.etag_mut().into_iter().for_each(String::clear);
+        entry.encode_to_vec()
+    }
+
+    /// Sets the entry's etag from `body`, the bytes that are stored for the entry.
+    fn with_etag_of(mut self, body: &[u8]) -> Self {
+        if let Some(etag) = self.etag_mut() {
+            *etag = hex::encode(&Sha256::digest(body)[..8]);
+        }
+        self
+    }
 }
 
-/// Implements [`KeyedMessage`] for each message, given the parts that its key is made of.
+/// Implements [`KeyedMessage`] for each message, given the parts that its key is made of and any field for an etag.
 macro_rules! impl_keyed_message {
-    ($($kind:ty: |$entry:ident| $parts:expr;)*) => {$(
+    ($($kind:ty: |$entry:ident| $parts:expr $(, $etag:ident)?;)*) => {$(
         impl KeyedMessage for $kind {
             fn key(&self) -> String {
                 let $entry = self;
                 join_key(&$parts)
             }
+
+            $(fn etag_mut(&mut self) -> Option<&mut String> {
+                Some(&mut self.$etag)
+            })?
         }
     )*};
 }
 
 impl_keyed_message! {
-    User: |user| [&user.name];
+    User: |user| [&user.name], etag;
     Group: |group| [&group.name];
     Token: |token| [&token.id];
     RefreshToken: |token| [&token.token_id];
     Secret: |secret| [&secret.user, &secret.name];
     SshKey: |key| [&key.user, &key.fingerprint];
     Ace: |ace| [ace.vc_and_task(), ace.user_and_group()].concat();
-    VirtualCluster: |vc| [&vc.name];
-    Storage: |storage| [&storage.virtual_cluster, &storage.name];
-    Template: |template| [template.scope().as_str(), template.owner_name(), &template.name];
+    VirtualCluster: |vc| [&vc.name], etag;
+    Storage: |storage| [&storage.virtual_cluster, &storage.name], etag;
+    Template: |template| [template.scope().as_str(), template.owner_name(), &template.name], etag;
     NodeRestriction: |restriction| [&restriction.node];
     Channel: |channel| channel.key_parts();
     // These two have keys only so that lists of them can be paged. They are never stored in the directory.
@@ -117,6 +143,7 @@ impl_keyed_message! {
         if record.virtual_cluster_deleted { "1" } else { "0" },
         &record.user,
         &record.gpu_type,
+        &serde_json::json!(record.labels).to_string(),
     ];
 }
 

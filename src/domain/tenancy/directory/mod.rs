@@ -11,7 +11,7 @@ mod table;
 
 use std::collections::BTreeSet;
 
-use prost::{Message, Name};
+use prost::Name;
 
 pub use self::entries::{ChannelSecret, DirectoryRow, KeyedMessage, RefreshToken};
 use self::table::DirectoryTable;
@@ -64,7 +64,7 @@ impl Directory {
         self.tokens.get(&[id]).is_some()
     }
 
-    /// How many edits the directory has had.
+    /// A number that grows with each edit of the directory.
     pub fn revision(&self) -> i64 {
         self.revision
     }
@@ -279,8 +279,9 @@ impl Directory {
     }
 }
 
-fn decode_row<M: Message + Default>(row: &DirectoryRow) -> Result<Option<M>, String> {
-    row.body.as_deref().map(M::decode).transpose().map_err(|error| error.to_string())
+fn decode_row<M: KeyedMessage + Default>(row: &DirectoryRow) -> Result<Option<M>, String> {
+    let decode = |body| M::decode(body).map(|entry| entry.with_etag_of(body));
+    row.body.as_deref().map(decode).transpose().map_err(|error| error.to_string())
 }
 
 impl Ace {

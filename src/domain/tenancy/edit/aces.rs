@@ -4,7 +4,7 @@ use super::{DirectoryEditor, check_below_limit, users_and_groups::check_principa
 use crate::{
     domain::{
         Error, Result,
-        tenancy::{access::TaskIdentity, external_identity::is_external_name},
+        tenancy::{access::TaskIdentity, directory::Directory, external_identity::is_external_name},
     },
     proto::{Ace, Level, Scope},
 };
@@ -12,7 +12,25 @@ use crate::{
 const MAX_ACES_PER_TASK: usize = 100;
 /// How many tasks can be shared with one principal, which is a user or a group. A share is an entry on one task. The
 /// limit exists because listing tasks reads all of the caller's shares.
-const MAX_SHARES_PER_PRINCIPAL: usize = 10_000;
+pub(super) const MAX_SHARES_PER_PRINCIPAL: usize = 10_000;
+
+pub(super) fn check_single_principal(ace: &Ace) -> Result<()> {
+    if ace.user_and_group().iter().filter(|name| name.is_empty()).count() != 1 {
+        return Err(Error::invalid("principal", "name either a user or a group"));
+    }
+    Ok(())
+}
+
+/// Checks that `principal`, which is `[user, ""]` or `["", group]`, can be given access.
+pub(super) fn check_principal_exists(directory: &Directory, principal: [&str; 2]) -> Result<()> {
+    match principal {
+        // Users and groups from another identity system need not exist yet. No admin creates them, and they must be
+        // given access before their first call.
+        [name, ""] | ["", name] if is_external_name(name) => check_principal_name(name),
+        ["", group] => directory.groups.get(&[group]).map(drop).ok_or_else(|| Error::not_found("group", group)),
+        [user, _] => directory.user(user).map(drop).ok_or_else(|| Error::user_not_found(user)),
+    }
+}
 
 impl DirectoryEditor<'_> {
     /// Creates an entry, or changes its level. `task` is the task that the entry's scope names, if any.
@@ -21,7 +39,11 @@ impl DirectoryEditor<'_> {
         if ace.level() == Level::Unspecified {
             return Err(Error::invalid("ace.level", "give USER, COLLABORATOR or ADMIN"));
         }
-        self.check_ace_principal(&ace, task.is_some())?;
+        if task.is_some() && ace.user_and_group() == [self.caller.user(), ""] {
+            return Err(Error::invalid("ace.principal.user", "you cannot share a task with yourself"));
+        }
+        check_principal_exists(self.directory, ace.user_and_group())
+            .map_err(|error| error.under_field("ace.principal"))?;
 
         match self.directory.aces.get(&[ace.vc_and_task(), ace.user_and_group()].concat()) {
             Some(stored) if stored.level == ace.level => return Ok(stored.clone()),
@@ -34,22 +56,6 @@ impl DirectoryEditor<'_> {
             _ => {}
         }
         Ok(self.edit.put(Ace { updated_by: self.caller.user().to_owned(), update_time: self.edit.timestamp(), ..ace }))
-    }
-
-    /// Checks that the entry's user or group can be given a level.
-    fn check_ace_principal(&self, ace: &Ace, is_on_task: bool) -> Result<()> {
-        match ace.user_and_group() {
-            [user, ""] if is_on_task && user == self.caller.user() => {
-                Err(Error::invalid("ace.principal.user", "you cannot share a task with yourself"))
-            }
-            // Users and groups from another identity system need not exist yet. No admin creates them, and they must be
-            // given access before their first call.
-            [name, ""] | ["", name] if is_external_name(name) => {
-                check_principal_name(name).map_err(|error| error.under_field("ace.principal"))
-            }
-            [user, ""] => self.directory.user(user).map(drop).ok_or_else(|| Error::user_not_found(user)),
-            [_, group] => self.directory.groups.get(&[group]).map(drop).ok_or_else(|| Error::not_found("group", group)),
-        }
     }
 
     /// Deletes the entry with the principal and scope of `ace`, and returns it. If `ace` has a level, the stored entry
@@ -76,9 +82,7 @@ impl DirectoryEditor<'_> {
     /// which has exactly one field set, and a task's id in full.
     fn authorize_ace_scope(&self, ace: Ace, task: Option<&TaskIdentity>) -> Result<Ace> {
         self.caller.require_scope_admin(ace.vc_name(), task, "change who has access to")?;
-        if ace.user_and_group().iter().filter(|name| name.is_empty()).count() != 1 {
-            return Err(Error::invalid("principal", "name either a user or a group"));
-        }
+        check_single_principal(&ace)?;
 
         let scope = match (task, ace.vc_name()) {
             (Some(task), _) => Scope { task_id: task.id.to_string(), ..Scope::default() },

@@ -8,8 +8,10 @@
 mod aces;
 mod channels;
 mod nodes;
+mod offboarding;
 mod secrets;
 mod sessions;
+mod setup;
 mod ssh_keys;
 mod storages;
 mod templates;
@@ -32,7 +34,7 @@ use crate::{
         Error, Result,
         base::{error::require, id::VcId, time},
     },
-    proto::{Ace, Level, Principal, Scope, Token, Toleration, User, VirtualCluster},
+    proto::{Ace, Level, Principal, Scope, Storage, Token, Toleration, User, VirtualCluster},
 };
 
 /// The user that the server's first start creates.
@@ -47,28 +49,65 @@ pub struct DirectoryEdit {
     directory: Arc<Directory>,
     now: Timestamp,
     rows: Vec<DirectoryRow>,
-    deleted_vc: Option<VcId>,
+    /// How many virtual clusters the edit creates.
+    new_vc_count: i64,
+    deleted_vcs: Vec<VcId>,
+    pruned_storages: Vec<Storage>,
     audit_target: Option<String>,
+    audit_detail: Option<String>,
 }
 
 impl DirectoryEdit {
     pub fn new(directory: Arc<Directory>, now: Timestamp) -> Self {
-        Self { directory, now, rows: Vec::new(), deleted_vc: None, audit_target: None }
+        Self {
+            directory,
+            now,
+            rows: Vec::new(),
+            new_vc_count: 0,
+            deleted_vcs: Vec::new(),
+            pruned_storages: Vec::new(),
+            audit_target: None,
+            audit_detail: None,
+        }
     }
 
     pub fn directory(&self) -> &Arc<Directory> {
         &self.directory
     }
 
-    /// The virtual cluster that the edit deletes, if any. The store must check that it has no active task.
-    pub fn deleted_vc(&self) -> Option<VcId> {
-        self.deleted_vc
+    /// The virtual clusters that the edit deletes. The store must check that they have no unfinished task.
+    pub fn deleted_vcs(&self) -> &[VcId] {
+        &self.deleted_vcs
     }
 
-    /// Adds a row that creates or replaces `entry`, and returns the entry.
+    /// The storages that the edit deletes because a set-up lacks them. The store must check that no unfinished task
+    /// uses them.
+    pub fn pruned_storages(&self) -> &[Storage] {
+        &self.pruned_storages
+    }
+
+    /// Returns the uid for a new virtual cluster. The edit raises the directory's revision to its highest uid, so a uid
+    /// is never used twice.
+    fn new_vc_uid(&mut self) -> i64 {
+        self.new_vc_count += 1;
+        self.directory.revision() + self.new_vc_count
+    }
+
+    /// Adds a row that creates or replaces `entry`, and returns the entry with its new etag.
     fn put<E: KeyedMessage>(&mut self, entry: E) -> E {
-        self.rows.push(DirectoryRow { kind: E::NAME.into(), key: entry.key(), body: Some(entry.encode_to_vec()) });
+        let body = entry.to_row_body();
+        let entry = entry.with_etag_of(&body);
+        self.rows.push(DirectoryRow { kind: E::NAME.into(), key: entry.key(), body: Some(body) });
         entry
+    }
+
+    /// Adds rows for those of `entries` that differ from what `find_stored` returns for their keys.
+    fn put_changed<'a, E: KeyedMessage + 'a>(&mut self, entries: &[E], find_stored: impl Fn(&str) -> Option<&'a E>) {
+        for entry in entries {
+            if find_stored(&entry.key()).map(E::to_row_body) != Some(entry.to_row_body()) {
+                self.put(entry.clone());
+            }
+        }
     }
 
     /// Adds rows that delete `entries`.
@@ -97,11 +136,16 @@ impl DirectoryEdit {
         self.audit_target.as_deref()
     }
 
+    /// The detail for the audit log, as JSON, if the rule can describe its changes better than the request does.
+    pub fn audit_detail(&self) -> Option<&str> {
+        self.audit_detail.as_deref()
+    }
+
     /// The directory as it would be with the rows that have been added so far.
     fn resulting_directory(&self) -> Result<Directory> {
         let mut after = Directory::clone(&self.directory);
         for row in &self.rows {
-            after.apply_row(self.directory.revision() + 1, row).map_err(Error::Internal)?;
+            after.apply_row(self.directory.revision() + self.new_vc_count.max(1), row).map_err(Error::Internal)?;
         }
         Ok(after)
     }
@@ -183,6 +227,13 @@ impl<'a> DirectoryEditor<'a> {
 fn check_below_limit(count: usize, limit: usize, noun: &str) -> Result<()> {
     require(count < limit, || format!("the limit of {limit} {noun} is reached; delete one first"))
         .map_err(Error::ResourceExhausted)
+}
+
+/// Refuses an update that was prepared from an older version of an entry. `sent` is the etag in the request, which may
+/// be empty, and `before` and `after` are the entry's etags. An update that changes nothing is accepted, so that a
+/// client can repeat a call whose reply it lost.
+fn check_etag(sent: &str, before: &str, after: &str, entry: impl std::fmt::Display) -> Result<()> {
+    if sent.is_empty() || sent == before || before == after { Ok(()) } else { Err(Error::StaleEtag(entry.to_string())) }
 }
 
 /// Fails if there is an `existing` entry with this name. `noun` names the kind of entry.

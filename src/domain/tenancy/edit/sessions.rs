@@ -35,6 +35,8 @@ pub struct NewSession {
     pub kind: SessionKind,
     /// The longest that the session may last.
     pub lifetime: Duration,
+    /// The address of the client that signs in, for the audit log.
+    pub address: Option<core::net::IpAddr>,
 }
 
 /// What an OpenID Connect provider gave at a sign-in or a renewal.
@@ -257,7 +259,7 @@ mod tests {
     }
 
     fn start_session(directory: &mut Arc<Directory>, now: i64, id: &str, grant: ProviderGrant) {
-        let session = NewSession { id: id.into(), kind: SessionKind::Program, lifetime: HOUR };
+        let session = NewSession { id: id.into(), kind: SessionKind::Program, lifetime: HOUR, address: None };
         apply(directory, now, |edit| edit.start_provider_session(grant, session)).unwrap();
     }
 
@@ -290,7 +292,7 @@ mod tests {
         })
         .unwrap();
 
-        let session = NewSession { id: "a".into(), kind: SessionKind::Browser, lifetime: HOUR };
+        let session = NewSession { id: "a".into(), kind: SessionKind::Browser, lifetime: HOUR, address: None };
         apply(&mut directory, 1, |edit| edit.redeem_sign_in_link("link", session)).unwrap();
         assert_eq!([59, 60].map(|now| outcome_of_call(&directory, "a", now)), ["OK", "UNAUTHENTICATED"]);
     }

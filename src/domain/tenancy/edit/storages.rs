@@ -3,7 +3,7 @@
 
 use prost_types::FieldMask;
 
-use super::{DirectoryEditor, check_name_is_free};
+use super::{DirectoryEditor, check_etag, check_name_is_free};
 use crate::{
     domain::{Result, base::overlay, tenancy::storage},
     proto::Storage,
@@ -38,7 +38,9 @@ impl DirectoryEditor<'_> {
 
         let storage = Storage { virtual_cluster: vc.name().to_owned(), ..storage };
         let storage = storage::validate_storage(storage).map_err(|error| error.under_field("storage"))?;
-        self.put_storage(storage)
+        let storage = self.put_storage(storage)?;
+        check_etag(&update.etag, &stored.etag, &storage.etag, storage.describe())?;
+        Ok(storage)
     }
 
     /// Stores `storage`. Fails if that would make some virtual cluster refuse every task.

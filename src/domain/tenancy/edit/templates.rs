@@ -6,34 +6,45 @@ use crate::{
         Error, Result,
         base::error::{AtField, require},
         spec::{ParsedSpec, check_simple_name},
+        tenancy::directory::KeyedMessage,
     },
     proto::{Template, TemplateScope},
 };
 
-const MAX_TEMPLATES_PER_OWNER: usize = 200;
+pub(super) const MAX_TEMPLATES_PER_OWNER: usize = 200;
+
+/// Checks a template's name and spec. The template's scope must have been filled in.
+pub(super) fn validate_template(template: &Template) -> Result<()> {
+    let spec = template.spec.clone().unwrap_or_default();
+    check_simple_name(&template.name).at_field("name")?;
+    require(spec.template.is_none(), || "a template cannot name another template".into()).at_field("spec.template")?;
+    let is_personal = template.scope() == TemplateScope::User;
+    require(is_personal || spec.virtual_cluster.is_none(), || {
+        "only a user's own template may name a virtual cluster".into()
+    })
+    .at_field("spec.virtual_cluster")?;
+    spec.check_reusable_as_template()
+        .and_then(|()| ParsedSpec::parse_partial(spec).map(drop))
+        .map_err(|error| error.under_field("spec"))
+}
 
 impl DirectoryEditor<'_> {
     /// Creates a template, or replaces the template with the same name and owner.
     pub fn put_template(&mut self, template: Template) -> Result<Template> {
         let template = self.authorize_template_scope(template)?;
-
-        let spec = template.spec.clone().unwrap_or_default();
-        check_simple_name(&template.name).at_field("template.name")?;
-        require(spec.template.is_none(), || "a template cannot name another template".into())
-            .at_field("template.spec.template")?;
-        let is_personal = template.scope() == TemplateScope::User;
-        require(is_personal || spec.virtual_cluster.is_none(), || {
-            "only a user's own template may name a virtual cluster".into()
-        })
-        .at_field("template.spec.virtual_cluster")?;
-        spec.check_reusable_as_template()
-            .and_then(|()| ParsedSpec::parse_partial(spec))
-            .map_err(|error| error.under_field("template.spec"))?;
+        validate_template(&template).map_err(|error| error.under_field("template"))?;
 
         let owners_templates =
             self.directory.templates.values_under(&[template.scope().as_str(), template.owner_name()]);
         let other_count = owners_templates.filter(|other| other.name != template.name).count();
         check_below_limit(other_count, MAX_TEMPLATES_PER_OWNER, "templates")?;
+
+        let stored = self.directory.templates.get_by_key(&template.key());
+        let is_stale = !template.etag.is_empty()
+            && stored.is_none_or(|stored| stored.etag != template.etag && stored.spec != template.spec);
+        if is_stale {
+            return Err(Error::StaleEtag(format!("template {}", template.name)));
+        }
         Ok(self.edit.put(template))
     }
 

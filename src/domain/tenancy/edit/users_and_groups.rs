@@ -4,7 +4,9 @@ use std::{collections::BTreeSet, time::Duration};
 
 use prost_types::FieldMask;
 
-use super::{DirectoryEdit, DirectoryEditor, OPERATOR_USER, check_name_is_free};
+use super::{
+    DirectoryEdit, DirectoryEditor, OPERATOR_USER, aces::check_principal_exists, check_etag, check_name_is_free,
+};
 use crate::{
     domain::{
         Error, Result,
@@ -20,6 +22,7 @@ use crate::{
 };
 
 const MAX_GROUP_MEMBERS: usize = 10_000;
+const MAX_GROUPS_TO_ACT_FOR: usize = 100;
 
 /// Checks the name of a user or a group.
 pub(super) fn check_principal_name(name: &str) -> Result<()> {
@@ -30,19 +33,32 @@ pub(super) fn check_principal_name(name: &str) -> Result<()> {
     check_single_line(name, 256).at_field("name")
 }
 
-/// Checks a user's name, uid and gid, and returns the user with the name of their home folder filled in.
+pub(super) fn check_group_name(name: &str) -> Result<()> {
+    check_principal_name(name)?;
+    let problem = || "has the prefix of a group from another system; such groups need not be created".into();
+    require(!is_external_name(name), problem).at_field("name")
+}
+
+pub(super) fn check_group_size(members: &[String]) -> Result<()> {
+    require(members.len() <= MAX_GROUP_MEMBERS, || format!("a group has at most {MAX_GROUP_MEMBERS} members"))
+        .map_err(Error::ResourceExhausted)
+}
+
+/// Checks a user's settings, and returns the user with the name of their home folder filled in.
 pub(super) fn validate_user(user: User) -> Result<User> {
     check_principal_name(&user.name)?;
     for (field, id) in [("uid", user.uid), ("gid", user.gid)] {
         let is_in_range = id.is_none_or(|id| (0..=i32::MAX.into()).contains(&id));
         require(is_in_range, || format!("must be from 0 to {}", i32::MAX)).at_field(field)?;
     }
-    Ok(User { home: path::home_folder_name(&user.name), ..user })
+    let problem = || format!("there are more than the limit of {MAX_GROUPS_TO_ACT_FOR} groups");
+    require(user.acts_for_groups.len() <= MAX_GROUPS_TO_ACT_FOR, problem).at_field("acts_for_groups")?;
+    Ok(User { home: path::home_folder_name(&user.name), last_seen_time: None, ..user })
 }
 
 /// Returns `user` with the claims of `stored`. The claims are the groups and times that come from another identity
 /// system's credentials. No request may set them.
-fn with_claims_of(stored: &User, user: User) -> User {
+pub(super) fn with_claims_of(stored: &User, user: User) -> User {
     let User { claimed_groups, claim_time, session_expire_time, groups_expire_time, .. } = stored.clone();
     User { claimed_groups, claim_time, session_expire_time, groups_expire_time, ..user }
 }
@@ -53,6 +69,18 @@ impl DirectoryEdit {
     pub fn enrol_external_user(&mut self, identity: &ExternalIdentity) -> Result<()> {
         if let Some(user) = identity.updated_user(&self.directory, self.now) {
             self.put(validate_user(user)?);
+        }
+        Ok(())
+    }
+
+    /// Takes a deleted group out of every user's `acts_for_groups`, where a new group of that name would inherit it.
+    pub(super) fn stop_acting_for_group(&mut self, group: &str) -> Result<()> {
+        let directory = self.resulting_directory()?;
+        for mut user in
+            directory.all_users().filter(|user| user.acts_for_groups.iter().any(|name| name == group)).cloned()
+        {
+            user.acts_for_groups.retain(|name| name != group);
+            self.put(user);
         }
         Ok(())
     }
@@ -74,23 +102,30 @@ impl DirectoryEdit {
 impl DirectoryEditor<'_> {
     pub fn create_user(&mut self, user: User) -> Result<User> {
         self.caller.require_cluster_admin("create users")?;
-        let user = validate_user(with_claims_of(&User::default(), user)).map_err(|error| error.under_field("user"))?;
         check_name_is_free(self.directory.user(&user.name), "user", &user.name)?;
-        Ok(self.edit.put(user))
+        self.put_user(with_claims_of(&User::default(), user))
     }
 
     pub fn update_user(&mut self, update: &User, mask: Option<FieldMask>) -> Result<User> {
         self.caller.require_cluster_admin("change users")?;
         let stored = self.directory.user(&update.name).ok_or_else(|| Error::user_not_found(&update.name))?;
-        let user = with_claims_of(stored, overlay::apply_update(stored, update, mask)?);
-        Ok(self.edit.put(validate_user(user).map_err(|error| error.under_field("user"))?))
+        let user = self.put_user(with_claims_of(stored, overlay::apply_update(stored, update, mask)?))?;
+        check_etag(&update.etag, &stored.etag, &user.etag, format_args!("user {}", user.name))?;
+        Ok(user)
+    }
+
+    fn put_user(&mut self, user: User) -> Result<User> {
+        let user = validate_user(user).map_err(|error| error.under_field("user"))?;
+        for group in &user.acts_for_groups {
+            check_principal_exists(self.directory, ["", group])
+                .map_err(|error| error.under_field("user.acts_for_groups"))?;
+        }
+        Ok(self.edit.put(user))
     }
 
     pub fn create_group(&mut self, Group { name, members }: Group) -> Result<Group> {
         self.caller.require_cluster_admin("create groups")?;
-        check_principal_name(&name).map_err(|error| error.under_field("group"))?;
-        let problem = || "has the prefix of a group from another system; such groups need not be created".into();
-        require(!is_external_name(&name), problem).at_field("group.name")?;
+        check_group_name(&name).map_err(|error| error.under_field("group"))?;
         check_name_is_free(self.directory.groups.get(&[&name]), "group", &name)?;
         self.store_group_with_members(&Group { name, members: Vec::new() }, &members, &[])
     }
@@ -108,9 +143,7 @@ impl DirectoryEditor<'_> {
 
         let members: BTreeSet<_> = group.members.iter().chain(add).collect();
         let members: Vec<_> = members.difference(&remove.iter().collect()).map(|&user| user.clone()).collect();
-        if members.len() > MAX_GROUP_MEMBERS {
-            return Err(Error::ResourceExhausted(format!("a group has at most {MAX_GROUP_MEMBERS} members")));
-        }
+        check_group_size(&members)?;
         Ok(self.edit.put(Group { name: group.name.clone(), members }))
     }
 
@@ -120,6 +153,6 @@ impl DirectoryEditor<'_> {
         let principal = ["", name];
         self.edit.remove(self.directory.grants_to_principal(principal));
         self.edit.remove(self.directory.shares_with_principal(principal));
-        Ok(())
+        self.edit.stop_acting_for_group(name)
     }
 }

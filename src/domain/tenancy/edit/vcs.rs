@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 
 use prost_types::FieldMask;
 
-use super::{DirectoryEditor, check_name_is_free};
+use super::{DirectoryEditor, check_etag, check_name_is_free};
 use crate::{
     domain::{
         Error, Result,
@@ -25,19 +25,21 @@ impl DirectoryEditor<'_> {
     pub fn create_vc(&mut self, vc: VirtualCluster) -> Result<VirtualCluster> {
         self.caller.require_cluster_admin("create virtual clusters")?;
         check_name_is_free(self.directory.vc(&vc.name), "virtual cluster", &vc.name)?;
-        // No two edits have the same revision, so a uid is never used twice.
-        self.put_vc(VirtualCluster { uid: self.directory.revision() + 1, ..vc })
+        let uid = self.edit.new_vc_uid();
+        self.put_vc(VirtualCluster { uid, ..vc })
     }
 
     pub fn update_vc(&mut self, update: &VirtualCluster, mask: Option<FieldMask>) -> Result<VirtualCluster> {
         let stored = self.find_vc_as_cluster_admin(&update.name, "change virtual clusters")?.message().clone();
-        self.put_vc(VirtualCluster { uid: stored.uid, ..overlay::apply_update(&stored, update, mask)? })
+        let vc = self.put_vc(VirtualCluster { uid: stored.uid, ..overlay::apply_update(&stored, update, mask)? })?;
+        check_etag(&update.etag, &stored.etag, &vc.etag, format_args!("virtual cluster {}", vc.name))?;
+        Ok(vc)
     }
 
     /// Deletes a virtual cluster with its access-control entries, storages, templates and notification channels.
     pub fn delete_vc(&mut self, name: &str) -> Result<()> {
         let vc = self.find_vc_as_cluster_admin(name, "delete virtual clusters")?.clone();
-        self.edit.deleted_vc = Some(vc.id());
+        self.edit.deleted_vcs.push(vc.id());
         self.edit.remove([vc.message()]);
         self.edit.remove(self.directory.aces.values_under(&[name]));
         self.edit.remove(self.directory.storages.values_under(&[name]));
@@ -65,11 +67,7 @@ impl DirectoryEditor<'_> {
         }
 
         let after = self.edit.resulting_directory()?;
-        let extended = BTreeSet::from_iter(after.all_vcs().flat_map(|vc| &vc.message().allowed_extended_resources));
-        require(extended.len() <= MAX_ALLOWED_BY_VCS, || {
-            format!("all virtual clusters together may allow at most {MAX_ALLOWED_BY_VCS} different names")
-        })
-        .at_field("virtual_cluster.allowed_extended_resources")?;
+        check_extended_resource_count(&after).map_err(in_request)?;
         if let Some(edited) = after.vc(&vc.name) {
             edited.check_usable_in(&after).map_err(in_request)?;
         }
@@ -103,10 +101,18 @@ impl DirectoryEditor<'_> {
     }
 }
 
+pub(super) fn check_extended_resource_count(directory: &Directory) -> Result<()> {
+    let names = BTreeSet::from_iter(directory.all_vcs().flat_map(|vc| &vc.message().allowed_extended_resources));
+    require(names.len() <= MAX_ALLOWED_BY_VCS, || {
+        format!("all virtual clusters together may allow at most {MAX_ALLOWED_BY_VCS} different names")
+    })
+    .at_field("allowed_extended_resources")
+}
+
 impl Vc {
     /// Checks that a task which asks for nothing of its own could have the storages and defaults that these settings
     /// give it.
-    fn check_usable_in(&self, directory: &Directory) -> Result<()> {
+    pub(super) fn check_usable_in(&self, directory: &Directory) -> Result<()> {
         // Virtual clusters may keep their users' home folders in the same place. But if one home storage lay inside
         // another, its homes would be in some user's folder.
         if let Some(location) = self.folder_storage_location(directory, "home_storage", &self.message().home_storage)?

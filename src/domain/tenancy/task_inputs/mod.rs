@@ -117,8 +117,9 @@ pub fn require_owner_in_vc<'a>(directory: &'a Directory, vc: &str, owner: &str) 
 
 impl TaskInputs {
     /// Finds the inputs that `spec` asks for, and checks that `owner` may have them in `vc`. Also checks that the
-    /// virtual cluster allows the spec's placement and its exposed endpoints.
+    /// virtual cluster allows the spec's image, its placement and its exposed endpoints.
     pub fn resolve(directory: &Directory, vc: &Vc, owner: &User, spec: &ParsedSpec) -> Result<Self> {
+        spec.message().image.iter().try_for_each(|image| vc.check_image_registry(image))?;
         for (requirements, _) in spec.replicas().requirements_with_counts() {
             vc.check_replica_requirements(requirements)?;
         }

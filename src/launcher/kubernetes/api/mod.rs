@@ -90,15 +90,16 @@ impl ClusterClient {
 
     /// Checks at startup that the server may list what it watches, and creates `namespace` if it is missing.
     ///
-    /// With `needs_all_pods`, the server must also be allowed to list the pods of all namespaces. The check fails if
-    /// the server's credentials are refused, but not if the cluster is merely unreachable.
-    pub async fn check_access(&self, namespace: &str, needs_all_pods: bool) -> Result<()> {
+    /// The check fails if the server's credentials are refused. Otherwise it returns whether the cluster is reachable.
+    pub async fn check_access(&self, namespace: &str, settings: &KubernetesSettings) -> Result<bool> {
         let first_only = ListParams::default().limit(1);
         let check = async {
             self.pod_api(namespace).list_metadata(&first_only).await?;
             self.event_api(namespace).list_metadata(&first_only).await?;
-            Api::<Node>::all(self.client.clone()).list_metadata(&first_only).await?;
-            if needs_all_pods {
+            if settings.watch_nodes {
+                Api::<Node>::all(self.client.clone()).list_metadata(&first_only).await?;
+            }
+            if settings.counts_other_pods {
                 Api::<Pod>::all(self.client.clone()).list_metadata(&first_only).await?;
             }
             self.ensure_namespace(namespace).await
@@ -120,9 +121,9 @@ impl ClusterClient {
                     error = describe_kube_error(&error),
                     "cannot reach Kubernetes; tasks wait until it answers"
                 );
-                Ok(())
+                Ok(false)
             }
-            Ok(()) => Ok(()),
+            Ok(()) => Ok(true),
         }
     }
 

@@ -3,9 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use kube::api::ObjectMeta;
+use sha2::{Digest, Sha256};
 
 use super::{MAIN_CONTAINER, entrypoint::Entrypoint, has_log_spool, non_empty, spool_sidecar::SPOOL_ANNOTATION};
-use crate::{domain::spec::SecretSource, launcher::ReplicaHandle, plan::AttemptPlan, proto::PodSettings};
+use crate::{
+    domain::{
+        spec::{SecretSource, check_label_value},
+        tenancy::pod_policy::MANAGED_BY_LABEL,
+    },
+    launcher::ReplicaHandle,
+    plan::AttemptPlan,
+    proto::PodSettings,
+};
 
 /// The finalizer that keeps a pod until the server has stored the pod's outcome.
 pub const FINALIZER: &str = "marshalyard.io/outcome";
@@ -18,6 +27,8 @@ pub const KIND_LABEL: &str = "marshalyard.io/kind";
 pub const TASK_LABEL: &str = "marshalyard.io/task";
 /// The label that holds the attempt's number.
 pub const ATTEMPT_LABEL: &str = "marshalyard.io/attempt";
+/// The label that names the task's owner, for cost tools. Its value is from `owner_label_value`.
+const OWNER_LABEL: &str = "marshalyard.io/owner";
 /// The annotation that holds the name of the task's owner.
 pub const OWNER_ANNOTATION: &str = "marshalyard.io/owner";
 /// The annotation that holds the program's working folder, if the entrypoint script enters that folder. The container
@@ -40,10 +51,11 @@ pub fn pod_metadata(
     installation: &str,
 ) -> ObjectMeta {
     let labels = [
-        ("app.kubernetes.io/managed-by", "marshalyard"),
+        (MANAGED_BY_LABEL, "marshalyard"),
         (INSTALLATION_LABEL, installation),
         (KIND_LABEL, plan.kind.as_str()),
         ("marshalyard.io/virtual-cluster", plan.vc.name()),
+        (OWNER_LABEL, &owner_label_value(&plan.owner.name)),
         (TASK_LABEL, &plan.attempt.task.to_string()),
         (ATTEMPT_LABEL, &plan.attempt.number.to_string()),
         ("marshalyard.io/replica", &handle.replica),
@@ -51,11 +63,22 @@ pub fn pod_metadata(
     ObjectMeta {
         name: Some(handle.object_name()),
         namespace: Some(handle.namespace.clone()),
-        labels: Some(labels.map(owned_entry).into()),
+        labels: Some(vc_settings.labels.clone().into_iter().chain(labels.map(owned_entry)).collect()),
         annotations: Some(pod_annotations(plan, vc_settings, entrypoint)),
         finalizers: Some(vec![FINALIZER.into()]),
         ..ObjectMeta::default()
     }
+}
+
+/// Returns a user's name if it is a valid label value. Any other name has its other characters replaced with `_`, and
+/// gets a hash, so that two users do not share a value.
+fn owner_label_value(user: &str) -> String {
+    if check_label_value(user).is_ok() {
+        return user.to_owned();
+    }
+    let simplified = user.replace(|c: char| !c.is_ascii_alphanumeric() && !".-".contains(c), "_");
+    let value = format!("{simplified:.54}-{}", hex::encode(&Sha256::digest(user)[..4]));
+    value.trim_start_matches(['_', '.', '-']).to_owned()
 }
 
 fn pod_annotations(
@@ -89,4 +112,20 @@ fn pod_annotations(
 
 fn owned_entry((key, value): (&str, &str)) -> (String, String) {
     (key.to_owned(), value.to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_user_gets_a_valid_label_value_of_their_own() {
+        let long = "a".repeat(256);
+        let users = ["ana", "ana@example.com", "ana#example.com", "oidc:corp:ana", "é", "ü", "-", &long];
+        let values = users.map(owner_label_value);
+        assert_eq!(values[0], "ana");
+        assert!(values[1].starts_with("ana_example.com-"), "{values:?}");
+        assert!(values.iter().all(|value| !value.is_empty() && check_label_value(value).is_ok()), "{values:?}");
+        assert_eq!(BTreeSet::from(values).len(), users.len());
+    }
 }

@@ -24,6 +24,7 @@ mod folder_check;
 mod helper_container;
 mod main_container;
 mod metadata;
+mod patch;
 pub(crate) mod peer_addresses;
 mod placement;
 mod pod_security;
@@ -46,6 +47,7 @@ pub use metadata::{
     ATTEMPT_LABEL, FINALIZER, INSTALLATION_LABEL, KIND_LABEL, OWNER_ANNOTATION, SECRETS_ANNOTATION, TASK_LABEL,
     WORKING_DIR_ANNOTATION,
 };
+pub use patch::{build_patched_pod, define_pod};
 use pod_security::user_security_context;
 use volumes::PodVolumesAndEnv;
 
@@ -62,13 +64,9 @@ pub struct PodContext<'a> {
     pub unhealthy_nodes: Vec<String>,
 }
 
-/// Returns the definition that is stored for the replica at `rank`, which is the JSON text of its pod.
-pub fn define_pod(plan: &AttemptPlan, rank: usize, context: &PodContext) -> String {
-    serde_json::to_string(&build_pod(plan, rank, context)).expect("a pod can always be written as JSON")
-}
-
-/// Builds the pod of the replica at `rank`, which is its index among the plan's replicas.
-pub fn build_pod(plan: &AttemptPlan, rank: usize, context: &PodContext) -> Pod {
+/// Builds the pod of the replica at `rank`, which is its index among the plan's replicas. The virtual cluster's patch is
+/// not added yet.
+fn build_pod(plan: &AttemptPlan, rank: usize, context: &PodContext) -> Pod {
     let settings = context.settings;
     let helper_image = &settings.helper_image;
     let replica = &plan.replicas[rank];
@@ -123,6 +121,7 @@ pub fn build_pod(plan: &AttemptPlan, rank: usize, context: &PodContext) -> Pod {
         service_account_name: non_empty(&vc_settings.service_account).map(str::to_owned),
         automount_service_account_token: vc_settings.service_account.is_empty().then_some(false),
         runtime_class_name: non_empty(&vc_settings.runtime_class).map(str::to_owned),
+        priority_class_name: non_empty(&vc_settings.priority_class).map(str::to_owned),
         host_network: uses_host_network(plan).then_some(true),
         dns_policy: uses_host_network(plan).then(|| "ClusterFirstWithHostNet".into()),
         image_pull_secrets: Some(pull_secrets.collect()),

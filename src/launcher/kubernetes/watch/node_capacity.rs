@@ -81,15 +81,17 @@ pub fn watch_capacity(
     cluster: &ClusterClient,
     settings: KubernetesSettings,
 ) -> (Receiver<Option<ClusterCapacity>>, impl Future<Output = ()> + use<>) {
-    let (sender, receiver) = channel(None);
-    let node_events = watch_forever(cluster, Api::<Node>::all(cluster.client.clone()), Config::default());
+    let (sender, receiver) = channel((!settings.watch_nodes).then(ClusterCapacity::default));
+    let node_events = settings
+        .watch_nodes
+        .then(|| watch_forever(cluster, Api::<Node>::all(cluster.client.clone()), Config::default()));
     let other_pods = Config::default()
         .labels(&format!("{INSTALLATION_LABEL}!={}", cluster.installation()))
         .fields("spec.nodeName!=,status.phase!=Succeeded,status.phase!=Failed");
     let pod_events =
         settings.counts_other_pods.then(|| watch_forever(cluster, Api::<Pod>::all(cluster.client.clone()), other_pods));
     let events = stream::select(
-        node_events.map(|event| CapacityEvent::Node(event.into())),
+        stream::iter(node_events).flatten().map(|event| CapacityEvent::Node(event.into())),
         stream::iter(pod_events).flatten().map(|event| CapacityEvent::Pod(event.into())),
     );
 
@@ -114,6 +116,8 @@ pub fn watch_capacity(
                 sender.send_replace(Some(build_capacity(nodes, pods, &gpu_types)));
             }
         }
+        // Without `watch_nodes` there are no events. The sender must live on, because its receivers wait for changes.
+        std::future::pending().await
     };
     (receiver, keep_current)
 }

@@ -267,6 +267,21 @@ pub mod gpu_utilization {
     standalone!();
 }
 
+/// When each user last made a call.
+pub mod last_seen {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "last_seen")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub user_name: String,
+        /// Unix milliseconds.
+        pub time: i64,
+    }
+    standalone!();
+}
+
 /// The pieces of the archives that `code_upload` lists.
 pub mod code_chunk {
     use super::*;

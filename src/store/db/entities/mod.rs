@@ -65,6 +65,8 @@ pub mod installation {
         pub notified_quarantine_nanos: i64,
         /// The number of the newest delivery.
         pub last_delivery: i64,
+        /// The number up to which audit records have expired.
+        pub pruned_record: i64,
     }
 
     standalone!();
@@ -244,7 +246,7 @@ pub mod attempt {
     standalone!();
 }
 
-/// The attempts that held GPUs and have ended. These rows record GPU time, and are never deleted.
+/// The attempts that held GPUs, CPU or memory, and have ended. These rows record usage, and are never deleted.
 pub mod gpu_usage_span {
     use super::*;
 
@@ -264,6 +266,10 @@ pub mod gpu_usage_span {
         pub start_time: i64,
         /// Unix milliseconds.
         pub end_time: i64,
+        pub cpu_millis: i64,
+        pub memory_bytes: i64,
+        /// The task's labels when the attempt ended, as a JSON object.
+        pub labels: String,
     }
 
     standalone!();

@@ -13,7 +13,7 @@ use crate::{
         base::id::TaskId,
         lifecycle,
         lifecycle::RetryPolicy,
-        tenancy::access::{AddPortAccess, Permit, TaskOperation, TaskOperationAccess, UpdateAccess},
+        tenancy::access::{Permit, PortChangeAccess, TaskOperation, TaskOperationAccess, UpdateAccess},
     },
     store::{
         db::{entities::task, padded_list::in_padded_list, pool::Transaction},
@@ -96,8 +96,8 @@ impl WriteBatch {
                     task_ids.extend(preemption.victims.iter().map(|victim| victim.task.0));
                     task_ids.push(preemption.preemptor.0);
                 }
-                WriteOperation::AddPort(permit) => {
-                    let AddPortAccess(id, _) = permit.subject();
+                WriteOperation::ChangePort(permit) => {
+                    let PortChangeAccess(id, _) = permit.subject();
                     task_ids.push(id.0);
                 }
                 WriteOperation::UpdateSpec(permit) => {

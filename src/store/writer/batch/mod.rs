@@ -33,9 +33,9 @@ use crate::{
         base::id::{AttemptId, TaskId, VcId},
         lifecycle,
         lifecycle::{Approval, RetryPolicy, TaskChange},
-        spec::update::SpecUpdate,
+        spec::{ports::PortChange, update::SpecUpdate},
         tenancy::{
-            access::{AddPortAccess, Permit, TaskOperation, TaskOperationAccess, UpdateAccess},
+            access::{Permit, PortChangeAccess, TaskOperation, TaskOperationAccess, UpdateAccess},
             audit::AuditEntry,
             directory::Directory,
         },
@@ -76,7 +76,7 @@ pub enum WriteOperation {
     },
     /// Stops the victims and keeps their resources for the preemptor. It returns no tasks.
     Preempt(Preemption),
-    AddPort(Permit<AddPortAccess>),
+    ChangePort(Permit<PortChangeAccess>),
     UpdateSpec(Box<Permit<UpdateAccess>>),
     /// Approves an unapproved task if the task fits within its owner's quota.
     ApproveIfWithinQuota(TaskId),
@@ -197,11 +197,15 @@ impl WriteBatch {
                 self.apply_change(*id, replacement.unwrap_or_else(|| change.clone()))
             }
             WriteOperation::Preempt(preemption) => return self.apply_preemption(preemption).map(|()| Vec::new()),
-            WriteOperation::AddPort(permit) => {
-                let AddPortAccess(id, port) = permit.subject();
-                let task = self.apply_change(*id, TaskChange::AddPort(port.clone()))?;
+            WriteOperation::ChangePort(permit) => {
+                let PortChangeAccess(id, change) = permit.subject();
+                let task = self.apply_change(*id, TaskChange::ChangePort(change.clone()))?;
+                let audit_entry = match change {
+                    PortChange::Add(port) => permit.audit_entry(format!("task {id}")).with_detail(port),
+                    PortChange::Remove { name } => permit.audit_entry(format!("task {id}, endpoint {name}")),
+                };
                 let vc = self.loaded_task(*id)?.record.vc;
-                self.record_audit_entry(permit.audit_entry(format!("task {id}")).with_detail(port), vc);
+                self.record_audit_entry(audit_entry, vc);
                 Ok(task)
             }
             WriteOperation::UpdateSpec(permit) => self.apply_spec_update(permit),
