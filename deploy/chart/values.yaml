@@ -17,6 +17,9 @@ database:
   # The size and storage class of the SQLite volume. The volume must not be on NFS. An uninstall keeps the volume.
   size: 20Gi
   storageClassName: ""
+  # Whether to copy the installation from the SQLite volume to PostgreSQL before the server starts. Set this for one
+  # upgrade, as docs/admins/postgresql.md describes.
+  copyFromSqlite: false
 
 adminToken:
   # The name of a Secret whose key `token` holds the admin's token: 32 or more random characters.
@@ -31,9 +34,55 @@ tasks:
   createNamespace: true
   # The other namespaces that virtual clusters run their tasks in. These namespaces must already exist.
   otherNamespaces: []
+  # The Pod Security levels of the namespace that the chart creates: privileged, baseline, restricted, or "" for the
+  # cluster's default. To enforce baseline, no storage may be a host path. To enforce restricted, the virtual clusters
+  # also need pod.restricted.
+  podSecurity: {enforce: "", warn: baseline, audit: baseline}
+  egress:
+    # Whether a NetworkPolicy limits tasks to DNS, the server, each other, and the rules in `allow`.
+    restricted: false
+    # A list of NetworkPolicy egress rules. This one allows the internet, but no private network or metadata service.
+    allow:
+      - to:
+          - ipBlock:
+              cidr: 0.0.0.0/0
+              except: [10.0.0.0/8, 100.64.0.0/10, 169.254.0.0/16, 172.16.0.0/12, 192.168.0.0/16]
 
-# Whether to create NetworkPolicies, so that only the server and a task's own replicas can reach the task's pods.
+setup:
+  # Files in the form that `yard export` prints, which a Job applies after each install and upgrade. Each key is a
+  # file's name without its extension. Each value is the file's content, as text or as YAML.
+  files: {}
+  # Whether the Job also deletes what the files lack, as `yard apply --prune` does.
+  prune: false
+  # With tls.secretName, the key in that Secret of the authority that signed the certificate. "" is for a public one.
+  caKey: ca.crt
+  # Annotations for the Job's pod, such as one that keeps a mesh's sidecar out.
+  podAnnotations: {}
+
+# Whether to create NetworkPolicies, so that only the server and a task's own replicas can reach the task's pods, and so
+# that only those named in serverNetworkPolicy can reach the server.
 networkPolicies: true
+
+# Both lists hold NetworkPolicy peers, such as {namespaceSelector: ...} or {ipBlock: ...}.
+serverNetworkPolicy:
+  # Who may reach the API and the gateway. Tasks can always reach the API. Default: anyone.
+  clients: []
+  # Who may reach the metrics and, unless `clients` is set, the ports of sidecars. Default: every pod outside the tasks'
+  # namespaces.
+  scrapers: []
+
+rbac:
+  # Whether the chart creates the server's roles and their bindings.
+  create: true
+  # Whether the server gets any cluster-wide right. Without these rights the server cannot see nodes, and callers cannot
+  # use service account tokens.
+  clusterWide: true
+
+serviceAccount:
+  create: true
+  # Default: the name of the Helm release.
+  name: ""
+  annotations: {}
 
 service:
   type: ClusterIP
@@ -42,6 +91,8 @@ service:
   gatewayPort: 8080
   # Whether the server listens on IPv6 as well as IPv4.
   ipv6: false
+  # With the type LoadBalancer, the networks from which clients may connect.
+  loadBalancerSourceRanges: []
 
 tls:
   # The name of a Secret with tls.crt and tls.key. If set, the server itself serves TLS on the gRPC and gateway ports.
@@ -93,6 +144,9 @@ resources:
   requests:
     cpu: 250m
     memory: 512Mi
+priorityClassName: ""
+# Fields that replace those of the pod's securityContext. The default ids are 65532, and none on OpenShift.
+podSecurityContext: {}
 nodeSelector: {}
 tolerations: []
 affinity: {}
@@ -103,3 +157,5 @@ podAnnotations: {}
 env: []
 volumes: []
 volumeMounts: []
+# More containers for the server's pod, such as a proxy to the database.
+extraContainers: []

@@ -1,8 +1,7 @@
 {{/* The server's configuration: what follows from other values, then `config`, then what the pod depends on. */}}
 {{- define "yard.config" -}}
-{{- $address := printf "%s.%s.svc:%v" .Release.Name .Release.Namespace .Values.service.grpcPort }}
 {{- $usual := dict
-  "tasks" (dict "report_address" (ternary $address (printf "https://%s" $address) (empty .Values.tls.secretName)))
+  "tasks" (dict "report_address" (include "yard.address" .))
   "gateway" (dict "public_port" .Values.service.gatewayPort) }}
 {{- $given := deepCopy (default dict .Values.config) }}
 {{- if and (default dict $given.gateway).https (empty .Values.tls.secretName) }}
@@ -41,6 +40,12 @@
 {{- $_ := set $fixed "tls" $tls }}
 {{- else if .Values.tls.clientCertificates }}
 {{- fail "tls.clientCertificates needs tls.secretName" }}
+{{- end }}
+{{- if not (dig "rbac" "clusterWide" true .Values.AsMap) }}
+{{- $_ := set $fixed.kubernetes "watch_nodes" false }}
+{{- $_ = set $fixed "scheduler" (dict "node_fit" false) }}
+{{- /* Checking a service account's token takes a TokenReview, which is a cluster-wide right. */}}
+{{- $_ = unset (default dict $given.identity) "service_accounts" }}
 {{- end }}
 {{- if hasKey $given "database_url" }}
 {{- fail "config.database_url would show its password in a ConfigMap; give database.secretName" }}

@@ -8,12 +8,27 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- end }}
 
-{{/* Of the server's own objects. */}}
+{{/* The labels of the set-up Job's pod, which the Service must not select. */}}
+{{- define "yard.setupLabels" -}}
+app.kubernetes.io/name: marshalyard-setup
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{/* The metadata of the server's own objects. */}}
 {{- define "yard.metadata" -}}
 name: {{ .Release.Name | quote }}
 namespace: {{ .Release.Namespace | quote }}
 labels:
   {{- include "yard.labels" . | nindent 2 }}
+{{- end }}
+
+{{/* The address at which pods reach the API. */}}
+{{- define "yard.address" -}}
+{{ if .Values.tls.secretName }}https://{{ end }}{{ .Release.Name }}.{{ .Release.Namespace }}.svc:{{ .Values.service.grpcPort }}
+{{- end }}
+
+{{- define "yard.serviceAccount" -}}
+{{ (.Values.serviceAccount).name | default .Release.Name }}
 {{- end }}
 
 {{- define "yard.tokenSecret" -}}
@@ -24,7 +39,7 @@ labels:
 {{ .Values.tasks.namespace | default (printf "%s-tasks" .Release.Name) }}
 {{- end }}
 
-{{/* All in which tasks run, as a JSON list. */}}
+{{/* All namespaces in which tasks run, as a JSON list. */}}
 {{- define "yard.taskNamespaces" -}}
 {{- $all := prepend .Values.tasks.otherNamespaces (include "yard.taskNamespace" .) | uniq }}
 {{- if has .Release.Namespace $all }}

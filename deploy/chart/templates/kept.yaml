@@ -11,7 +11,7 @@ metadata:
 data:
   token: {{ dig "data" "token" (printf "yard_%s" (randAlphaNum 48) | b64enc) $earlier }}
 {{- end }}
-{{- if not .Values.database.secretName }}
+{{- if or (not .Values.database.secretName) .Values.database.copyFromSqlite }}
 ---
 apiVersion: v1
 kind: PersistentVolumeClaim
@@ -31,5 +31,11 @@ apiVersion: v1
 kind: Namespace
 metadata:
   name: {{ include "yard.taskNamespace" . | quote }}
+  labels:
+    {{- range $mode, $level := .Values.tasks.podSecurity }}
+    {{- if $level }}
+    pod-security.kubernetes.io/{{ $mode }}: {{ $level }}
+    {{- end }}
+    {{- end }}
   annotations: {helm.sh/resource-policy: keep}
 {{- end }}

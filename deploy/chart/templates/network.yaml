@@ -6,6 +6,12 @@ metadata:
   annotations: {{ toJson .Values.service.annotations }}
 spec:
   type: {{ .Values.service.type }}
+  {{- with .Values.service.loadBalancerSourceRanges }}
+  {{- if ne $.Values.service.type "LoadBalancer" }}
+  {{- fail "service.loadBalancerSourceRanges needs the service.type LoadBalancer" }}
+  {{- end }}
+  loadBalancerSourceRanges: {{ toJson . }}
+  {{- end }}
   selector:
     {{- include "yard.selector" . | nindent 4 }}
   ports:
@@ -60,27 +66,5 @@ spec:
       http:
         paths:
           - {path: /stream, pathType: Prefix, backend: {service: {name: {{ $.Release.Name | quote }}, port: {name: grpc}}}}
-{{- end }}
-{{- end }}
-{{- if .Values.networkPolicies }}
-{{- range $namespace := include "yard.taskNamespaces" . | fromJsonArray }}
----
-# The server adds a policy for each job with several replicas, and for each exposed port.
-apiVersion: networking.k8s.io/v1
-kind: NetworkPolicy
-metadata:
-  name: {{ printf "marshalyard.%s.%s" $.Release.Namespace $.Release.Name | quote }}
-  namespace: {{ quote $namespace }}
-spec:
-  podSelector:
-    matchExpressions: [{key: marshalyard.io/installation, operator: Exists}]
-  policyTypes: [Ingress]
-  ingress:
-    - from:
-        - namespaceSelector:
-            matchLabels: {kubernetes.io/metadata.name: {{ $.Release.Namespace | quote }}}
-          podSelector:
-            matchLabels:
-              {{- include "yard.selector" $ | nindent 14 }}
 {{- end }}
 {{- end }}

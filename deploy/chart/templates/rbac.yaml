@@ -1,10 +1,18 @@
 {{- $name := printf "marshalyard:%s:%s" .Release.Namespace .Release.Name | quote }}
-{{- $subjects := dict "kind" "ServiceAccount" "name" .Release.Name "namespace" .Release.Namespace | list | toJson }}
+{{- $subjects := dict "kind" "ServiceAccount" "name" (include "yard.serviceAccount" .) "namespace" .Release.Namespace | list | toJson }}
 {{- $config := include "yard.config" . | fromYaml }}
+{{- if dig "serviceAccount" "create" true .Values.AsMap }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  {{- include "yard.metadata" . | nindent 2 }}
+  name: {{ include "yard.serviceAccount" . | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels:
+    {{- include "yard.labels" . | nindent 4 }}
+  annotations: {{ toJson (default dict (.Values.serviceAccount).annotations) }}
+{{- end }}
+{{- if dig "rbac" "create" true .Values.AsMap }}
+{{- if dig "rbac" "clusterWide" true .Values.AsMap }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
@@ -24,6 +32,7 @@ kind: ClusterRoleBinding
 metadata: {name: {{ $name }}}
 subjects: {{ $subjects }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
+{{- end }}
 {{- range $namespace := include "yard.taskNamespaces" . | fromJsonArray }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -55,4 +64,5 @@ kind: RoleBinding
 metadata: {name: {{ $name }}, namespace: {{ quote $namespace }}}
 subjects: {{ $subjects }}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: {{ $name }}}
+{{- end }}
 {{- end }}

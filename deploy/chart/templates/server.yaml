@@ -2,6 +2,11 @@
 {{- if and $sqlite (gt (int .Values.replicas) 1) }}
 {{- fail "replicas: SQLite has room for one server; give database.secretName" }}
 {{- end }}
+{{- $copies := .Values.database.copyFromSqlite }}
+{{- if and $copies (or $sqlite (gt (int .Values.replicas) 1)) }}
+{{- fail "database.copyFromSqlite needs database.secretName and one replica; add replicas after the copy" }}
+{{- end }}
+{{- $databaseUrl := dict "secretKeyRef" (dict "name" .Values.database.secretName "key" .Values.database.secretKey) }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -17,9 +22,10 @@ metadata:
 spec:
   replicas: {{ .Values.replicas }}
   strategy:
-    {{- if $sqlite }}
+    {{- if or $sqlite $copies }}
     type: Recreate
     {{- else }}
+    type: RollingUpdate
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
     {{- end }}
   selector:
@@ -33,24 +39,8 @@ spec:
         {{- $ours := dict "marshalyard.io/config" (include "yard.config" . | sha256sum) "prometheus.io/scrape" "true" "prometheus.io/port" "9090" }}
         {{- mustMergeOverwrite $ours .Values.podAnnotations | toYaml | nindent 8 }}
     spec:
-      serviceAccountName: {{ .Release.Name | quote }}
-      # A Service named yard would otherwise set variables that start like ours.
-      enableServiceLinks: false
-      securityContext:
-        runAsNonRoot: true
-        runAsUser: 65532
-        runAsGroup: 65532
-        fsGroup: 65532
-        fsGroupChangePolicy: OnRootMismatch
-        seccompProfile: {type: RuntimeDefault}
-      {{- with .Values.image.pullSecrets }}
-      imagePullSecrets:
-        {{- range . }}
-        - name: {{ quote . }}
-        {{- end }}
-      {{- end }}
-      nodeSelector: {{ toJson .Values.nodeSelector }}
-      tolerations: {{ toJson .Values.tolerations }}
+      serviceAccountName: {{ include "yard.serviceAccount" . | quote }}
+      {{- include "yard.podSettings" . | nindent 6 }}
       affinity: {{ toJson .Values.affinity }}
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
@@ -59,16 +49,30 @@ spec:
           labelSelector:
             matchLabels:
               {{- include "yard.selector" . | nindent 14 }}
+      {{- if $copies }}
+      initContainers:
+        - name: copy-database
+          {{- include "yard.containerSettings" . | nindent 10 }}
+          command: [yard, database, copy, --data-dir, /var/lib/marshalyard]
+          env:
+            - {name: YARD_TARGET_DATABASE_URL, valueFrom: {{ toJson $databaseUrl }}}
+            {{- range .Values.env }}
+            - {{ toJson . }}
+            {{- end }}
+          volumeMounts:
+            - {name: sqlite, mountPath: /var/lib/marshalyard}
+            - {name: scratch, mountPath: /tmp}
+            {{- range .Values.volumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+      {{- end }}
       containers:
         - name: server
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "yard.containerSettings" . | nindent 10 }}
           command: [yard, serve, --config, /etc/marshalyard/config/config.yaml]
           env:
             {{- if not $sqlite }}
-            - name: YARD_DATABASE_URL
-              valueFrom:
-                secretKeyRef: {name: {{ quote .Values.database.secretName }}, key: {{ quote .Values.database.secretKey }}}
+            - {name: YARD_DATABASE_URL, valueFrom: {{ toJson $databaseUrl }}}
             {{- end }}
             {{- range .Values.env }}
             - {{ toJson . }}
@@ -85,12 +89,6 @@ spec:
           # Until every node has stopped sending it new connections.
           lifecycle: {preStop: {sleep: {seconds: 3}}}
           {{- end }}
-          terminationMessagePolicy: FallbackToLogsOnError
-          resources: {{ toJson .Values.resources }}
-          securityContext:
-            allowPrivilegeEscalation: false
-            readOnlyRootFilesystem: true
-            capabilities: {drop: [ALL]}
           volumeMounts:
             - {name: data, mountPath: /var/lib/marshalyard}
             - {name: scratch, mountPath: /tmp}
@@ -102,7 +100,13 @@ spec:
             {{- range .Values.volumeMounts }}
             - {{ toJson . }}
             {{- end }}
+        {{- range .Values.extraContainers }}
+        - {{ toJson . }}
+        {{- end }}
       volumes:
+        {{- if $copies }}
+        - {name: sqlite, persistentVolumeClaim: {claimName: {{ .Release.Name | quote }}}}
+        {{- end }}
         - name: data
           {{- if $sqlite }}
           persistentVolumeClaim: {claimName: {{ .Release.Name | quote }}}
