@@ -139,6 +139,27 @@ async fn a_service_needs_the_admins_permission_has_no_login_and_is_deleted_with_
 }
 
 #[tokio::test]
+async fn removing_an_endpoint_deletes_only_its_service_and_frees_its_name() {
+    let (site, admin) = Site::started().await;
+    admin.update_vc(json!({"name": "default", "allowedServiceTypes": ["NodePort"]}), "").await;
+    let ports = ["first", "second"].map(|name| json!({"name": name, "port": 8000, "expose": "NodePort"}));
+    let id = admin.submit(caller_echo_job("8000", json!(ports))).await;
+    let second_url = wait_for_endpoint_url(&admin, &id, 1, |url| !url.is_empty()).await;
+    let browser = HttpTestClient::from_link(&site.server, &admin.create_open_link(&id, "first").await).await;
+
+    site.server.run_yard(&["endpoint", "remove", &id, "first"]).await.expect_success();
+    wait_until("one Service to go", async || site.task_object_names().await.matches("service/").count() == 1).await;
+    assert_eq!(browser.get("/").await.status, 404);
+    assert_eq!(wait_for_endpoint_url(&admin, &id, 0, |url| !url.is_empty()).await, second_url);
+    wait_until("the other node port", async || curl_on_node(&[&second_url]).await.starts_with("from")).await;
+
+    assert_contains(site.server.run_yard(&["endpoint", "remove", &id, "first"]).await.expect_failure(), "first");
+    site.server.run_yard(&["endpoint", "add", &id, "first", "8000"]).await.expect_success();
+    assert_contains(&*browser.get("/").await, "from");
+    assert_eq!(site.task_object_names().await.matches("service/").count(), 1);
+}
+
+#[tokio::test]
 async fn on_the_host_network_an_exposed_tensorboard_has_its_pods_own_port() {
     let (site, admin) = Site::started().await;
     admin.add_folder_storages(&site.server).await;

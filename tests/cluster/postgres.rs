@@ -3,7 +3,7 @@
 
 use std::{
     fs,
-    os::unix::fs::PermissionsExt,
+    os::unix::fs::{MetadataExt, PermissionsExt},
     process::Stdio,
     sync::{Arc, Mutex},
 };
@@ -27,6 +27,8 @@ use crate::{
 /// The address at which pods reach the test cluster's node.
 const NODE_ADDRESS: &str = "10.240.0.1";
 
+const CLIENT_RULES: &str = "host all all samenet trust\nhost replication all samenet trust\n";
+
 /// A PostgreSQL server that belongs to one test, and stops when this value is dropped.
 pub struct Postgres {
     folder: tempfile::TempDir,
@@ -46,14 +48,18 @@ impl Postgres {
         Self::create(NODE_ADDRESS.into()).await
     }
 
-    async fn create(host: String) -> Self {
+    /// Prepares a PostgreSQL that has no data yet.
+    fn new(host: String) -> Self {
         let folder = tempfile::tempdir().unwrap();
         fs::set_permissions(&folder, fs::Permissions::from_mode(0o777)).unwrap();
-        let mut postgres = Self { folder, host, port: fastrand::u16(10_000..16_000), process: None };
+        Self { folder, host, port: fastrand::u16(10_000..16_000), process: None }
+    }
 
+    async fn create(host: String) -> Self {
+        let mut postgres = Self::new(host);
         let initdb = ["--pgdata=data", "--auth=trust", "--encoding=UTF8", "--locale=C", "--no-sync"];
         FinishedCommand::run(postgres.program("initdb").args(initdb)).await.expect_success();
-        fs::write(postgres.folder.path().join("data/pg_hba.conf"), "host all all samenet trust\n").unwrap();
+        fs::write(postgres.folder.path().join("data/pg_hba.conf"), CLIENT_RULES).unwrap();
 
         postgres.start().await;
         postgres
@@ -70,8 +76,41 @@ impl Postgres {
         command
     }
 
+    pub fn address(&self) -> String {
+        format!("{}:{}", self.host, self.port)
+    }
+
     pub fn url(&self) -> String {
-        format!("postgres://postgres@{}:{}/postgres", self.host, self.port)
+        format!("postgres://postgres@{}/postgres", self.address())
+    }
+
+    /// Starts a standby of this PostgreSQL, which from then on confirms every commit.
+    pub async fn start_synchronous_standby(&self) -> Self {
+        let mut standby = Self::new(self.host.clone());
+        let options = ["--pgdata=data", "--write-recovery-conf", "--checkpoint=fast", "--no-sync", "--dbname"];
+        FinishedCommand::run(standby.program("pg_basebackup").args(options).arg(self.url())).await.expect_success();
+        standby.start().await;
+        self.run_sql("ALTER SYSTEM SET synchronous_standby_names = '*'").await;
+        self.run_sql("SELECT pg_reload_conf()").await;
+        standby
+    }
+
+    pub async fn run_sql(&self, statement: &str) {
+        FinishedCommand::run(self.program("psql").args(["-d", &self.url(), "-c", statement])).await.expect_success();
+    }
+
+    /// Restarts PostgreSQL so that it accepts only TLS. `certificate_and_key` is PEM.
+    pub async fn require_tls(&mut self, certificate_and_key: &str) {
+        self.crash().await;
+        let data = self.folder.path().join("data");
+        let owner = fs::metadata(&data).unwrap().uid();
+        for name in ["server.crt", "server.key"] {
+            marshalyard::private_file::write(&data.join(name), certificate_and_key).unwrap();
+            std::os::unix::fs::chown(data.join(name), Some(owner), None).unwrap();
+        }
+        fs::write(data.join("postgresql.auto.conf"), "ssl = on\n").unwrap();
+        fs::write(data.join("pg_hba.conf"), CLIENT_RULES.replace("host", "hostssl")).unwrap();
+        self.start().await;
     }
 
     /// Starts PostgreSQL, and waits until it accepts connections.

@@ -102,6 +102,7 @@ async fn fill_directory(admin: &Client) -> Client {
     let ace = json!({"principal": {"group": "lab"}, "scope": ace_scope("vision"), "level": "LEVEL_COLLABORATOR"});
     admin.call("SetAce", json!({"ace": ace})).await;
     admin.add_storage("vision", "sets", "/srv/sets").await;
+    admin.call("CreateUser", json!({"user": {"name": "portal", "actsForGroups": ["lab"]}})).await;
     let template = json!({"name": "long", "virtualCluster": "vision", "spec": {"maxRunTime": "12h"}});
     admin.call("PutTemplate", json!({"template": template})).await;
     admin.call("SetSecret", json!({"name": "word", "value": "said"})).await;
@@ -184,6 +185,7 @@ async fn write_a_fixture() {
     add_request("ListTemplates", json!({"virtualCluster": "vision"}));
     ["ListVirtualClusters", "ListChannels", "ListDeliveries"].iter().for_each(|rpc| add_request(rpc, json!({})));
     add_request("GetSweep", json!({"id": sweep}));
+    add_request("ListUsage", json!({"includeTasksWithoutGpus": true, "labelKeys": ["team"]}));
     add_request("WatchEvents", json!({"replayOnly": true}));
     add_request("ListTasks", json!({"filter": {"allOwners": true, "labels": {"team": "a"}}}));
     add_request("ListTasks", json!({"filter": {"sweepId": sweep, "states": ["TASK_STATE_UNAPPROVED"]}}));
@@ -194,7 +196,12 @@ async fn write_a_fixture() {
     }
     let mut calls = Vec::new();
     for (rpc, request) in requests {
-        calls.push(json!({"replies": collect_replies(&admin, &rpc, &request).await, "rpc": rpc, "request": request}));
+        let mut replies = collect_replies(&admin, &rpc, &request).await;
+        // Reading the fixture is a call too, so the admin will have been seen later.
+        if rpc == "ListUsers" {
+            replies[0]["users"][0].as_object_mut().unwrap().remove("lastSeenTime");
+        }
+        calls.push(json!({"replies": replies, "rpc": rpc, "request": request}));
     }
 
     site.server.stop(Signal::SIGTERM).await;

@@ -5,6 +5,8 @@
 //! The server uses SQLite and local processes in `tests/local`, and PostgreSQL and pods in `tests/cluster`.
 //! A test in which the launcher has no part creates its site `without_pods`, and gets local processes in both suites.
 
+mod audit_log;
+mod charge_back;
 mod checkpoints;
 mod child_tasks;
 mod code;
@@ -20,6 +22,7 @@ mod logs;
 mod metrics;
 mod names;
 mod notifications;
+mod offboarding;
 mod operations;
 pub mod recovery;
 mod replicas;
@@ -28,6 +31,7 @@ mod scripts;
 mod searches;
 mod sessions;
 mod setup;
+mod setup_files;
 mod stopping;
 mod store;
 mod store_logs;

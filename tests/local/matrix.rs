@@ -182,6 +182,7 @@ fn calls(fixture: &Fixture) -> Vec<(&'static str, Value, &str)> {
         ("ListCommands", json!({"id": running}), ""),
         ("AddEndpoint", json!({"id": running, "port": {"name": "new", "port": 1}}), ""),
         ("ListEndpoints", json!({"id": running}), ""),
+        ("RemoveEndpoint", json!({"id": running, "name": "new"}), ""),
         ("CreateOpenLink: an endpoint", json!({"taskId": running, "endpoint": "web"}), ""),
         ("CreateOpenLink: a notebook", json!({"taskId": notebook}), ""),
         ("CreateOpenLink: a TensorBoard", json!({"taskId": tensorboard}), ""),
@@ -220,6 +221,11 @@ fn calls(fixture: &Fixture) -> Vec<(&'static str, Value, &str)> {
         ("CheckAccess: another's, to the cluster", json!({"user": "guest"}), ""),
         ("ListAuditRecords", json!({}), task),
         ("ListAuditRecords: of team", json!({"virtualCluster": "team"}), task),
+        ("WatchAuditRecords", json!({"replayOnly": true}), ""),
+        ("WatchAuditRecords: of team", json!({"virtualCluster": "team", "replayOnly": true}), ""),
+        ("ExportSetup", json!({}), ""),
+        ("ApplySetup", json!({"setup": {"groups": [{"name": "applied"}]}}), ""),
+        ("ApplySetup: validate only", json!({"setup": {}, "validateOnly": true}), ""),
         ("WhoAmI", json!({}), ""),
         ("CreateUser", json!({"user": {"name": "new"}}), ""),
         ("GetUser: oneself", json!({"name": "caller"}), ""),
@@ -293,6 +299,8 @@ fn calls(fixture: &Fixture) -> Vec<(&'static str, Value, &str)> {
         ("DeleteTemplate: own", own_template, ""),
         ("DeleteTemplate: of team", team_template, ""),
         ("DeleteTemplate: of the cluster", cluster_template, ""),
+        ("OffboardUser: validate only", json!({"name": "guest", "validateOnly": true}), ""),
+        ("OffboardUser", json!({"name": "guest"}), ""),
     ]
 }
 

@@ -65,6 +65,12 @@ impl Site {
         ""
     }
 
+    /// Counts the personal secrets whose values are stored.
+    pub async fn secret_count(&self) -> usize {
+        let entries = ignore::WalkBuilder::new(self.server.data_dir().join("secrets")).standard_filters(false).build();
+        entries.filter(|entry| entry.as_ref().unwrap().path().is_file()).count()
+    }
+
     pub fn database(&self) -> Database {
         Database::Sqlite(self.server.data_dir().join("yard.db"))
     }
