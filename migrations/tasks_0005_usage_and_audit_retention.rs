@@ -13,7 +13,7 @@ impl MigrationTrait for Migration {
             ("spans", big_integer("cpu_millis").default(0).take()),
             ("spans", big_integer("memory_bytes").default(0).take()),
             ("spans", text("labels").default("{}").take()),
-            ("installation", big_integer("pruned_record").default(0).take()),
+            ("installation", big_integer("last_expired_record").default(0).take()),
         ] {
             manager.alter_table(Table::alter().table(table).add_column(column).take()).await?;
         }

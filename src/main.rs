@@ -57,8 +57,8 @@ enum TopLevelCommand {
 
 #[derive(clap::Subcommand)]
 enum DatabaseCommand {
-    /// Copy the whole installation from SQLite to PostgreSQL, and verify the copy. Stop the server first; its tasks keep
-    /// running
+    /// Copy the whole installation from SQLite to PostgreSQL, and verify the copy. Stop the server first; its tasks
+    /// keep running
     Copy {
         /// The empty PostgreSQL database, as postgres://USER:PASSWORD@HOST/DATABASE
         #[arg(long, value_name = "URL", env = "YARD_TARGET_DATABASE_URL", hide_env_values = true)]

@@ -54,7 +54,8 @@ setup:
   files: {}
   # Whether the Job also deletes what the files lack, as `yard apply --prune` does.
   prune: false
-  # With tls.secretName, the key in that Secret of the authority that signed the certificate. "" is for a public one.
+  # With tls.secretName, the key in that Secret of the authority that signed the certificate. With "", the Job trusts
+  # the authorities that the image trusts.
   caKey: ca.crt
   # Annotations for the Job's pod, such as one that keeps a mesh's sidecar out.
   podAnnotations: {}
@@ -67,8 +68,8 @@ networkPolicies: true
 serverNetworkPolicy:
   # Who may reach the API and the gateway. Tasks can always reach the API. Default: anyone.
   clients: []
-  # Who may reach the metrics and, unless `clients` is set, the ports of sidecars. Default: every pod outside the tasks'
-  # namespaces.
+  # Who may reach the metrics. Default: every pod outside the tasks' namespaces. While `clients` is empty, these peers
+  # may reach every port of the pod, so that a sidecar's metrics can be read too.
   scrapers: []
 
 rbac:
@@ -157,5 +158,7 @@ podAnnotations: {}
 env: []
 volumes: []
 volumeMounts: []
-# More containers for the server's pod, such as a proxy to the database.
+# More containers for the server's pod. Make a proxy to the database an init container with `restartPolicy: Always`, so
+# that the proxy also runs during database.copyFromSqlite.
 extraContainers: []
+extraInitContainers: []

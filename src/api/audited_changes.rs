@@ -48,13 +48,18 @@ impl Api {
         outcome
     }
 
-    /// Returns the user whom `headers` ask to act for as the caller, or `caller` if they name nobody. A refusal is
-    /// audited.
+    /// If the request has the header `yard-on-behalf-of`, returns that user as the caller. Otherwise returns `caller`.
+    /// A refusal is audited.
     pub async fn act_on_behalf_if_asked(&self, caller: Caller, headers: &http::HeaderMap) -> Result<Caller> {
         let Some(user) = headers.get(ON_BEHALF_OF_HEADER) else { return Ok(caller) };
         let user = String::from_utf8_lossy(user.as_bytes());
         let audit_entry = caller.audit_entry(format!("a call on behalf of {}", quoted(&user)));
-        self.audit_if_refused(audit_entry, caller.on_behalf_of(&user)).await
+        // The user's call slot is taken only later, so the write of a refusal counts against the delegate's limit.
+        let delegate_name = caller.user().to_owned();
+        let outcome = caller.on_behalf_of(&user);
+        let acquire_slot = || self.access.user_limiter.acquire_user_call_slot(&delegate_name);
+        let _call_slot = outcome.is_err().then(acquire_slot).transpose()?;
+        self.audit_if_refused(audit_entry, outcome).await
     }
 
     /// Commits `edit` to the `Directory`, which holds users, virtual clusters and access rights, and audits the change

@@ -14,7 +14,7 @@ use crate::{
             task_inputs::require_owner_in_vc,
         },
     },
-    proto::{Level, OffboardUserRequest, RunningJob, TaskKind, TaskState, UserHolding},
+    proto::{Level, OffboardUserRequest, RunningJob, TaskKind, TaskState, UserObjects},
     store::{TaskListQuery, TaskSummary},
 };
 
@@ -84,7 +84,7 @@ impl Api {
         &self,
         caller: &Caller,
         request: OffboardUserRequest,
-    ) -> Result<Vec<UserHolding>> {
+    ) -> Result<Vec<UserObjects>> {
         let OffboardUserRequest { name, successor, validate_only } = request.clone();
         let tasks = match caller.find_user_to_offboard(&name) {
             Ok(_) => self.unfinished_tasks_of(caller, &name, "").await?,
@@ -97,12 +97,12 @@ impl Api {
         }
 
         let audit_entry = caller.audit_entry(format!("user {}", request.name)).with_detail(&request);
-        let holdings = self.edit_directory(caller, audit_entry, edit).await?;
+        let objects = self.edit_directory(caller, audit_entry, edit).await?;
         if request.successor.is_empty() {
             self.kill_unfinished_tasks(caller, &request.name, "").await?;
         }
         self.delete_secrets_of(caller, request.name).await?;
-        Ok(holdings)
+        Ok(objects)
     }
 
     /// Deletes the values of an off-boarded user's secrets, and then their names.

@@ -11,8 +11,8 @@ use super::{ConnectionPeer, identity_sources::ProxyAddress};
 pub struct ClientAddress(pub IpAddr);
 
 impl ClientAddress {
-    /// Each proxy appends the address of its own client to `X-Forwarded-For`, and a client can send any start of that
-    /// list. So the list is read from its end, for as long as the entries were written by `trusted_proxies`.
+    /// Finds the client's address. Each proxy appends the address of its own client to `X-Forwarded-For`, and a client
+    /// can forge the first entries. So the list is read from its end, for as long as `trusted_proxies` wrote it.
     pub(super) fn find(headers: &HeaderMap, peer: &ConnectionPeer, trusted_proxies: &[ProxyAddress]) -> Self {
         let values = headers.get_all("x-forwarded-for").iter().map(|value| value.to_str().unwrap_or_default());
         let mut entries = values.flat_map(|value| value.split(',')).map(str::trim).rev();

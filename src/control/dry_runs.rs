@@ -17,7 +17,7 @@ use crate::{
     proto::{Assignment, Reason, Task},
 };
 
-/// A dry run that takes longer than this counts as neither a success nor a refusal.
+/// A task's dry run that takes longer than this counts as neither a success nor a refusal.
 const DRY_RUN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The settings of a virtual cluster that only Kubernetes can check: the pod patch and the priority class, with the
@@ -67,7 +67,8 @@ impl Controller {
             Err(LaunchError::Permanent(cause)) => {
                 Err(Error::invalid("pod", format!("in a dry run, the pod {}", cause.message)))
             }
-            Err(LaunchError::Forbidden(why) | LaunchError::Transient(why)) => {
+            Err(LaunchError::Transient(why)) => Err(Error::LauncherFailed(why)),
+            Err(LaunchError::Forbidden(why)) => {
                 Err(Error::refused(format!("the pods of {name} cannot be checked by a dry run now, since {why}")))
             }
         }

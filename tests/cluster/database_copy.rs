@@ -101,5 +101,8 @@ async fn a_server_on_a_new_database_reports_the_old_pods_and_no_copy_overwrites_
     let report = site.server.run_yard(&["doctor"]).await.stdout;
     assert_contains(report, &format!("belong to no installation that this server knows: {pod}."));
     site.server.stop(Signal::SIGTERM).await;
+
+    // A copy that is refused must not migrate the other installation. Here a migration would fail.
+    site.connection().await.execute_unprepared("DELETE FROM task_migrations").await.unwrap();
     assert_contains(copy(&site).await.expect_failure(), "holds another installation");
 }

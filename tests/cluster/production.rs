@@ -101,6 +101,7 @@ async fn the_usual_values_reach_their_objects_and_openshift_gets_no_fixed_uid() 
     let values = json!({
         "rbac": {"create": false},
         "priorityClassName": "platform",
+        "extraInitContainers": [{"name": "proxy", "image": IMAGE, "restartPolicy": "Always"}],
         "service": {"type": "LoadBalancer", "loadBalancerSourceRanges": ["10.0.0.0/8"]},
     });
     let rendered = helm(&site, &["template", "--api-versions", "security.openshift.io/v1"], values).await;
@@ -110,7 +111,7 @@ async fn the_usual_values_reach_their_objects_and_openshift_gets_no_fixed_uid() 
     assert!(objects.iter().all(|object| !object["kind"].to_string().contains("Role")));
     assert_eq!(spec_of("Service")["loadBalancerSourceRanges"], json!(["10.0.0.0/8"]));
     let pod = &spec_of("Deployment")["template"]["spec"];
-    assert_eq!(pod["priorityClassName"], "platform");
+    assert_eq!([&pod["priorityClassName"], &pod["initContainers"][0]["name"]], ["platform", "proxy"]);
     assert_eq!(pod["securityContext"]["runAsNonRoot"], true);
     assert!(["runAsUser", "runAsGroup", "fsGroup"].iter().all(|field| pod["securityContext"][field].is_null()));
 }

@@ -68,7 +68,7 @@ async fn a_portal_submits_within_the_users_rights_and_the_audit_log_names_both()
     let ana = admin.add_member("ana", "USER", "default").await;
     admin.call("CreateGroup", json!({"group": {"name": "lab", "members": ["ana"]}})).await;
     let run_as = async |user, arguments: &[&str]| {
-        let mut command = site.server.yard_command(&[&["--as", user], arguments].concat());
+        let mut command = site.server.yard_command(&[&[arguments[0], "--as", user], &arguments[1..]].concat());
         FinishedCommand::run(command.env("YARD_TOKEN", portal.token())).await
     };
     let print_owner = ["run", "--", "sh", "-c", "echo $YARD_OWNER"];

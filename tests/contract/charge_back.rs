@@ -11,7 +11,10 @@ async fn ended_and_running_tasks_are_summed_by_label_and_priced() {
     site.server.config["local"] = json!({"gpus": 2});
     site.server.config["prices"] = json!({"gpu_hour": {"any": 3000}, "cpu_hour": 100, "memory_gib_hour": 10});
     let admin = site.server.start().await;
-    let job = |script: &str, project: &str, gpus: u8| json!({"script": script, "labels": {"project": project}, "resources": {"gpus": gpus, "cpu": "500m", "memory": "2Gi"}});
+    let job = |script: &str, project: &str, gpus: u8| {
+        let resources = json!({"gpus": gpus, "cpu": "500m", "memory": "2Gi"});
+        json!({"script": script, "labels": {"project": project}, "resources": resources})
+    };
     admin.run_and_get_log(job("sleep 0.2", "1e5", 2)).await;
     admin.run_and_get_log(job("sleep 0.2", "cpu-only", 0)).await;
     admin.wait_for_state(&admin.submit(job("sleep 300", "running", 2)).await, TaskState::Running).await;
@@ -41,4 +44,17 @@ async fn ended_and_running_tasks_are_summed_by_label_and_priced() {
     // A program that does not ask for the tasks without GPUs gets one record for all labels.
     let records: Value = admin.call("ListUsage", json!({})).await["records"].take();
     assert!(records[0]["labels"].is_null() && records[1].is_null(), "{records}");
+}
+
+#[tokio::test]
+async fn a_gpu_type_without_a_price_gets_an_empty_cost_and_a_warning() {
+    let mut site = Site::new_without_pods().await;
+    site.server.config["local"] = json!({"gpus": 1});
+    site.server.config["prices"] = json!({"gpu_hour": {"a100": 2.5}});
+    site.server.start().await.run_and_get_log(json!({"script": "sleep 0.1", "resources": {"gpus": 1}})).await;
+
+    let usage = site.server.run_yard(&["usage", "--csv"]).await;
+    assert_contains(&usage.stderr, "Some rows have no cost");
+    let last_cells = Vec::from_iter(usage.stdout.lines().map(|line| line.rsplit(',').next().unwrap()));
+    assert_eq!(last_cells, ["cost", ""]);
 }

@@ -95,8 +95,11 @@ async fn one_bad_object_is_named_by_its_line_and_nothing_is_changed() {
         let refusal = apply(&site.server, &VISION_SETUP.replace(right, wrong), &[]).await.expect_failure();
         assert!(refusal.contains(&format!("setup.yaml:{line}")) && refusal.contains(problem), "{refusal}");
     }
-    assert_contains(apply(&site.server, "", &["--prune"]).await.expect_failure(), "empty");
-    assert_contains(apply(&site.server, VISION_SETUP, &["--prune"]).await.expect_failure(), "would lock admin out");
+    assert_contains(apply(&site.server, "", &["--prune"]).await.expect_failure(), "the file sets nothing");
+    assert_contains(
+        apply(&site.server, VISION_SETUP, &["--prune"]).await.expect_failure(),
+        "would lock you (admin) out",
+    );
     assert_eq!(export(&site.server).await, before);
 }
 

@@ -307,6 +307,7 @@ async fn an_audit_record_says_who_what_when_and_the_outcome_and_paging_loses_not
     assert!(record["time"].take().as_str().unwrap().parse::<jiff::Timestamp>().unwrap() <= jiff::Timestamp::now());
     let expected = json!({
         "time": null, "user": "lead", "action": "UpdateVirtualCluster", "target": "virtual cluster default",
+        "address": "127.0.0.1",
         "virtualCluster": "default", "outcome": "PERMISSION_DENIED",
         "message": "only a cluster admin may change virtual clusters",
         "detail": r#"{"virtual_cluster":{"name":"default","quota":{"gpus_per_user":9}}}"#,

@@ -232,10 +232,8 @@ async fn gpu_hours_are_exact_for_any_period_and_outlast_their_tasks_and_their_vi
 
     let hours = 2.0 * millis_of_007 as f64 / 3_600_000.0;
     let csv = run_yard_as(&site, &ana, &["usage", "--csv", "--user", "007", "--since", "1d"]).await.expect_success();
-    assert_eq!(
-        csv,
-        format!("virtual_cluster,user,gpu_type,gpu_hours,preemptible_gpu_hours\na,'007,,{hours:.6},{hours:.6}\n")
-    );
+    let header = "virtual_cluster,user,gpu_type,gpu_hours,preemptible_gpu_hours,cpu_hours,memory_gib_hours";
+    assert_eq!(csv, format!("{header}\na,'007,,{hours:.6},{hours:.6},0.000000,0.000000\n"));
 
     // The usage outlasts its virtual cluster, and a new virtual cluster of the same name does not inherit it.
     admin.call("DeleteVirtualCluster", json!({"name": "a"})).await;

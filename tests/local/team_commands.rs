@@ -104,15 +104,22 @@ async fn a_virtual_clusters_flags_change_only_what_they_name_and_its_settings_ma
         "name": "v", "uid": "2", "drained": true, "allowPodAffinity": true, "callerLevel": "LEVEL_ADMIN",
         "quota": {"gpus": {"any": 4}, "gpusPerUser": 2}, "pod": {"annotations": {"example.com/a": "1", "b": "NO"}},
     });
-    assert_eq!(run_for_json(server, "vc get v -o json").await["virtualCluster"], expected);
+    let without_etag = |mut reply: serde_json::Value| {
+        reply["virtualCluster"].as_object_mut().unwrap().remove("etag").unwrap();
+        reply["virtualCluster"].take()
+    };
+    assert_eq!(without_etag(run_for_json(server, "vc get v -o json").await), expected);
 
     assert_contains(run(server, "vc create capped --preemptible-gpus 37").await.expect_success(), " 37");
 
-    // The printed settings, applied as a file, undo a later change.
+    // The printed settings, applied as a file, undo a later change only if their etag is removed.
     let file = server.folder.path().join("v.yaml");
-    fs::write(&file, run(server, "vc get v --settings").await.expect_success()).unwrap();
+    let printed = run(server, "vc get v --settings").await.expect_success();
+    fs::write(&file, &printed).unwrap();
     run(server, "vc update v --undrain --namespace n").await.expect_success();
-    assert_eq!(run_for_json(server, "vc -o json update v -f v.yaml").await["virtualCluster"], expected);
+    assert_contains(run(server, "vc update v -f v.yaml").await.expect_failure(), "has changed");
+    fs::write(&file, printed.replace("etag:", "# etag:")).unwrap();
+    assert_eq!(without_etag(run_for_json(server, "vc -o json update v -f v.yaml").await), expected);
 
     // A file replaces every setting except `drained`.
     fs::write(&file, "quota: {gpus: {any: 1}}\ncaller_level: LEVEL_USER\nuid: 99").unwrap();
@@ -186,7 +193,7 @@ async fn a_dry_run_shows_the_template_the_defaults_and_the_mounts_merged() {
         (&spec["env"], &spec["mounts"], &spec["priority"]),
         (&json!({"A": "3.10", "B": "007"}), &mounts, &json!(1000))
     );
-    assert_eq!(run(server, "storage get sets").await.expect_success().lines().count(), 5);
+    assert_eq!(run(server, "storage get sets").await.expect_success().lines().count(), 6);
     assert_contains(run(server, "template get t").await.expect_success(), "\"3.10\"");
 
     fs::write(server.folder.path().join("j.yaml"), "script: ls\nmounts:\n  - storage: stes\n").unwrap();

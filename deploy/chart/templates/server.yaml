@@ -49,8 +49,13 @@ spec:
           labelSelector:
             matchLabels:
               {{- include "yard.selector" . | nindent 14 }}
-      {{- if $copies }}
+      {{- if or $copies .Values.extraInitContainers }}
       initContainers:
+        {{- range .Values.extraInitContainers }}
+        - {{ toJson . }}
+        {{- end }}
+      {{- end }}
+      {{- if $copies }}
         - name: copy-database
           {{- include "yard.containerSettings" . | nindent 10 }}
           command: [yard, database, copy, --data-dir, /var/lib/marshalyard]

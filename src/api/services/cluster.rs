@@ -23,7 +23,7 @@ use crate::{
 /// The most intervals that ListUsage divides a period into.
 const MAX_USAGE_INTERVALS: i32 = 100;
 const MAX_USAGE_LABEL_KEYS: usize = 10;
-/// How long a call about nodes waits for a server that has just started to list them.
+/// How long a call about nodes waits for the first list of nodes after the server's start.
 const NODE_LIST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The handlers of ClusterService.
@@ -36,9 +36,9 @@ impl ClusterApi {
         nodes.with_restrictions(caller.directory().node_restrictions())
     }
 
-    /// Works as `capacity` does, but fails if the launcher does not list the nodes soon. Otherwise a node would seem
-    /// not to exist.
-    async fn listed_capacity(&self, caller: &Caller) -> Result<ClusterCapacity> {
+    /// Waits until the launcher has listed the nodes, and returns them with their resources. Before that list, a node
+    /// would seem not to exist.
+    async fn wait_for_capacity(&self, caller: &Caller) -> Result<ClusterCapacity> {
         let mut capacity = self.0.launcher.capacity();
         let is_listed =
             matches!(tokio::time::timeout(NODE_LIST_TIMEOUT, capacity.wait_for(Option::is_some)).await, Ok(Ok(_)));
@@ -228,7 +228,7 @@ impl ClusterService for ClusterApi {
         for record in &mut records {
             record.cost = self.0.prices.as_ref().and_then(|prices| prices.cost_of(record));
         }
-        ok_response(ListUsageResponse { records, next_page_token })
+        ok_response(ListUsageResponse { records, next_page_token, has_prices: self.0.prices.is_some() })
     }
 
     async fn diagnose(&self, request: Request<DiagnoseRequest>) -> RpcResult<DiagnoseResponse> {
@@ -242,7 +242,7 @@ impl ClusterService for ClusterApi {
         let permits = caller.authorize_list_nodes()?;
         let gpu_tasks = self.0.store.live_gpu_tasks(&permits).await?;
         let all_gpu_tasks = self.0.store.live_gpu_tasks(&caller.authorize_free_gpu_count()?).await?;
-        let capacity = self.listed_capacity(&caller).await?;
+        let capacity = self.wait_for_capacity(&caller).await?;
         let mut nodes = usage::describe_nodes_with_free_gpus(capacity.nodes(), &gpu_tasks, &all_gpu_tasks);
         usage::add_measured_usage(&mut nodes, &mut [], &self.0.store.measured_replicas(&permits).await?);
         for node in &mut nodes {
@@ -255,7 +255,7 @@ impl ClusterService for ClusterApi {
     async fn cordon_node(&self, request: Request<CordonNodeRequest>) -> RpcResult<CordonNodeResponse> {
         let (caller, request) = caller_and_message(request)?;
         let audit_entry = caller.audit_entry(format!("node {}", request.name)).with_detail(&request);
-        let nodes = self.listed_capacity(&caller).await?.node_names();
+        let nodes = self.wait_for_capacity(&caller).await?.node_names();
         let restriction = self
             .0
             .edit_directory(&caller, audit_entry, move |editor| {

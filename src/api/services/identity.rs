@@ -128,7 +128,7 @@ impl IdentityService for IdentityApi {
 
     async fn offboard_user(&self, request: Request<OffboardUserRequest>) -> RpcResult<OffboardUserResponse> {
         let (caller, request) = caller_and_message(request)?;
-        ok_response(OffboardUserResponse { holdings: self.0.offboard_user(&caller, request).await? })
+        ok_response(OffboardUserResponse { objects: self.0.offboard_user(&caller, request).await? })
     }
 
     async fn create_group(&self, request: Request<CreateGroupRequest>) -> RpcResult<CreateGroupResponse> {

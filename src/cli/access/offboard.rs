@@ -8,7 +8,7 @@ use crate::{
         input::confirmation,
         output::{print, print::sanitize_for_terminal},
     },
-    proto::{OffboardUserRequest, OffboardUserResponse, UserHolding},
+    proto::{OffboardUserRequest, OffboardUserResponse, UserObjects},
 };
 
 /// The arguments of `yard user offboard`.
@@ -16,8 +16,8 @@ use crate::{
 pub struct OffboardArgs {
     /// The user's name
     name: String,
-    /// Keep the user's unfinished tasks, and make this user an admin of each. Running jobs keep running [default: kill
-    /// the tasks]
+    /// Make this user an admin of each unfinished task. Running jobs go on until their attempts end [default: kill the
+    /// tasks]
     #[arg(long, value_name = "USER", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     hand_over_to: Option<String>,
     /// Show what the user has, and change nothing
@@ -51,10 +51,10 @@ impl OffboardArgs {
         global_flags.print_reply(&offboard(false).await?, |_| self.summary())
     }
 
-    /// Lists what the user has, with what off-boarding does to each kind of thing.
+    /// Lists what the user has, with what off-boarding does to each kind of object.
     fn format_plan(&self, reply: &OffboardUserResponse) -> String {
         let mut lines = vec![format!("Disable user {}", self.name)];
-        for UserHolding { kind, count, names } in &reply.holdings {
+        for UserObjects { kind, count, names } in &reply.objects {
             lines.push(match (kind.as_str(), &self.hand_over_to) {
                 ("tasks", Some(successor)) => format!("Hand over tasks to {successor} ({count})"),
                 ("tasks", None) => format!("Kill tasks ({count})"),

@@ -136,8 +136,8 @@ impl ExecutableSubcommand for UserCommand {
             Self::Offboard(offboard) => return offboard.execute(client, global_flags).await,
             Self::Delete { name } => {
                 return Err(CliError::Message(format!(
-                    "users are kept, so that nobody inherits another user's home folder; run `yard user disable {name}`, \
-                     or `yard user offboard {name}`"
+                    "users are kept, so that nobody inherits another user's home folder; \
+                     run `yard user disable {name}`, or `yard user offboard {name}`"
                 )));
             }
             Self::Disable { name } => (User { name, disabled: true, ..User::default() }, vec!["disabled".into()]),

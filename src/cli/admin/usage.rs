@@ -97,7 +97,7 @@ impl UsageGroupKey {
 type SumColumn = (&'static str, &'static str, fn(&UsageRecord) -> Option<f64>);
 
 /// Returns the columns of numbers. Those for measurements and cost are left out if no record has a value for them.
-fn sum_columns(records: &[UsageRecord]) -> Vec<SumColumn> {
+fn sum_columns(records: &[UsageRecord], has_prices: bool) -> Vec<SumColumn> {
     let mut columns: Vec<SumColumn> = vec![
         ("GPU-HOURS", "gpu_hours", |sums| Some(sums.gpu_hours)),
         ("OF WHICH PREEMPTIBLE", "preemptible_gpu_hours", |sums| Some(sums.preemptible_gpu_hours)),
@@ -110,7 +110,7 @@ fn sum_columns(records: &[UsageRecord]) -> Vec<SumColumn> {
     }
     columns.push(("CPU-HOURS", "cpu_hours", |sums| Some(sums.cpu_hours)));
     columns.push(("GIB-HOURS", "memory_gib_hours", |sums| Some(sums.memory_gib_hours)));
-    if records.iter().any(|record| record.cost.is_some()) {
+    if has_prices {
         columns.push(("COST", "cost", |sums| sums.cost));
     }
     columns
@@ -133,11 +133,11 @@ fn sum_by_group(records: &[UsageRecord], keys: &[UsageGroupKey]) -> BTreeMap<Vec
     sums_by_group
 }
 
-/// Says which GPU types have no price, if other records have a cost.
+/// Says which GPU types have no price, if there are any.
 fn warn_about_unpriced_gpu_types(records: &[UsageRecord]) {
-    let (priced, unpriced): (Vec<_>, Vec<_>) = records.iter().partition(|record| record.cost.is_some());
-    if !priced.is_empty() && !unpriced.is_empty() {
-        let gpu_types = Vec::from_iter(BTreeSet::from_iter(unpriced.iter().map(|record| quoted(&record.gpu_type))));
+    let unpriced = records.iter().filter(|record| record.cost.is_none());
+    let gpu_types = Vec::from_iter(BTreeSet::from_iter(unpriced.map(|record| quoted(&record.gpu_type))));
+    if !gpu_types.is_empty() {
         print::stderr_line(format_args!(
             "Some rows have no cost, because the server's prices.gpu_hour lacks these GPU types: {}.",
             gpu_types.join(", ")
@@ -163,9 +163,11 @@ impl UsageArgs {
             }),
             records
         );
-        warn_about_unpriced_gpu_types(&reply.records);
+        if reply.has_prices {
+            warn_about_unpriced_gpu_types(&reply.records);
+        }
 
-        let columns = sum_columns(&reply.records);
+        let columns = sum_columns(&reply.records, reply.has_prices);
         let group_names = self.by.iter().map(UsageGroupKey::names);
         let sum_names = columns.iter().map(|(in_table, in_csv, _)| [in_table.to_string(), in_csv.to_string()]);
         let header = Vec::from_iter(

@@ -1,4 +1,5 @@
-//! This module checks, finds, adds and removes the named ports of a task. Each port is an endpoint that users can reach.
+//! This module checks, finds, adds and removes the named ports of a task. Each port is an endpoint that users can
+//! reach.
 
 use std::collections::HashSet;
 

@@ -1,5 +1,5 @@
-//! Checks for `yard doctor` that the server has its RBAC permissions, that each storage has its claim or Secret, and that
-//! no pod of another installation is in the tasks' namespaces.
+//! Checks for `yard doctor` that the server has its RBAC permissions, that each storage has its claim or Secret, and
+//! that no pod of another installation is in the tasks' namespaces.
 
 use futures::future::try_join_all;
 use k8s_openapi::api::{
@@ -136,8 +136,9 @@ impl KubernetesLauncher {
                 let message =
                     format!("These pods in {namespace} belong to no installation that this server knows: {names}.");
                 let fix = format!(
-                    "If no other Marshalyard uses the namespace, they are from an earlier database: go back to it, or \
-                     delete them and remove their finalizers. Their selector is '{selector}'."
+                    "If no other Marshalyard uses the namespace, the pods belong to an earlier database. Start the \
+                     server on that database, or delete the pods and remove their finalizers. Their selector \
+                     is '{selector}'."
                 );
                 checks.push(Check::warning("tasks", message, fix));
             }

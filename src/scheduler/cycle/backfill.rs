@@ -120,6 +120,7 @@ impl<'a> SchedulingCycle<'a> {
     ) {
         let blocking = self.blocking_reservations(candidate);
         for (node, resources) in allocations {
+            // `pending_resources_mut` would allocate for a node that has no reservation.
             if self.node_usage[*node].backfill_limits().is_empty() {
                 continue;
             }

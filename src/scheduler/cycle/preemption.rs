@@ -117,6 +117,8 @@ impl<'a> SchedulingCycle<'a> {
             excluded_node: Some(excluded_node),
         };
         let all_nodes = &self.node_index.all_nodes;
+        // The search for the cheapest victims can miss a fit for a gang whose replicas differ. The gang is then placed
+        // as if every eligible victim were gone, and victims are chosen for that placement.
         search.find_cheapest_plan(all_nodes).or_else(|| {
             let available_on = |node| match node == excluded_node {
                 true => Resources::default(),

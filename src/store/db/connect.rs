@@ -189,8 +189,8 @@ impl Database {
     }
 }
 
-/// Returns the options that lead to the primary among the hosts of `url`. A `server` has found the primary when it
-/// joined the election, and its connections carry its id in their `application_name`.
+/// Returns the options for connecting to the primary among the hosts of `url`. With a `server`, the host is the one
+/// that leader election has found, and the connections carry the server's id in their `application_name`.
 pub(in crate::store) async fn postgres_options(
     url: &str,
     server: Option<&ServerPoolContext>,

@@ -45,7 +45,7 @@ pub async fn with_query_timeout<T>(work: impl Future<Output = sqlx::Result<T>>) 
 pub async fn check_writable(session: &mut PgConnection) -> sqlx::Result<()> {
     // The statement is not prepared, so that it also works through a pooler that `check_has_own_session` will refuse.
     if sqlx::raw_sql(SELECT_IS_READ_ONLY).fetch_one(session).await?.try_get(0)? {
-        return Err(sqlx::Error::Configuration("the server is read-only; give the primary's address".into()));
+        return Err(sqlx::Error::Configuration("this host is read-only; give the primary's address".into()));
     }
     Ok(())
 }

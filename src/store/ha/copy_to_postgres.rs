@@ -143,7 +143,7 @@ async fn copy_table(source: &mut SqliteConnection, target: &mut PgConnection, ta
     let columns: Vec<(String, String)> =
         sqlx::query_as(SELECT_POSTGRES_COLUMNS).bind(table).fetch_all(&mut *target).await?;
     if columns.is_empty() {
-        return Err(sqlx::Error::Protocol("the table is not one of Marshalyard's; drop it".into()));
+        return Err(sqlx::Error::Protocol("it is not one of Marshalyard's tables; drop it from SQLite".into()));
     }
     let column_list = Vec::from_iter(columns.iter().map(|(name, _)| format!(r#""{name}""#))).join(", ");
     let select_all = || sqlx::AssertSqlSafe(format!(r#"SELECT {column_list} FROM "{table}""#));
@@ -197,13 +197,27 @@ async fn copy_file(file: &Path, target: &mut PgConnection, report_table: &impl F
     Ok(())
 }
 
-/// Decides whether the installation `source` must still be copied. `target` is the installation that PostgreSQL holds,
-/// if any, and `has_served` says whether a server has ever led there.
+/// Fails if PostgreSQL holds an installation other than `source`. This check comes before PostgreSQL is migrated,
+/// because the other installation's servers could not start on a newer schema.
+async fn check_holds_no_other_installation(target: &mut PgConnection, source: &installation::Model) -> Result<()> {
+    let failed = copy_failed("to PostgreSQL");
+    let has_table = sqlx::query_scalar("SELECT to_regclass('installation') IS NOT NULL").fetch_one(&mut *target).await;
+    if has_table.map_err(&failed)? {
+        let id: Option<Uuid> =
+            sqlx::query_scalar("SELECT id FROM installation").fetch_optional(target).await.map_err(failed)?;
+        if id.is_some_and(|id| id != source.id) {
+            return Err(Error::refused(
+                "the PostgreSQL database holds another installation; give a new, empty database",
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Decides whether the installation `source` must still be copied. `target` is its earlier copy, if there is one, and
+/// `has_served` says whether a server has ever been the leader on PostgreSQL.
 fn needs_copy(source: &installation::Model, target: Option<&installation::Model>, has_served: bool) -> Result<bool> {
     match target {
-        Some(target) if target.id != source.id => {
-            Err(Error::refused("the PostgreSQL database holds another installation; give a new, empty database"))
-        }
         Some(target) if has_served && source.high_water_mark().is_ahead_of(target.high_water_mark()) => {
             Err(Error::refused(
                 "servers have used both databases since the last copy. To discard what PostgreSQL holds, drop that \
@@ -234,10 +248,14 @@ impl Database {
         };
 
         let source_rows = self.connect_task_database(None).await?.readers;
+        let source_installation = installation::Entity::find().require_one(&source_rows).await?;
+        let hosts = parse_hosts(url)?;
+        let (mut connection, _) = connect_to_primary(&hosts).await?;
+        check_holds_no_other_installation(&mut connection, &source_installation).await?;
+
         let target_rows = target.connect_task_database(None).await?.readers;
         self.connect_log_database(None).await?;
         target.connect_log_database(None).await?;
-        let source_installation = installation::Entity::find().require_one(&source_rows).await?;
         let target_installation = installation::Entity::find().one(&target_rows).await?;
         let has_served = leadership::Entity::find().one(&target_rows).await?.is_some();
         if !needs_copy(&source_installation, target_installation.as_ref(), has_served)? {
@@ -247,8 +265,6 @@ impl Database {
             return Err(Error::refused("a server or another copy is using the PostgreSQL database; stop it"));
         }
 
-        let hosts = parse_hosts(url)?;
-        let (mut connection, _) = connect_to_primary(&hosts).await?;
         let mut transaction = connection.begin().await.map_err(copy_failed("to PostgreSQL"))?;
         for file in [file, &log_database_path(file)?] {
             copy_file(file, &mut transaction, &report_table).await?;

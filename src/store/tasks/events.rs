@@ -140,7 +140,7 @@ impl Store {
         let directory = self.inner.directory_cache.cached();
         let directory = match rows.values().all(|row| row.vc <= directory.revision()) {
             true => directory,
-            // A virtual cluster's uid is a revision of the directory, so another server has just created this one.
+            // A uid above the cached revision belongs to a virtual cluster that another server has just created.
             false => self.newest_directory().await?,
         };
         let events = Vec::from_iter(rows.into_iter().map(|(seq, row)| (seq, decode_event(row, &directory))));

@@ -1,5 +1,5 @@
-//! Writes, reads and expires the audit log. The record of a change commits with that change, and the record of a refusal
-//! commits before the caller is told.
+//! Writes, reads and expires the audit log. The record of a change commits with that change, and the record of a
+//! refusal commits before the caller is told.
 
 use jiff::Timestamp;
 use prost::Message;
@@ -49,12 +49,13 @@ impl SystemStore {
     pub async fn expire_audit_records(&self, horizon: Timestamp) -> Result<bool> {
         let oldest = audit_record::Entity::find().order_by_asc(audit_record::Column::Seq).limit(RECORDS_PER_BATCH);
         let rows = oldest.all(&self.store.inner.readers).await?.into_iter();
-        let expired = rows.take_while(|row| time::from_proto(decode_record(row.clone()).time) < Some(horizon));
-        let Some(last) = expired.last() else { return Ok(false) };
+        // A damaged record has no time. It expires together with the next record that has one.
+        let times = rows.filter_map(|row| Some((row.seq, time::from_proto(decode_record(row).time)?)));
+        let Some((last_seq, _)) = times.take_while(|(_, time)| *time < horizon).last() else { return Ok(false) };
 
         let transaction = self.begin_task_transaction().await?;
-        audit_record::Entity::delete_many().filter(audit_record::Column::Seq.lte(last.seq)).exec(&transaction).await?;
-        let progress = installation::ActiveModel { pruned_record: Set(last.seq), ..Default::default() };
+        audit_record::Entity::delete_many().filter(audit_record::Column::Seq.lte(last_seq)).exec(&transaction).await?;
+        let progress = installation::ActiveModel { last_expired_record: Set(last_seq), ..Default::default() };
         installation::Entity::update_many().set(progress).exec(&transaction).await?;
         transaction.commit().await?;
         Ok(true)
@@ -123,7 +124,7 @@ impl Store {
 
         // The number of the last expired record is read after the page, so it covers whatever the page lacks.
         if let Some(cursor) = cursor
-            && !(read_counters().await?.pruned_record..=newest).contains(&cursor)
+            && !(read_counters().await?.last_expired_record..=newest).contains(&cursor)
         {
             let problem =
                 if cursor > newest { "is not in this server's audit log" } else { "is older than the oldest record" };

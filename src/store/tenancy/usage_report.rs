@@ -25,10 +25,10 @@ use crate::{
     store::{
         Store,
         db::{
-            entities::{gpu_usage_span, task},
+            entities::{task, usage_span},
             pool::Transaction,
         },
-        rows::gpu_usage::gpu_usage_row,
+        rows::gpu_usage::usage_row,
     },
 };
 
@@ -69,11 +69,11 @@ struct UsageSum {
     /// The attempts' labels as JSON.
     labels: String,
     /// Thousandths of a core times milliseconds.
-    cpu: f64,
+    millicore_millis: f64,
     /// Bytes times milliseconds.
-    memory: f64,
+    byte_millis: f64,
     /// One amount for each of `UsageQuery::periods`.
-    gpus: Vec<f64>,
+    gpu_millis_by_period: Vec<f64>,
 }
 
 impl Store {
@@ -111,17 +111,18 @@ async fn sum_ended_attempts(
     vcs: Option<Vec<i64>>,
     query: &UsageQuery,
 ) -> Result<Vec<UsageSum>> {
-    use gpu_usage_span::Column::*;
+    use usage_span::Column::*;
     let periods = query.periods();
     // The sums are floating-point numbers, because bytes times milliseconds would overflow a `bigint`.
-    let sum_in_period = |amount: gpu_usage_span::Column, period: &Range<i64>| {
+    let sum_in_period = |amount: usage_span::Column, period: &Range<i64>| {
         let length = Expr::from(Func::least([Expr::col(EndTime), period.end.into()]))
             .sub(Func::greatest([Expr::col(StartTime), period.start.into()]));
         let overlap = Expr::from(Func::greatest([length, 0i64.into()]));
         Expr::from(Func::sum(overlap.cast_as("double precision").mul(Expr::col(amount))))
     };
     let has_label_keys = !query.label_keys.is_empty();
-    let select = gpu_usage_span::Entity::find()
+    let min_gpus = if query.includes_tasks_without_gpus { 0 } else { 1 };
+    let select = usage_span::Entity::find()
         .select_only()
         .columns([Vc, VcName, Owner, GpuType, Preemptible])
         .expr(if has_label_keys { Expr::col(Labels) } else { Expr::cust("'{}'") })
@@ -131,9 +132,7 @@ async fn sum_ended_attempts(
         .filter(ColumnTrait::lt(&StartTime, periods[0].end))
         .apply_if(vcs, |select, vcs| select.filter(ColumnTrait::is_in(&Vc, vcs)))
         .apply_if(query.user.as_deref(), |select, user| select.filter(ColumnTrait::eq(&Owner, user)))
-        .apply_if((!query.includes_tasks_without_gpus).then_some(0), |select, none| {
-            select.filter(ColumnTrait::gt(&Gpus, none))
-        })
+        .filter(ColumnTrait::gte(&Gpus, min_gpus))
         .group_by(Vc)
         .group_by(VcName)
         .group_by(Owner)
@@ -151,9 +150,11 @@ async fn sum_ended_attempts(
             gpu_type: row.try_get_by_index(3)?,
             is_preemptible: row.try_get_by_index(4)?,
             labels: row.try_get_by_index(5)?,
-            cpu: row.try_get_by_index(6)?,
-            memory: row.try_get_by_index(7)?,
-            gpus: (0..periods.len()).map(|index| row.try_get_by_index(8 + index)).collect::<Result<_, _>>()?,
+            millicore_millis: row.try_get_by_index(6)?,
+            byte_millis: row.try_get_by_index(7)?,
+            gpu_millis_by_period: (0..periods.len())
+                .map(|index| row.try_get_by_index(8 + index))
+                .collect::<Result<_, _>>()?,
         });
     }
     Ok(sums)
@@ -177,7 +178,7 @@ async fn sum_live_attempts(snapshot: &Transaction, vcs: Option<Vec<i64>>, query:
     let now = clock::now();
     let to_sum = |(vc, is_preemptible, status, spec): (i64, bool, Vec<u8>, Vec<u8>)| {
         let task = Task { spec: TaskSpec::decode(&spec[..]).ok(), ..Task::decode(&status[..]).ok()? };
-        let span = gpu_usage_row(0, &task, VcId(vc), is_preemptible, now)?;
+        let span = usage_row(0, &task, VcId(vc), is_preemptible, now)?;
         let overlap = |period: &Range<i64>| {
             Ord::max(Ord::min(span.end_time, period.end) - Ord::max(span.start_time, period.start), 0) as f64
         };
@@ -185,9 +186,9 @@ async fn sum_live_attempts(snapshot: &Transaction, vcs: Option<Vec<i64>>, query:
         Some(UsageSum {
             vc: VcId(vc),
             is_preemptible,
-            cpu: span.cpu_millis as f64 * millis,
-            memory: span.memory_bytes as f64 * millis,
-            gpus: periods.iter().map(|period| span.gpus as f64 * overlap(period)).collect(),
+            millicore_millis: span.cpu_millis as f64 * millis,
+            byte_millis: span.memory_bytes as f64 * millis,
+            gpu_millis_by_period: periods.iter().map(|period| span.gpus as f64 * overlap(period)).collect(),
             vc_name: span.vc_name,
             user: span.owner,
             gpu_type: span.gpu_type,
@@ -207,7 +208,7 @@ fn merge_into_records(
 ) -> Vec<UsageRecord> {
     let mut records = BTreeMap::new();
     for sum in sums {
-        let gpu_hours = Vec::from_iter(sum.gpus.iter().map(|millis| millis / MILLIS_PER_HOUR));
+        let gpu_hours = Vec::from_iter(sum.gpu_millis_by_period.iter().map(|millis| millis / MILLIS_PER_HOUR));
         let (measured, busy) =
             utilization.remove(&(sum.vc.0, sum.user.clone(), sum.gpu_type.clone())).unwrap_or_default();
         let mut labels: BTreeMap<String, String> = serde_json::from_str(&sum.labels).unwrap_or_default();
@@ -224,8 +225,8 @@ fn merge_into_records(
 
         let record = records.entry(empty_record.key()).or_insert(empty_record);
         record.gpu_hours += gpu_hours[0];
-        record.cpu_hours += sum.cpu / 1000.0 / MILLIS_PER_HOUR;
-        record.memory_gib_hours += sum.memory / BYTES_PER_GIB / MILLIS_PER_HOUR;
+        record.cpu_hours += sum.millicore_millis / 1000.0 / MILLIS_PER_HOUR;
+        record.memory_gib_hours += sum.byte_millis / BYTES_PER_GIB / MILLIS_PER_HOUR;
         record.measured_gpu_hours += measured as f64 / MILLIS_PER_HOUR;
         record.busy_gpu_hours += busy as f64 / MILLIS_PER_HOUR;
         if sum.is_preemptible {

@@ -1,7 +1,7 @@
 //! Lets a portal or a pipeline, the delegate, make a call on behalf of a user.
 //!
 //! The call is checked against the user's rights alone, and the audit log names both. The delegate can only submit,
-//! follow and kill tasks. In particular it cannot make a token, so its power over the user ends when its right does.
+//! follow and kill tasks. It cannot make a token, so removing a group from `acts_for_groups` ends its access at once.
 
 use std::sync::Arc;
 
@@ -60,7 +60,7 @@ impl Caller {
         let groups = self.directory.user(&self.user).map_or(&[][..], |delegate| &delegate.acts_for_groups);
         if !self.directory.groups_of(user).any(|group| groups.iter().any(|allowed| allowed == group)) {
             return Err(Error::PermissionDenied(format!(
-                "{} may not act for {}, who is in none of the groups in its `acts_for_groups`",
+                "{} may not act for {}: that user is in none of the caller's `acts_for_groups`",
                 self.user,
                 quoted(user)
             )));

@@ -1,11 +1,8 @@
 //! Sets and deletes access-control entries, each of which gives a user or a group a level on one scope.
 
-use super::{DirectoryEditor, check_below_limit, users_and_groups::check_principal_name};
+use super::{DirectoryEditor, check_below_limit, users_and_groups::check_principal_exists};
 use crate::{
-    domain::{
-        Error, Result,
-        tenancy::{access::TaskIdentity, directory::Directory, external_identity::is_external_name},
-    },
+    domain::{Error, Result, tenancy::access::TaskIdentity},
     proto::{Ace, Level, Scope},
 };
 
@@ -19,17 +16,6 @@ pub(super) fn check_single_principal(ace: &Ace) -> Result<()> {
         return Err(Error::invalid("principal", "name either a user or a group"));
     }
     Ok(())
-}
-
-/// Checks that `principal`, which is `[user, ""]` or `["", group]`, can be given access.
-pub(super) fn check_principal_exists(directory: &Directory, principal: [&str; 2]) -> Result<()> {
-    match principal {
-        // Users and groups from another identity system need not exist yet. No admin creates them, and they must be
-        // given access before their first call.
-        [name, ""] | ["", name] if is_external_name(name) => check_principal_name(name),
-        ["", group] => directory.groups.get(&[group]).map(drop).ok_or_else(|| Error::not_found("group", group)),
-        [user, _] => directory.user(user).map(drop).ok_or_else(|| Error::user_not_found(user)),
-    }
 }
 
 impl DirectoryEditor<'_> {

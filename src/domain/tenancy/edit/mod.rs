@@ -86,8 +86,8 @@ impl DirectoryEdit {
         &self.pruned_storages
     }
 
-    /// Returns the uid for a new virtual cluster. The edit raises the directory's revision to its highest uid, so a uid
-    /// is never used twice.
+    /// Returns the uid for a new virtual cluster. The uid is the directory's next revision. An edit that creates N
+    /// virtual clusters advances the revision by N, so no uid is used twice.
     fn new_vc_uid(&mut self) -> i64 {
         self.new_vc_count += 1;
         self.directory.revision() + self.new_vc_count

@@ -14,7 +14,7 @@ use crate::{
             token::short_token_id,
         },
     },
-    proto::{Ace, Group, Level, Principal, Scope, TemplateScope, Token, User, UserHolding},
+    proto::{Ace, Group, Level, Principal, Scope, TemplateScope, Token, User, UserObjects},
 };
 
 const MAX_LISTED_NAMES: usize = 100;
@@ -26,7 +26,7 @@ impl Directory {
     }
 
     /// Lists what `user` has, by kind. `tasks` are the user's unfinished tasks.
-    fn holdings_of(&self, user: &str, tasks: &[TaskIdentity]) -> Vec<UserHolding> {
+    fn objects_of(&self, user: &str, tasks: &[TaskIdentity]) -> Vec<UserObjects> {
         let (sessions, tokens): (Vec<_>, Vec<_>) =
             self.tokens_by_user.values_under(&[user]).partition(|token| token.session.is_some());
         let token_id = |token: &Token| short_token_id(&token.id).to_owned();
@@ -45,12 +45,12 @@ impl Directory {
             ("grants", self.grants_to_principal([user, ""]).map(describe_entry).collect()),
             ("shares", self.shares_with_principal([user, ""]).map(describe_entry).collect()),
         ];
-        let to_holding = |(kind, names): (&str, Vec<String>)| UserHolding {
+        let to_message = |(kind, names): (&str, Vec<String>)| UserObjects {
             kind: kind.to_owned(),
             count: names.len() as i32,
             names: names.into_iter().take(MAX_LISTED_NAMES).collect(),
         };
-        names_by_kind.into_iter().filter(|(_, names)| !names.is_empty()).map(to_holding).collect()
+        names_by_kind.into_iter().filter(|(_, names)| !names.is_empty()).map(to_message).collect()
     }
 
     pub fn secret_names_of(&self, user: &str) -> Vec<String> {
@@ -72,7 +72,7 @@ impl DirectoryEditor<'_> {
     /// `successor` is empty, that user becomes an admin of `tasks`.
     ///
     /// The names of the user's secrets stay until the launcher has deleted the values; see `forget_secrets_of`.
-    pub fn offboard_user(&mut self, name: &str, successor: &str, tasks: &[TaskIdentity]) -> Result<Vec<UserHolding>> {
+    pub fn offboard_user(&mut self, name: &str, successor: &str, tasks: &[TaskIdentity]) -> Result<Vec<UserObjects>> {
         let directory = self.directory;
         let User { uid, gid, home, .. } = self.caller.find_user_to_offboard(name)?.clone();
         if !successor.is_empty() {
@@ -91,7 +91,7 @@ impl DirectoryEditor<'_> {
             group.members.retain(|member| member != name);
             self.edit.put(group);
         }
-        Ok(directory.holdings_of(name, tasks))
+        Ok(directory.objects_of(name, tasks))
     }
 
     fn hand_over_tasks(&mut self, owner: &str, successor: &str, tasks: &[TaskIdentity]) -> Result<()> {
@@ -104,7 +104,8 @@ impl DirectoryEditor<'_> {
                 principal: Some(Principal { user: successor.to_owned(), group: String::new() }),
                 scope: Some(Scope { task_id: task.id.to_string(), ..Scope::default() }),
                 level: Level::Admin.into(),
-                // An entry that a user has set for themselves gives no access, and the caller may be the successor.
+                // The owner is recorded as the author. The caller may be the successor, and a share whose author is
+                // its recipient gives no access.
                 updated_by: owner.to_owned(),
                 update_time: self.edit.timestamp(),
             });

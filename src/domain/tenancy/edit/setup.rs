@@ -9,9 +9,9 @@ use std::collections::BTreeSet;
 
 use super::{
     DirectoryEditor,
-    aces::{check_principal_exists, check_single_principal},
+    aces::check_single_principal,
     templates::{MAX_TEMPLATES_PER_OWNER, validate_template},
-    users_and_groups::{check_group_name, check_group_size, validate_user, with_claims_of},
+    users_and_groups::{check_group_name, check_group_size, check_principal_exists, validate_user, with_claims_of},
     vcs::check_extended_resource_count,
 };
 use crate::{
@@ -78,7 +78,7 @@ impl DirectoryEditor<'_> {
             || after.user(self.caller.user()).is_none_or(|user| user.disabled)
         {
             return Err(Error::refused(format!(
-                "this set-up would lock {} out, who is applying it; keep that user enabled and a cluster admin",
+                "this set-up would lock you ({}) out; keep your user enabled and a cluster admin",
                 self.caller.user()
             )));
         }
@@ -102,14 +102,14 @@ impl DirectoryEditor<'_> {
         })
     }
 
-    /// A file that was written before a user was disabled must not enable the user again.
+    /// Validates a user. A disabled user stays disabled, since the file may be older than that change.
     fn prepare_user(&self, user: User) -> Result<User> {
         let stored = self.directory.user(&user.name).cloned().unwrap_or_default();
         let user = User { disabled: user.disabled || stored.disabled, ..user.settings() };
         validate_user(with_claims_of(&stored, user))
     }
 
-    /// A file that was written before a virtual cluster was drained must not end the drain.
+    /// Validates a virtual cluster and gives it its uid. A drain stays, since the file may be older than the drain.
     fn prepare_vc(&mut self, vc: VirtualCluster) -> Result<VirtualCluster> {
         let stored = self.directory.vc(&vc.name).map(Vc::message);
         let uid = stored.map_or_else(|| self.edit.new_vc_uid(), |stored| stored.uid);
@@ -117,7 +117,7 @@ impl DirectoryEditor<'_> {
         Ok(Vc::parse(VirtualCluster { uid, drained, caller_level: 0, ..vc })?.message().clone())
     }
 
-    /// A storage keeps `holds_homes`, since clearing the flag would let any task mount the users' homes.
+    /// Validates a storage. It keeps `holds_homes`, since clearing the flag would let any task mount the users' homes.
     fn prepare_storage(&self, storage: Storage, vcs: &[VirtualCluster]) -> Result<Storage> {
         require(!storage.virtual_cluster.is_empty(), || "is missing".into()).at_field("virtual_cluster")?;
         let stored = self.directory.storages.get(&[&storage.virtual_cluster, &storage.name]);

@@ -4,9 +4,7 @@ use std::{collections::BTreeSet, time::Duration};
 
 use prost_types::FieldMask;
 
-use super::{
-    DirectoryEdit, DirectoryEditor, OPERATOR_USER, aces::check_principal_exists, check_etag, check_name_is_free,
-};
+use super::{DirectoryEdit, DirectoryEditor, OPERATOR_USER, check_etag, check_name_is_free};
 use crate::{
     domain::{
         Error, Result,
@@ -16,7 +14,10 @@ use crate::{
             text::check_single_line,
         },
         quoted,
-        tenancy::external_identity::{ExternalIdentity, is_external_name},
+        tenancy::{
+            directory::Directory,
+            external_identity::{ExternalIdentity, is_external_name},
+        },
     },
     proto::{Group, User},
 };
@@ -25,12 +26,23 @@ const MAX_GROUP_MEMBERS: usize = 10_000;
 const MAX_GROUPS_TO_ACT_FOR: usize = 100;
 
 /// Checks the name of a user or a group.
-pub(super) fn check_principal_name(name: &str) -> Result<()> {
+fn check_principal_name(name: &str) -> Result<()> {
     require(!name.is_empty(), || "is empty".into()).at_field("name")?;
     require(name.trim() == name, || format!("{} starts or ends with a space", quoted(name))).at_field("name")?;
     require(name != OPERATOR_USER, || "is reserved for the operator who works directly on the database".into())
         .at_field("name")?;
     check_single_line(name, 256).at_field("name")
+}
+
+/// Checks that `principal`, which is `[user, ""]` or `["", group]`, can be given access.
+pub(super) fn check_principal_exists(directory: &Directory, principal: [&str; 2]) -> Result<()> {
+    match principal {
+        // Users and groups from another identity system need not exist yet. No admin creates them, and they must be
+        // given access before their first call.
+        [name, ""] | ["", name] if is_external_name(name) => check_principal_name(name),
+        ["", group] => directory.groups.get(&[group]).map(drop).ok_or_else(|| Error::not_found("group", group)),
+        [user, _] => directory.user(user).map(drop).ok_or_else(|| Error::user_not_found(user)),
+    }
 }
 
 pub(super) fn check_group_name(name: &str) -> Result<()> {
@@ -73,7 +85,7 @@ impl DirectoryEdit {
         Ok(())
     }
 
-    /// Takes a deleted group out of every user's `acts_for_groups`, where a new group of that name would inherit it.
+    /// Takes a deleted group out of every user's `acts_for_groups`, so that nobody acts for a later group of that name.
     pub(super) fn stop_acting_for_group(&mut self, group: &str) -> Result<()> {
         let directory = self.resulting_directory()?;
         for mut user in

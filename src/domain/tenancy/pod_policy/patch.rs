@@ -48,7 +48,7 @@ const MAIN_CONTAINER_FIELDS: [&str; 7] =
 const HELPER_CONTAINER_PREFIXES: [&str; 5] = ["await", "check", "copy", "input", "link"];
 const HELPER_CONTAINER_NAMES: [&str; 3] = ["log-spool", "prepare", "pull"];
 
-/// Part of a pod, as JSON, that has nothing which the server's guarantees rest on.
+/// A validated patch, as JSON. It sets no field that the server depends on.
 #[derive(Debug, Clone)]
 pub struct PodPatch(Value);
 
@@ -95,7 +95,9 @@ impl PodPatch {
         }
         for volume in items(&spec["volumes"]) {
             let is_reserved = text(volume, "name").starts_with("volume-");
-            require(!is_reserved, || "the names of volumes that start with `volume-` are the server's".into())?;
+            require(!is_reserved, || {
+                "volume names that start with `volume-` are reserved; choose another name".into()
+            })?;
         }
         items(&spec["initContainers"]).try_for_each(check_added_container)?;
         for container in items(&spec["containers"]) {
@@ -118,12 +120,12 @@ fn check_main_container(main: &Value) -> Result<(), String> {
     let sets_user = keys(&main["securityContext"]).any(|key| ["runAsUser", "runAsGroup"].contains(&key));
     require(!sets_user, || "the container main runs as the task's owner; give the user a uid instead".into())?;
     let sets_own_variable = items(&main["env"]).any(|variable| text(variable, "name").starts_with("YARD_"));
-    require(!sets_own_variable, || "the variables that start with YARD_ are the server's".into())?;
+    require(!sets_own_variable, || "variable names that start with YARD_ are reserved; choose another name".into())?;
 
     for mount in items(&main["volumeMounts"]) {
         let is_mounted_in = |folder: &&str| strip_folder_prefix(text(mount, "mountPath"), folder).is_some();
         if let Some(folder) = [YARD_DIR, JOB_DIR, WORK_DIR, DATA_DIR, CODE_DIR].into_iter().find(is_mounted_in) {
-            return Err(format!("nothing can be mounted in {folder}, which is the server's"));
+            return Err(format!("nothing can be mounted in {folder}, which the server uses; choose another folder"));
         }
     }
     Ok(())
@@ -135,7 +137,7 @@ fn check_added_container(container: &Value) -> Result<(), String> {
     let is_reserved = name == "main"
         || HELPER_CONTAINER_NAMES.contains(&name.as_str())
         || HELPER_CONTAINER_PREFIXES.contains(&prefix);
-    require(!is_reserved, || format!("the container name {name} is the server's"))?;
+    require(!is_reserved, || format!("the container name {name} is reserved; choose another name"))?;
     require(!name.is_empty() && container["image"].is_string(), || {
         "every container except main needs a name and an image".into()
     })?;
@@ -216,8 +218,8 @@ mod tests {
             ("spec: {containers: [{name: main, securityContext: {runAsUser: 0}}]}", "runs as the task's owner"),
             ("spec: {containers: [{name: main, env: [{name: YARD_RANK}]}]}", "YARD_"),
             ("spec: {containers: [{name: main, volumeMounts: [{mountPath: /job/a}]}]}", "mounted in /job"),
-            ("spec: {containers: [{name: log-spool, image: a}]}", "log-spool is the server's"),
-            ("spec: {initContainers: [{name: main, image: a}]}", "main is the server's"),
+            ("spec: {containers: [{name: log-spool, image: a}]}", "log-spool is reserved"),
+            ("spec: {initContainers: [{name: main, image: a}]}", "main is reserved"),
             ("spec: {containers: [{name: mian}]}", "needs a name and an image"),
             ("spec: {containers: [{name: a, image: a, resources: {limits: {nvidia.com/gpu: 1}}}]}", "nvidia.com/gpu"),
             ("spec: {volumes: [{name: volume-0}]}", "volume-"),

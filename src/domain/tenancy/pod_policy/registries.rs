@@ -11,7 +11,7 @@ fn is_registry_host(part: &str) -> bool {
     part.contains(['.', ':']) || part == "localhost"
 }
 
-/// Checks one entry of `allowed_registries`, which is a host that a path may follow.
+/// Checks one entry of `allowed_registries`, which is a host, optionally followed by a path.
 pub fn check_registry(registry: &str) -> Result<(), String> {
     let registry = registry.trim_end_matches('/');
     let host = registry.split('/').next().unwrap_or_default();

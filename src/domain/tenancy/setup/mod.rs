@@ -55,8 +55,8 @@ impl Directory {
 }
 
 impl Caller {
-    /// Returns the set-up as it is written to files. The result leaves out what changes without an admin's decision to
-    /// keep it: drains, and the users who exist only because they have signed in through another identity system.
+    /// Returns the set-up as it is written to files. The result leaves out drains, which are temporary, and the
+    /// users who exist only because they have signed in through another identity system.
     pub fn export_setup(&self) -> Result<Setup> {
         self.require_cluster_admin("export the set-up")?;
         let mut setup = self.directory().whole_setup();

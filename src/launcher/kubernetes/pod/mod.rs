@@ -64,8 +64,8 @@ pub struct PodContext<'a> {
     pub unhealthy_nodes: Vec<String>,
 }
 
-/// Builds the pod of the replica at `rank`, which is its index among the plan's replicas. The virtual cluster's patch is
-/// not added yet.
+/// Builds the pod of the replica at `rank`, which is its index among the plan's replicas. The virtual cluster's patch
+/// is not added yet.
 fn build_pod(plan: &AttemptPlan, rank: usize, context: &PodContext) -> Pod {
     let settings = context.settings;
     let helper_image = &settings.helper_image;

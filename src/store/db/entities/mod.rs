@@ -66,7 +66,7 @@ pub mod installation {
         /// The number of the newest delivery.
         pub last_delivery: i64,
         /// The number up to which audit records have expired.
-        pub pruned_record: i64,
+        pub last_expired_record: i64,
     }
 
     standalone!();
@@ -247,7 +247,7 @@ pub mod attempt {
 }
 
 /// The attempts that held GPUs, CPU or memory, and have ended. These rows record usage, and are never deleted.
-pub mod gpu_usage_span {
+pub mod usage_span {
     use super::*;
 
     #[derive(Clone, Debug, DeriveEntityModel)]

@@ -57,7 +57,7 @@ impl WriteBatch {
             admitted_attempts: Vec::new(),
             ended_attempts: Vec::new(),
             superseded_attempts: Vec::new(),
-            new_gpu_usage_rows: Vec::new(),
+            new_usage_rows: Vec::new(),
         };
 
         let mut task_ids = Vec::new();

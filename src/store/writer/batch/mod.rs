@@ -176,7 +176,7 @@ pub struct WriteBatch {
     ended_attempts: Vec<attempt::ActiveModel>,
     /// Attempts that ran nothing and that a later attempt has made redundant. The rows of these attempts are deleted.
     superseded_attempts: Vec<AttemptId>,
-    new_gpu_usage_rows: Vec<entities::gpu_usage_span::Model>,
+    new_usage_rows: Vec<entities::usage_span::Model>,
 }
 
 impl WriteBatch {
@@ -418,7 +418,7 @@ impl WriteBatch {
     fn record_ended_attempt(&mut self, id: TaskId, task: &Task, vc: VcId) {
         let Some(attempt) = task.attempts.last() else { return };
         let seq = self.event_buffer.last_seq + 1;
-        self.new_gpu_usage_rows.extend(gpu_usage::gpu_usage_row(seq, task, vc, task.is_preemptible(), self.now));
+        self.new_usage_rows.extend(gpu_usage::usage_row(seq, task, vc, task.is_preemptible(), self.now));
         self.ended_attempts.push(attempt::ActiveModel {
             task_id: Set(id.0),
             number: Set(attempt.number),

@@ -28,7 +28,7 @@ impl WriteBatch {
     /// Writes all of the batch's changes. The caller commits.
     pub async fn save(&mut self, transaction: &Transaction) -> Result<()> {
         insert_rows(transaction, take(&mut self.admitted_attempts)).await?;
-        insert_rows(transaction, take(&mut self.new_gpu_usage_rows)).await?;
+        insert_rows(transaction, take(&mut self.new_usage_rows)).await?;
         for attempt in take(&mut self.ended_attempts) {
             tasks::save_attempt_outcome(transaction, attempt).await?;
         }
