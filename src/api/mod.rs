@@ -72,6 +72,7 @@ pub struct Api {
     /// exceeds this capacity is refused, because the task would wait forever.
     pub fixed_capacity: Option<ResourceAmount>,
     pub prices: Option<Prices>,
+    pub started_at: tokio::time::Instant,
 }
 
 /// Returns the routes of all services. Middleware must have put two extensions into each request: a `CallerWatch`,

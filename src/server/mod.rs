@@ -182,6 +182,7 @@ impl Server {
                 tensorboard: image_unless_local(&config.kubernetes.tensorboard_image),
             },
             fixed_capacity,
+            started_at: tokio::time::Instant::now(),
             prices: config.prices.clone(),
             launcher: launcher.clone(),
         };

@@ -78,9 +78,10 @@ pub async fn install(site: &mut Site, values: Value) -> (Client, String) {
     let service = read_object(site, "service/yard", "{{.spec.clusterIP}}").await;
     site.server.set_token(&read_object(site, "secret/yard-admin", "{{.data.token | base64decode}}").await);
     site.server.address = forward_to_node(format!("{service}:50051")).await;
-    let admin = Client::new(&site.server.address, &site.server.token());
-    wait_until("the Service", async || admin.try_call("WhoAmI", json!({})).await.is_ok()).await;
-    (admin, forward_to_node(format!("{service}:8080")).await)
+    // Each client gets a new connection, because socat stalls on a connection that the Service refused at first.
+    let new_client = || Client::new(&site.server.address, &site.server.token());
+    wait_until("the Service", async || new_client().try_call("WhoAmI", json!({})).await.is_ok()).await;
+    (new_client(), forward_to_node(format!("{service}:8080")).await)
 }
 
 /// Creates a PersistentVolume for the chart's SQLite claim, in a folder that belongs to `uid`. Returns the folder.

@@ -117,7 +117,8 @@ async fn uploads_streams_sessions_websockets_and_endpoints_work_through_the_exam
     assert_eq!([&record["action"], &record["address"]], ["CreateToken", "127.0.0.77"]);
 
     assert_eq!(yard(&["exec", &id, "echo", "inside"]).await, "inside\n");
-    site.open_gate(&admin.get(&id).await).await;
+    // The job may end, and take this command with it, before the command has reported its status.
+    FinishedCommand::run(&mut yard_command(&["exec", &id, "touch", "/code/gate"])).await;
     assert_eq!(FinishedCommand::wait_for(log_follower).await.expect_success(), "3145728\ndone\n");
     admin.wait_for_state(&id, TaskState::Succeeded).await;
 }

@@ -38,7 +38,8 @@ async fn with_several_hosts_the_server_finds_the_primary_and_follows_a_failover(
     primary.crash().await;
     standby.run_sql("SELECT pg_promote()").await;
     server.open_local_gate(&job);
-    assert_eq!(server.run_yard(&["logs", "-f", &job]).await.stdout, "before\nafter\n");
+    wait_until("the server to find the new primary", async || admin.try_get(&job).await.is_ok()).await;
+    assert_eq!(server.run_yard(&["logs", "-f", &job]).await.expect_success(), "before\nafter\n");
     assert_eq!(admin.wait_for_state(&job, TaskState::Succeeded).await.attempts.len(), 1);
     assert_eq!(admin.run_and_get_log(script_spec("echo later")).await, "later\n");
 }
@@ -56,7 +57,7 @@ async fn the_databases_certificate_is_checked_against_a_private_authority() {
     let url_trusting = |file| format!("{}?sslmode=verify-full&sslrootcert={file}", postgres.url());
 
     assert_contains(refusal_to_start(&mut server, &url_trusting("other.crt")).await, "UnknownIssuer");
-    assert_contains(refusal_to_start(&mut server, &url_trusting("absent.crt")).await, "absent.crt");
+    assert_contains(refusal_to_start(&mut server, &url_trusting("absent.crt")).await, "`sslrootcert`");
     server.config["database_url"] = json!(url_trusting("company.crt"));
     assert_eq!(server.start().await.run_and_get_log(script_spec("echo private")).await, "private\n");
 }

@@ -139,7 +139,7 @@ async fn a_virtual_clusters_flags_change_only_what_they_name_and_its_settings_ma
         ("vc update v --gpus 1 --gpus 2", "given twice"),
         ("vc update v --gpus Any=1", "write `any`"),
         ("vc update v --set callerLevel=LEVEL_USER", "only the server sets this"),
-        ("vc update v --set caller_level=x", "is not a value of Level"),
+        ("vc update v --set caller_level=x", "is not one of user, collaborator, admin"),
         ("vc update v --set drained=maybe", "neither true nor false"),
     ] {
         assert_contains(run(server, line).await.expect_failure(), words);

@@ -23,7 +23,8 @@ use crate::{
 /// The most intervals that ListUsage divides a period into.
 const MAX_USAGE_INTERVALS: i32 = 100;
 const MAX_USAGE_LABEL_KEYS: usize = 10;
-/// How long a call about nodes waits for the first list of nodes after the server's start.
+/// For how long after the server's start a call about nodes waits for the first list of nodes. If there is still no
+/// list later, Kubernetes is not answering, and the call fails at once.
 const NODE_LIST_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The handlers of ClusterService.
@@ -40,8 +41,9 @@ impl ClusterApi {
     /// would seem not to exist.
     async fn wait_for_capacity(&self, caller: &Caller) -> Result<ClusterCapacity> {
         let mut capacity = self.0.launcher.capacity();
+        let deadline = self.0.started_at + NODE_LIST_TIMEOUT;
         let is_listed =
-            matches!(tokio::time::timeout(NODE_LIST_TIMEOUT, capacity.wait_for(Option::is_some)).await, Ok(Ok(_)));
+            matches!(tokio::time::timeout_at(deadline, capacity.wait_for(Option::is_some)).await, Ok(Ok(_)));
         require(is_listed, || "the nodes have not been listed yet".into()).map_err(Error::LauncherFailed)?;
         Ok(self.capacity(caller))
     }

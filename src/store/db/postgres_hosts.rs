@@ -1,6 +1,6 @@
 //! Parses a PostgreSQL URL, which may list several hosts as libpq allows, and checks what is behind a host.
 
-use std::time::Duration;
+use std::{io::ErrorKind, time::Duration};
 
 use sea_orm::{
     sqlx,
@@ -79,6 +79,9 @@ pub fn describe_failure(host: &PgConnectOptions, error: &sqlx::Error) -> String 
         // The whole error would also name a line of PostgreSQL's source.
         (_, Some(refusal)) => refusal.message().to_owned(),
         (sqlx::Error::Configuration(problem), _) => problem.to_string(),
+        (sqlx::Error::Io(error), _) if error.kind() == ErrorKind::NotFound && host.get_socket().is_none() => {
+            "a file that `sslrootcert`, `sslcert` or `sslkey` names does not exist".to_owned()
+        }
         (_, None) => error.to_string(),
     };
     format!("cannot use PostgreSQL at {}:{}: {why}", host.get_host(), host.get_port())

@@ -50,6 +50,27 @@ fn a_gang_that_fails_twice_on_one_node_of_a_full_cluster_preempts_to_replace_tha
 }
 
 #[test]
+fn a_gang_whose_replicas_differ_gets_a_replacement_even_if_another_replica_must_move() {
+    let mut scenario = racks(&[("a2", 1), ("b1", 1), ("b2", 1)]);
+    scenario.start(1, 8, merged(preemptible(), json!({"nodeSelector": {"rack": "1"}})));
+    let spec = json!({
+        "resources": {"gpus": 8},
+        "roles": {
+            "first": {"count": 1, "nodeSelector": {"block": "b"}},
+            "second": {"count": 1, "nodeSelector": {"rack": "2"}},
+        },
+    });
+    let job = scenario.start(1, 8, spec.clone());
+
+    // The free node b2-0 is the cheapest for the first replica, but is the only replacement for the second.
+    for expected_nodes in ["b2-0 a2-0", "b1-0 b2-0"] {
+        scenario.cluster.fail_attempt(job, message_from_json(spec.clone()), "a2-0", 10 * SECOND, true);
+        scenario.run_for(10 * MINUTE);
+        assert_eq!(scenario.placement(job).1, expected_nodes);
+    }
+}
+
+#[test]
 fn a_gang_that_has_lost_a_node_reserves_the_rest_until_another_node_is_free() {
     let mut scenario = racks(&[("a1", 3)]);
     let job = scenario.start(1, 8, gang(2));
