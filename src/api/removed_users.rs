@@ -10,7 +10,7 @@ use crate::{
         base::{error::AtField, text::check_single_line},
         tenancy::{
             access::{Caller, TaskIdentity, TaskOperation},
-            edit::DirectoryEditor,
+            edit::{DirectoryEditor, UnfinishedTask},
             task_inputs::require_owner_in_vc,
         },
     },
@@ -66,7 +66,7 @@ impl Api {
             if caller.level_on("") == Level::Admin && caller.directory().user(owner).is_none() {
                 return Err(Error::user_not_found(owner));
             }
-            self.kill_unfinished_tasks(caller, owner, vc).await
+            self.kill_all(caller, &self.unfinished_tasks_of(caller, owner, vc).await?).await
         };
 
         let killed = self.audit_if_refused(audit_entry.clone(), kill.await).await?;
@@ -98,9 +98,9 @@ impl Api {
 
         let audit_entry = caller.audit_entry(format!("user {}", request.name)).with_detail(&request);
         let objects = self.edit_directory(caller, audit_entry, edit).await?;
-        if request.successor.is_empty() {
-            self.kill_unfinished_tasks(caller, &request.name, "").await?;
-        }
+        let mut tasks_to_kill = self.unfinished_tasks_of(caller, &request.name, "").await?;
+        tasks_to_kill.retain(|task| request.successor.is_empty() || task.is_waiting());
+        self.kill_all(caller, &tasks_to_kill).await?;
         self.delete_secrets_of(caller, request.name).await?;
         Ok(objects)
     }
@@ -119,12 +119,11 @@ impl Api {
         self.edit_directory(caller, audit_entry, move |editor| editor.forget_secrets_of(&user)).await
     }
 
-    /// Kills nothing unless the caller may kill each of the tasks.
-    async fn kill_unfinished_tasks(&self, caller: &Caller, owner: &str, vc: &str) -> Result<usize> {
-        let tasks = self.unfinished_tasks_of(caller, owner, vc).await?;
+    /// Kills `tasks`, and returns their number. Kills nothing unless the caller may kill each of the tasks.
+    async fn kill_all(&self, caller: &Caller, tasks: &[UnfinishedTask]) -> Result<usize> {
         let permits = tasks
             .iter()
-            .map(|task| caller.authorize_operation(task, TaskOperation::Kill))
+            .map(|task| caller.authorize_operation(&task.identity, TaskOperation::Kill))
             .collect::<Result<Vec<_>>>()?;
 
         let mut killed = 0;
@@ -136,7 +135,7 @@ impl Api {
 
     /// Lists the owner's unfinished tasks. The newest come first, so that no queued task starts in the place of a task
     /// that was killed.
-    async fn unfinished_tasks_of(&self, caller: &Caller, owner: &str, vc: &str) -> Result<Vec<TaskIdentity>> {
+    async fn unfinished_tasks_of(&self, caller: &Caller, owner: &str, vc: &str) -> Result<Vec<UnfinishedTask>> {
         let waiting = [TaskState::Unapproved, TaskState::Queued, TaskState::Paused];
         let mut query = TaskListQuery {
             owner: Some(owner.to_owned()),
@@ -147,22 +146,23 @@ impl Api {
             ..TaskListQuery::default()
         };
 
-        let mut identities = Vec::new();
+        let mut tasks = Vec::new();
         loop {
             let page = self.store.list_tasks(&caller.authorize_search(), &query).await?;
             for task in page.tasks {
                 // A virtual cluster cannot be deleted while it has unfinished tasks.
                 let vc = caller.directory().vc(&task.virtual_cluster).map(|vc| vc.id()).unwrap_or_default();
-                identities.push(TaskIdentity {
-                    id: task.id.parse().map_err(Error::internal)?,
-                    kind: task.kind(),
-                    owner: task.owner,
-                    vc,
+                let id = task.id.parse().map_err(Error::internal)?;
+                tasks.push(UnfinishedTask {
+                    state: task.state(),
+                    identity: TaskIdentity { id, kind: task.kind(), owner: task.owner, vc },
+                    name: task.name,
+                    virtual_cluster: task.virtual_cluster,
                 });
             }
             query.before_seq = page.next_cursor;
             if page.next_cursor.is_none() {
-                return Ok(identities);
+                return Ok(tasks);
             }
         }
     }

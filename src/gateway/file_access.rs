@@ -37,7 +37,8 @@ impl Gateway {
     ) -> Result<(FileAccessRoute, String)> {
         let task = self.store.get_task(&permit.to_read_permit()).await?;
         let directory = self.store.directory().await?;
-        let mut plan = plan::plan_file_access(&task, replica, &directory, self.store.server_id(), fastrand::u16(..));
+        let server = self.store.server_id();
+        let mut plan = plan::plan_file_access(&task, replica, permit.user(), &directory, server, fastrand::u16(..));
         if let Ok(plan) = &mut plan {
             // A cluster admin's task is not confined, which means that as a local process it can reach the whole
             // machine. A user who is not a cluster admin may be reading such a task, and must be confined all the same.

@@ -3,13 +3,13 @@
 
 use std::sync::Arc;
 
-use super::{AttemptPlan, plan_next_attempt};
+use super::{AttemptPlan, plan_attempt_with_access_of};
 use crate::{
     domain::{
-        Result,
+        Error, Result,
         base::id::{AttemptId, ServerId},
         spec::replicas::PlacementSpec,
-        tenancy::directory::Directory,
+        tenancy::{directory::Directory, task_inputs::require_owner_in_vc},
     },
     proto::{Resources, Task, TaskKind, TaskSpec},
 };
@@ -29,12 +29,26 @@ pub fn file_access_server(attempt: AttemptId) -> Option<ServerId> {
     Some(ServerId(((attempt.number - FIRST_FILE_ACCESS_ATTEMPT) >> 16) as u16))
 }
 
-/// Plans a file-access replica for `task`. It prefers the node on which the task's replica named `replica` last ran.
+/// Returns the user whose access to the virtual cluster lets `reader` mount the task's folders. That is the owner, or
+/// `reader` once the owner has left. A task that the owner shared with an outsider is then closed to that outsider.
+fn user_with_access<'a>(task: &'a Task, reader: &'a str, directory: &Directory) -> Result<&'a str> {
+    let Task { id, owner, virtual_cluster: vc, .. } = task;
+    let mut users = [owner.as_str(), reader].into_iter();
+    users.find(|user| require_owner_in_vc(directory, vc, user).is_ok()).ok_or_else(|| {
+        Error::PermissionDenied(format!(
+            "{owner} can no longer use virtual cluster {vc}, so only its users may read the files of task {id}"
+        ))
+    })
+}
+
+/// Plans a file-access replica with which the user `reader` reads the files of `task`. The plan prefers the node on
+/// which the task's replica named `replica` last ran.
 ///
 /// `random` tells apart the file-access replicas that one server starts for one task.
 pub fn plan_file_access(
     task: &Task,
     replica: &str,
+    reader: &str,
     directory: &Arc<Directory>,
     server: ServerId,
     random: u16,
@@ -72,7 +86,8 @@ pub fn plan_file_access(
         ..task.clone()
     };
 
-    let mut plan = plan_next_attempt(&stand_in_job, directory, &Default::default())?;
+    let user = user_with_access(task, reader, directory)?;
+    let mut plan = plan_attempt_with_access_of(user, &stand_in_job, directory, &Default::default())?;
     plan.attempt.number = FIRST_FILE_ACCESS_ATTEMPT + (i32::from(server.0) << 16) + i32::from(random);
     plan.node_hints.log_folder_node = last_replica.map(|replica| replica.node.clone()).unwrap_or_default();
     plan.inputs.volumes.retain(|volume| !volume.location.is_bucket());

@@ -137,16 +137,28 @@ impl ReplicaPlan {
 /// `Error::Internal` means that the task can never run. Any other error means that the task may not run with the
 /// users, access rights, virtual clusters and storages that `directory` has now.
 pub fn plan_next_attempt(task: &Task, directory: &Arc<Directory>, assignment: &Assignment) -> Result<AttemptPlan> {
+    plan_attempt_with_access_of(&task.owner, task, directory, assignment)
+}
+
+/// Plans the task's next attempt, provided that `user` may use its virtual cluster and its folders. The attempt has the
+/// uid and the home folder of the task's owner.
+fn plan_attempt_with_access_of(
+    user: &str,
+    task: &Task,
+    directory: &Arc<Directory>,
+    assignment: &Assignment,
+) -> Result<AttemptPlan> {
     let attempt = AttemptId { task: task.id.parse().map_err(Error::internal)?, number: task.attempt_number() + 1 };
     let spec = ParsedSpec::parse_partial(task.spec.clone().unwrap_or_default()).map_err(Error::internal)?;
-    let (vc, owner) = require_owner_in_vc(directory, &task.virtual_cluster, &task.owner)?;
+    let (vc, _) = require_owner_in_vc(directory, &task.virtual_cluster, user)?;
+    let owner = directory.user(&task.owner).ok_or_else(|| Error::user_not_found(&task.owner))?;
     let kind = task.kind();
     let log_dir = spec.message().log_dir.clone();
 
     let mut inputs = TaskInputs::resolve(directory, vc, owner, &spec)?;
-    let owner_as_caller = Caller::from_user_name(directory.clone(), &task.owner)?;
-    inputs.add_log_volumes(&owner_as_caller, vc, log_dir.as_deref(), &task.log_folders)?;
-    inputs.add_input_folders(&owner_as_caller, vc, &task.input_folders)?;
+    let user_as_caller = Caller::from_user_name(directory.clone(), user)?;
+    inputs.add_log_volumes(&user_as_caller, vc, log_dir.as_deref(), &task.log_folders)?;
+    inputs.add_input_folders(&user_as_caller, vc, &task.input_folders)?;
     if kind == TaskKind::Notebook {
         inputs.secrets.remove(JUPYTER_TOKEN_VARIABLE);
     }

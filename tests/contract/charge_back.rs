@@ -55,6 +55,7 @@ async fn a_gpu_type_without_a_price_gets_an_empty_cost_and_a_warning() {
 
     let usage = site.server.run_yard(&["usage", "--csv"]).await;
     assert_contains(&usage.stderr, "Some rows have no cost");
+    assert_contains(&usage.stderr, "for GPUs that have no type");
     let last_cells = Vec::from_iter(usage.stdout.lines().map(|line| line.rsplit(',').next().unwrap()));
     assert_eq!(last_cells, ["cost", ""]);
 }

@@ -45,6 +45,7 @@ async fn an_export_applied_to_an_empty_server_gives_the_same_export() {
     apply(&site.server, VISION_SETUP, &[]).await.expect_success();
     admin.call("SetSecret", json!({"name": "word", "value": "unsaid"})).await;
     let exported = export(&site.server).await;
+    assert_contains(&exported, "- name: vision\n");
     assert!(exported.contains("home_storage: homes") && !exported.contains("unsaid"), "{exported}");
 
     let (empty_site, empty_admin) = Site::started_without_pods().await;
@@ -90,6 +91,8 @@ async fn one_bad_object_is_named_by_its_line_and_nothing_is_changed() {
         ("url: /srv/sets", "url: sets", 13, "url"),
         ("level: user", "level: owner", 15, "owner"),
         ("{virtual_cluster: vision}", "{virtual_cluster: sight}", 15, "no virtual cluster sight"),
+        ("{group: lab}", "{user: anna}", 15, "list the user in `users`"),
+        ("home_storage: homes", "pod: {patch: {spec: {}}}", 9, "below `patch: |`"),
         ("12h", "long", 17, "max_run_time"),
     ] {
         let refusal = apply(&site.server, &VISION_SETUP.replace(right, wrong), &[]).await.expect_failure();
@@ -141,11 +144,30 @@ async fn an_old_file_neither_ends_a_drain_nor_enables_a_user() {
     admin.update_vc(json!({"name": "vision", "drained": true}), "").await;
     admin.call("UpdateUser", json!({"user": {"name": "ana", "disabled": true}})).await;
 
-    assert_eq!(
-        apply(&site.server, VISION_SETUP, &[]).await.expect_success(),
-        "The server matches the files already.\n"
-    );
+    admin
+        .call("UpdateStorage", json!({"storage": {"name": "sets", "virtualCluster": "vision", "holdsHomes": true}}))
+        .await;
+
+    let applied = apply(&site.server, VISION_SETUP, &[]).await;
+    let kept = ["user ana stays disabled", "vision stays drained", "storage sets of virtual cluster vision keeps"];
+    assert_eq!(applied.stderr.lines().count(), kept.len(), "{applied:?}");
+    kept.iter().for_each(|words| assert_contains(&applied.stderr, words));
+    assert_eq!(applied.expect_success(), "Nothing was changed.\n");
     assert_eq!(admin.call("GetVirtualCluster", json!({"name": "vision"})).await["virtualCluster"]["drained"], true);
+}
+
+#[tokio::test]
+async fn a_teams_admin_reads_in_the_audit_log_what_was_applied_to_that_team_alone() {
+    let (site, admin) = Site::started_without_pods().await;
+    apply(&site.server, VISION_SETUP, &[]).await.expect_success();
+    let ben = admin.add_member("ben", "ADMIN", "vision").await;
+    let changed = VISION_SETUP.replace("any: 4", "any: 8").replace("name: speech", "name: text");
+    apply(&site.server, &changed, &[]).await.expect_success();
+
+    let record = ben.call("ListAuditRecords", json!({})).await["records"][0].take();
+    assert_eq!([&record["action"], &record["target"]], ["ApplySetup", "virtual cluster vision"]);
+    let detail: serde_json::Value = record["detail"].as_str().unwrap().parse().unwrap();
+    assert_eq!([&detail["change_count"], &detail["changes"][0]["fields"]["quota.gpus.any"]], [1, 8]);
 }
 
 #[tokio::test]

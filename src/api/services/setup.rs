@@ -11,7 +11,7 @@ use crate::{
         Result,
         base::error::AtField,
         submit::launch_checks::check_spec_size,
-        tenancy::{access::Caller, edit::DirectoryEditor},
+        tenancy::{access::Caller, edit::DirectoryEditor, setup::describe_kept_settings},
     },
     proto::{setup_service_server::SetupService, *},
 };
@@ -61,14 +61,16 @@ impl SetupService for SetupApi {
         let (caller, ApplySetupRequest { setup, prune, validate_only }) = caller_and_message(request)?;
         let setup = setup.unwrap_or_default();
         let preview = self.preview(&caller, &setup, prune).await;
+        let kept_settings = describe_kept_settings(caller.directory(), &setup);
         if validate_only {
-            return ok_response(ApplySetupResponse { changes: preview?, running_jobs: Vec::new() });
+            return ok_response(ApplySetupResponse { changes: preview?, running_jobs: Vec::new(), kept_settings });
         }
 
         let audit_entry = caller.audit_entry("the set-up".into());
         self.0.audit_if_refused(audit_entry.clone(), preview).await?;
         let changes =
             self.0.edit_directory(&caller, audit_entry, move |editor| editor.apply_setup(setup, prune)).await?;
-        ok_response(ApplySetupResponse { changes, running_jobs: self.0.running_jobs_of_removed_users(&caller).await? })
+        let running_jobs = self.0.running_jobs_of_removed_users(&caller).await?;
+        ok_response(ApplySetupResponse { changes, running_jobs, kept_settings })
     }
 }

@@ -16,8 +16,8 @@ use crate::{
 pub struct OffboardArgs {
     /// The user's name
     name: String,
-    /// Make this user an admin of each unfinished task. Running jobs go on until their attempts end [default: kill the
-    /// tasks]
+    /// Make this user an admin of each unfinished task. Running jobs go on until their attempts end, and waiting tasks
+    /// are killed [default: kill all the tasks]
     #[arg(long, value_name = "USER", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     hand_over_to: Option<String>,
     /// Show what the user has, and change nothing
@@ -36,7 +36,8 @@ impl OffboardArgs {
             client.check_reply(client.identity().offboard_user(request).await)
         };
         if self.dry_run {
-            return global_flags.print_reply(&offboard(true).await?, |reply| self.format_plan(reply));
+            let reply = offboard(true).await?;
+            return global_flags.print_reply(&reply, |reply| self.format_plan(reply) + "\nNothing was changed.");
         }
         if self.yes {
             let reply = offboard(false).await?;
@@ -56,8 +57,11 @@ impl OffboardArgs {
         let mut lines = vec![format!("Disable user {}", self.name)];
         for UserObjects { kind, count, names } in &reply.objects {
             lines.push(match (kind.as_str(), &self.hand_over_to) {
-                ("tasks", Some(successor)) => format!("Hand over tasks to {successor} ({count})"),
-                ("tasks", None) => format!("Kill tasks ({count})"),
+                ("running tasks", Some(successor)) => format!("Hand over running tasks to {successor} ({count})"),
+                ("waiting tasks", Some(successor)) => {
+                    format!("Kill waiting tasks, which {successor} can rerun ({count})")
+                }
+                ("running tasks" | "waiting tasks", None) => format!("Kill {kind} ({count})"),
                 ("groups", _) => format!("Leave groups ({count})"),
                 _ => format!("Delete {kind} ({count})"),
             });

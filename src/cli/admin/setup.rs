@@ -153,9 +153,13 @@ impl ApplyArgs {
         };
 
         warn_about_running_jobs(&reply.running_jobs);
+        for sentence in &reply.kept_settings {
+            print::stderr_line(sanitize_for_terminal(sentence));
+        }
         let count = format_count(reply.changes.len() as u64, "change");
         let summary = match (reply.changes.is_empty(), self.dry_run) {
-            (true, _) => "The server matches the files already.".to_owned(),
+            (true, _) if reply.kept_settings.is_empty() => "The server matches the files already.".to_owned(),
+            (true, _) => "Nothing was changed.".to_owned(),
             (false, true) => format!("Applying the files would make {count}. Nothing was changed."),
             (false, false) => format!("Made {count}."),
         };

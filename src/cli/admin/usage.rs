@@ -136,7 +136,11 @@ fn sum_by_group(records: &[UsageRecord], keys: &[UsageGroupKey]) -> BTreeMap<Vec
 /// Says which GPU types have no price, if there are any.
 fn warn_about_unpriced_gpu_types(records: &[UsageRecord]) {
     let unpriced = records.iter().filter(|record| record.cost.is_none());
-    let gpu_types = Vec::from_iter(BTreeSet::from_iter(unpriced.map(|record| quoted(&record.gpu_type))));
+    let describe_type = |record: &UsageRecord| match record.gpu_type.as_str() {
+        "" => "\"any\" (for GPUs that have no type)".to_owned(),
+        gpu_type => quoted(gpu_type),
+    };
+    let gpu_types = Vec::from_iter(BTreeSet::from_iter(unpriced.map(describe_type)));
     if !gpu_types.is_empty() {
         print::stderr_line(format_args!(
             "Some rows have no cost, because the server's prices.gpu_hour lacks these GPU types: {}.",

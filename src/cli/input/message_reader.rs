@@ -99,6 +99,7 @@ impl<'a> ProtoValueReader<'a> {
                     format!("write `key: value` pairs, with a space after the colon. The keys here are {keys}");
                 &hint_with_keys
             }
+            ValueShape::Single(_) if self.path.ends_with("pod.patch") => "write it as text, below `patch: |`",
             ValueShape::Single(_) => "write one value, in quotes if it has `: ` in it or starts with [ or {",
         };
         self.record_error(&self.path, format!("is {found}; {hint}"))

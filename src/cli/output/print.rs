@@ -112,10 +112,27 @@ pub fn json_line(reply: &impl prost::Name) -> io::Result<()> {
     stdout_line(proto::to_json(reply, &SerializeOptions::new())?)
 }
 
+/// A JSON value that is serialized with the key `name` first in each object, where a reader looks for that key.
+struct NameFirst<'a>(&'a serde_json::Value);
+
+impl serde::Serialize for NameFirst<'_> {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
+        match self.0 {
+            serde_json::Value::Object(fields) => {
+                let mut fields = Vec::from_iter(fields.iter().map(|(key, value)| (key, NameFirst(value))));
+                fields.sort_by_key(|(key, _)| *key != "name");
+                serializer.collect_map(fields)
+            }
+            serde_json::Value::Array(items) => serializer.collect_seq(items.iter().map(NameFirst)),
+            scalar => scalar.serialize(serializer),
+        }
+    }
+}
+
 /// Formats a message as YAML in the form of a spec file, without the last line feed.
 pub fn format_yaml(message: &impl prost::Name) -> io::Result<String> {
     let options = SerializeOptions::new().use_proto_field_name(true).stringify_64_bit_integers(false);
-    let yaml = serde_saphyr::to_string(&proto::to_json(message, &options)?).map_err(io::Error::other)?;
+    let yaml = serde_saphyr::to_string(&NameFirst(&proto::to_json(message, &options)?)).map_err(io::Error::other)?;
     Ok(yaml.strip_suffix('\n').unwrap_or(&yaml).to_owned())
 }
 

@@ -107,7 +107,7 @@ async fn reconcile_checkpoints(
 ) -> Result<ReconciledCheckpoints> {
     let directory = control.store.directory().await?;
     let random_id = uuid::Uuid::new_v4().as_fields().1;
-    let plan = &plan::plan_file_access(task, "", &directory, control.store.server_id(), random_id)?;
+    let plan = &plan::plan_file_access(task, "", &task.owner, &directory, control.store.server_id(), random_id)?;
     let spec = &task.spec.clone().unwrap_or_default();
     let location = &control
         .launcher

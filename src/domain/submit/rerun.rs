@@ -120,11 +120,15 @@ impl Rerun {
         let (Some(earlier_spec), Some(mut base)) = (earlier_job.spec.clone(), earlier_job.submitted_spec.take()) else {
             return Err(wrong_state_error(&earlier_job, "its stored spec is damaged, so it cannot run again"));
         };
-        let uses_earlier_files = continues || (earlier_spec.code.is_some() && changes.code.is_none());
-        if uses_earlier_files && earlier_job.owner != user {
+        let id = &earlier_job.id;
+        if earlier_job.owner != user && continues {
             return Err(Error::PermissionDenied(format!(
-                "only the owner of job {} may continue it or use its uploaded code; rerun it with code of your own",
-                earlier_job.id
+                "only the owner of job {id} may continue it; its admins can fetch its checkpoint with `yard cp`"
+            )));
+        }
+        if earlier_job.owner != user && earlier_spec.code.is_some() && changes.code.is_none() {
+            return Err(Error::PermissionDenied(format!(
+                "only the owner of job {id} may use its uploaded code; rerun it with code of your own"
             )));
         }
         if continues {

@@ -234,7 +234,10 @@ impl Database {
     /// using either. `report_table` is told the name and the number of rows of each table that has been verified.
     pub async fn copy_to_postgres(&self, target: &Self, report_table: impl Fn(&str, u64)) -> Result<CopyOutcome> {
         let (Self::Sqlite(file), Self::Postgres(url)) = (self, target) else {
-            return Err(Error::refused("this command copies only from SQLite to PostgreSQL"));
+            return Err(Error::refused(
+                "this command copies only from SQLite to PostgreSQL. Give the PostgreSQL URL in --to, and not in \
+                 YARD_DATABASE_URL or `database_url`, which name the source",
+            ));
         };
         let _source_lock = lock_sqlite_database(file).await.map_err(|error| match error {
             Error::AlreadyExists(_) => {

@@ -21,7 +21,7 @@ pub async fn check_deletions(connection: &impl ConnectionTrait, edit: &Directory
     for vc in edit.deleted_vcs().iter().filter_map(|id| directory.vc_by_id(*id)) {
         if let active @ 1.. = count_active_tasks(connection, vc.id()).await? {
             return Err(Error::refused(format!(
-                "virtual cluster {} still has tasks that have not ended ({active}); kill them first",
+                "virtual cluster {} cannot be deleted, because it still has tasks that have not ended ({active})",
                 vc.name()
             )));
         }

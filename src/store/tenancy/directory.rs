@@ -147,6 +147,7 @@ impl Store {
         check_deletions(&transaction, &edit).await?;
         let target = edit.audit_target().map(str::to_owned);
         let detail = edit.audit_detail().map(str::to_owned);
+        let details_by_vc = edit.audit_details_by_vc().to_vec();
         let (rows, directory) = edit.finish()?;
         let rows = last_row_of_each_entry(rows);
         // A new external user may make many calls at once, and each call tries to enrol (create) the user. Only the
@@ -165,9 +166,17 @@ impl Store {
             insert.exec_without_returning(&transaction).await?;
         }
 
-        let audit_entry = audit_entry.map(|audit_entry| audit_entry.with_result(target.as_deref(), detail, &directory));
-        let audit_row = audit_entry.map(|entry| audit::next_audit_row(&mut installation_row, &entry, None, now));
-        insert_rows(&transaction, Vec::from_iter(audit_row)).await?;
+        let mut audit_entries = Vec::new();
+        if let Some(entry) = audit_entry {
+            for (vc, detail) in details_by_vc {
+                let target = format!("virtual cluster {vc}");
+                let vc_entry = entry.clone().in_vc(directory.vc(&vc));
+                audit_entries.push(vc_entry.with_result(Some(&target), Some(detail), &directory));
+            }
+            audit_entries.push(entry.with_result(target.as_deref(), detail, &directory));
+        }
+        let to_audit_row = |entry| audit::next_audit_row(&mut installation_row, entry, None, now);
+        insert_rows(&transaction, Vec::from_iter(audit_entries.iter().map(to_audit_row))).await?;
         let mark = installation_row.high_water_mark();
         let counters = installation::ActiveModel {
             revision: Set(installation_row.revision),

@@ -60,7 +60,8 @@ impl Caller {
         let groups = self.directory.user(&self.user).map_or(&[][..], |delegate| &delegate.acts_for_groups);
         if !self.directory.groups_of(user).any(|group| groups.iter().any(|allowed| allowed == group)) {
             return Err(Error::PermissionDenied(format!(
-                "{} may not act for {}: that user is in none of the caller's `acts_for_groups`",
+                "{} may not act for {}: a cluster admin must name one of that user's groups in \
+                 `yard user update --acts-for`",
                 self.user,
                 quoted(user)
             )));

@@ -23,7 +23,10 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 
-pub use self::sessions::{NewSession, ProviderGrant, SessionRenewal};
+pub use self::{
+    offboarding::UnfinishedTask,
+    sessions::{NewSession, ProviderGrant, SessionRenewal},
+};
 use super::{
     access::Caller,
     directory::{Directory, DirectoryRow, KeyedMessage},
@@ -55,6 +58,7 @@ pub struct DirectoryEdit {
     pruned_storages: Vec<Storage>,
     audit_target: Option<String>,
     audit_detail: Option<String>,
+    audit_details_by_vc: Vec<(String, String)>,
 }
 
 impl DirectoryEdit {
@@ -68,6 +72,7 @@ impl DirectoryEdit {
             pruned_storages: Vec::new(),
             audit_target: None,
             audit_detail: None,
+            audit_details_by_vc: Vec::new(),
         }
     }
 
@@ -139,6 +144,12 @@ impl DirectoryEdit {
     /// The detail for the audit log, as JSON, if the rule can describe its changes better than the request does.
     pub fn audit_detail(&self) -> Option<&str> {
         self.audit_detail.as_deref()
+    }
+
+    /// For an edit that changes several virtual clusters, the name of each with the detail of its own changes. Each
+    /// pair becomes a further audit record, which that virtual cluster's admins may read.
+    pub fn audit_details_by_vc(&self) -> &[(String, String)] {
+        &self.audit_details_by_vc
     }
 
     /// The directory as it would be with the rows that have been added so far.

@@ -8,16 +8,38 @@ use crate::{
     domain::{
         Error, Result,
         base::error::{AtField, require},
+        quoted,
         tenancy::{
             access::{Caller, TaskIdentity},
             directory::Directory,
+            task_inputs::require_owner_in_vc,
             token::short_token_id,
         },
     },
-    proto::{Ace, Group, Level, Principal, Scope, TemplateScope, Token, User, UserObjects},
+    proto::{Ace, Group, Level, Principal, Scope, TaskState, TemplateScope, Token, User, UserObjects},
 };
 
 const MAX_LISTED_NAMES: usize = 100;
+
+/// A task of a leaving user that has not ended.
+pub struct UnfinishedTask {
+    pub identity: TaskIdentity,
+    pub name: String,
+    pub virtual_cluster: String,
+    pub state: TaskState,
+}
+
+impl UnfinishedTask {
+    /// Whether the task has no live attempt. Such a task can never start once its owner is disabled.
+    pub fn is_waiting(&self) -> bool {
+        !TaskState::LIVE.contains(&self.state)
+    }
+
+    fn describe(&self) -> String {
+        let Self { identity, name, virtual_cluster, state } = self;
+        format!("{} {} {}, {} in {virtual_cluster}", identity.kind.as_str(), identity.id, quoted(name), state.as_str())
+    }
+}
 
 impl Directory {
     /// The stored groups that `user` is a member of.
@@ -26,15 +48,17 @@ impl Directory {
     }
 
     /// Lists what `user` has, by kind. `tasks` are the user's unfinished tasks.
-    fn objects_of(&self, user: &str, tasks: &[TaskIdentity]) -> Vec<UserObjects> {
+    fn objects_of(&self, user: &str, tasks: &[UnfinishedTask]) -> Vec<UserObjects> {
+        let (waiting, running): (Vec<_>, Vec<_>) = tasks.iter().partition(|task| task.is_waiting());
         let (sessions, tokens): (Vec<_>, Vec<_>) =
             self.tokens_by_user.values_under(&[user]).partition(|token| token.session.is_some());
         let token_id = |token: &Token| short_token_id(&token.id).to_owned();
         let describe_entry = |ace: &Ace| format!("{} on {}", ace.level().as_str(), ace.describe_scope());
         let templates = self.templates.values_under(&[TemplateScope::User.as_str(), user]);
 
-        let names_by_kind: [(&str, Vec<String>); 10] = [
-            ("tasks", tasks.iter().map(|task| format!("{} {}", task.kind.as_str(), task.id)).collect()),
+        let names_by_kind: [(&str, Vec<String>); 11] = [
+            ("running tasks", running.into_iter().map(UnfinishedTask::describe).collect()),
+            ("waiting tasks", waiting.into_iter().map(UnfinishedTask::describe).collect()),
             ("tokens", tokens.into_iter().map(token_id).collect()),
             ("sessions", sessions.into_iter().map(token_id).collect()),
             ("SSH keys", self.ssh_keys.values_under(&[user]).map(|key| key.fingerprint.clone()).collect()),
@@ -62,7 +86,8 @@ impl Caller {
     /// Finds the user `name`, and checks that the caller may off-board that user.
     pub fn find_user_to_offboard(&self, name: &str) -> Result<&User> {
         self.require_cluster_admin("off-board users")?;
-        require(name != self.user(), || "is you; ask another cluster admin".into()).at_field("name")?;
+        require(name != self.user(), || "you cannot off-board yourself; ask another cluster admin".into())
+            .at_field("name")?;
         self.directory().user(name).ok_or_else(|| Error::user_not_found(name))
     }
 }
@@ -72,7 +97,7 @@ impl DirectoryEditor<'_> {
     /// `successor` is empty, that user becomes an admin of `tasks`.
     ///
     /// The names of the user's secrets stay until the launcher has deleted the values; see `forget_secrets_of`.
-    pub fn offboard_user(&mut self, name: &str, successor: &str, tasks: &[TaskIdentity]) -> Result<Vec<UserObjects>> {
+    pub fn offboard_user(&mut self, name: &str, successor: &str, tasks: &[UnfinishedTask]) -> Result<Vec<UserObjects>> {
         let directory = self.directory;
         let User { uid, gid, home, .. } = self.caller.find_user_to_offboard(name)?.clone();
         if !successor.is_empty() {
@@ -94,12 +119,20 @@ impl DirectoryEditor<'_> {
         Ok(directory.objects_of(name, tasks))
     }
 
-    fn hand_over_tasks(&mut self, owner: &str, successor: &str, tasks: &[TaskIdentity]) -> Result<()> {
+    fn hand_over_tasks(&mut self, owner: &str, successor: &str, tasks: &[UnfinishedTask]) -> Result<()> {
         let user = self.directory.user(successor).ok_or_else(|| Error::user_not_found(successor))?;
-        require(!user.disabled && successor != owner, || "must be another user who is enabled".into())
-            .at_field("successor")?;
+        require(!user.disabled && successor != owner, || {
+            "tasks can be handed over only to another enabled user".into()
+        })
+        .at_field("successor")?;
 
-        for task in tasks {
+        for UnfinishedTask { identity: task, virtual_cluster, .. } in tasks {
+            require(require_owner_in_vc(self.directory, virtual_cluster, successor).is_ok(), || {
+                format!(
+                    "{successor} is not a user of {virtual_cluster}, where {owner} has tasks; grant that access first"
+                )
+            })
+            .at_field("successor")?;
             self.edit.put(Ace {
                 principal: Some(Principal { user: successor.to_owned(), group: String::new() }),
                 scope: Some(Scope { task_id: task.id.to_string(), ..Scope::default() }),

@@ -18,6 +18,7 @@ use crate::{
     domain::{
         Error, Result,
         base::error::{AtField, require},
+        excerpt,
         tenancy::{
             directory::{Directory, KeyedMessage},
             setup::{describe_setup_changes, format_for_audit_log},
@@ -42,7 +43,7 @@ fn prepare_list<E: KeyedMessage>(
     let mut keys = BTreeSet::new();
     let prepare_item = |(index, object)| {
         let object = prepare(object).map_err(under_item(list, index))?;
-        require(keys.insert(object.key()), || "is given twice".into())
+        require(keys.insert(object.key()), || "is given twice, in this file or in another".into())
             .at_field(format_args!("setup.{list}[{index}]"))?;
         Ok(object)
     };
@@ -82,7 +83,21 @@ impl DirectoryEditor<'_> {
                 self.caller.user()
             )));
         }
-        let changes = describe_setup_changes(self.directory, &after)?;
+        self.record_changes(&after)
+    }
+
+    /// Returns the changes that lead to `after`, and describes them for the audit log.
+    fn record_changes(&mut self, after: &Directory) -> Result<Vec<SetupChange>> {
+        let old_setup = self.directory.whole_setup();
+        let new_setup = after.whole_setup();
+        for VirtualCluster { name, .. } in &new_setup.virtual_clusters {
+            let changes = describe_setup_changes(&old_setup.part_of_vc(name), &new_setup.part_of_vc(name))?;
+            if !changes.is_empty() {
+                self.edit.audit_details_by_vc.push((name.clone(), format_for_audit_log(&changes)));
+            }
+        }
+
+        let changes = describe_setup_changes(&old_setup, &new_setup)?;
         self.edit.audit_detail = Some(format_for_audit_log(&changes));
         Ok(changes)
     }
@@ -222,7 +237,15 @@ fn check_references(setup: &Setup, after: &Directory) -> Result<()> {
         require(vc.is_empty() || after.vc(vc).is_some(), problem).at_field(field)
     };
     let check_principal = |field: &str, principal: [&str; 2]| {
-        check_principal_exists(after, principal).map_err(|error| Error::invalid(field, error.to_string()))
+        check_principal_exists(after, principal).map_err(|error| match (error, principal) {
+            (Error::NotFound(_), ["", group]) => {
+                Error::invalid(field, format!("there is no group {}; list the group in `groups`", excerpt(group, 100)))
+            }
+            (Error::NotFound(_), [user, _]) => {
+                Error::invalid(field, format!("there is no user {}; list the user in `users`", excerpt(user, 100)))
+            }
+            (error, _) => Error::invalid(field, error.to_string()),
+        })
     };
 
     check_list("users", &setup.users, |user| {

@@ -169,7 +169,7 @@ impl Vc {
             return invalid(format!("{name} is read-only"));
         }
         if field == "home_storage" && !storage.holds_homes {
-            return invalid(format!("{name} must be marked as holding homes"));
+            return invalid(format!("{name} must be marked as holding homes for as long as it is the home storage"));
         }
         match self.check_volume(name, &location) {
             Ok(()) => Ok(Some(location)),

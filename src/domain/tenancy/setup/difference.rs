@@ -1,4 +1,4 @@
-//! Compares the set-ups of two directories, object by object and field by field.
+//! Compares two set-ups, object by object and field by field.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::{
     domain::{Error, Result, tenancy::directory::Directory},
-    proto::{Ace, FieldChange, SetupAction, SetupChange, Storage, Template, to_json},
+    proto::{Ace, FieldChange, Setup, SetupAction, SetupChange, Storage, Template, to_json},
 };
 
 /// The fields that the description of an object shows already.
@@ -34,10 +34,45 @@ impl Template {
     }
 }
 
-/// Lists what differs between the set-ups of `before` and `after`, in the order of the set-up's lists.
-pub fn describe_setup_changes(before: &Directory, after: &Directory) -> Result<Vec<SetupChange>> {
-    let before = before.whole_setup();
-    let after = after.whole_setup();
+/// Says which settings of `directory` stay when `setup` is applied, although `setup` lacks them.
+pub fn describe_kept_settings(directory: &Directory, setup: &Setup) -> Vec<String> {
+    let mut sentences = Vec::new();
+
+    let mut users_meant_to_be_enabled = BTreeSet::from_iter(setup.users.iter().map(|user| user.name.as_str()));
+    users_meant_to_be_enabled.extend(setup.groups.iter().flat_map(|group| &group.members).map(String::as_str));
+    users_meant_to_be_enabled.extend(setup.access.iter().map(|ace| ace.user_and_group()[0]));
+    for user in setup.users.iter().filter(|user| user.disabled) {
+        users_meant_to_be_enabled.remove(user.name.as_str());
+    }
+    for name in users_meant_to_be_enabled {
+        if directory.user(name).is_some_and(|user| user.disabled) {
+            sentences.push(format!(
+                "The user {name} stays disabled. If the user has left, take the name out of the files. Otherwise run \
+                 `yard user enable`."
+            ));
+        }
+    }
+
+    for vc in setup.virtual_clusters.iter().filter(|vc| !vc.drained) {
+        if directory.vc(&vc.name).is_some_and(|stored| stored.message().drained) {
+            sentences.push(format!("The virtual cluster {} stays drained until `yard vc update --undrain`.", vc.name));
+        }
+    }
+
+    let home_storages = BTreeSet::from_iter(setup.virtual_clusters.iter().map(|vc| [&vc.name, &vc.home_storage]));
+    for storage in setup.storages.iter().filter(|storage| !storage.holds_homes) {
+        let Storage { virtual_cluster, name, .. } = storage;
+        let stored = directory.storages.get(&[virtual_cluster, name]);
+        if stored.is_some_and(|stored| stored.holds_homes) && !home_storages.contains(&[virtual_cluster, name]) {
+            sentences
+                .push(format!("The {} keeps `holds_homes` until `yard storage update` clears it.", storage.describe()));
+        }
+    }
+    sentences
+}
+
+/// Lists what differs between `before` and `after`, in the order of the set-up's lists.
+pub fn describe_setup_changes(before: &Setup, after: &Setup) -> Result<Vec<SetupChange>> {
     let describe_grant = |ace: &Ace| format!("access of {} to {}", ace.describe_principal(), ace.describe_scope());
     let changes = [
         compare_lists(&before.users, &after.users, |user| format!("user {}", user.name))?,

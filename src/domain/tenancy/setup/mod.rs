@@ -6,7 +6,7 @@ mod difference;
 
 use std::collections::BTreeSet;
 
-pub use difference::{describe_setup_changes, format_for_audit_log};
+pub use difference::{describe_kept_settings, describe_setup_changes, format_for_audit_log};
 
 use super::{access::Caller, directory::Directory, external_identity::is_external_name};
 use crate::{
@@ -35,7 +35,7 @@ impl Directory {
     }
 
     /// Returns every object of the set-up, without the fields that only the server sets.
-    fn whole_setup(&self) -> Setup {
+    pub(super) fn whole_setup(&self) -> Setup {
         let vc_settings = |vc: &VirtualCluster| VirtualCluster { uid: 0, etag: String::new(), ..vc.clone() };
         let storage_settings = |storage: &Storage| Storage { r#type: 0, etag: String::new(), ..storage.clone() };
         let grant_settings = |ace: &Ace| Ace { updated_by: String::new(), update_time: None, ..ace.clone() };
@@ -50,6 +50,19 @@ impl Directory {
             storages: self.all_storages().map(storage_settings).collect(),
             access: self.all_grants().map(grant_settings).collect(),
             templates: self.shared_templates().map(template_settings).collect(),
+        }
+    }
+}
+
+impl Setup {
+    /// Returns the virtual cluster `name` with its storages, its access entries and its templates.
+    pub(super) fn part_of_vc(&self, name: &str) -> Self {
+        Self {
+            virtual_clusters: self.virtual_clusters.iter().filter(|vc| vc.name == name).cloned().collect(),
+            storages: self.storages.iter().filter(|storage| storage.virtual_cluster == name).cloned().collect(),
+            access: self.access.iter().filter(|ace| ace.vc_name() == name).cloned().collect(),
+            templates: self.templates.iter().filter(|template| template.virtual_cluster == name).cloned().collect(),
+            ..Self::default()
         }
     }
 }
