@@ -8,7 +8,7 @@ use kube::{
     api::{DeleteParams, Patch},
     config::Kubeconfig,
 };
-use marshalyard::proto::TaskState;
+use marshalyard::proto::{GetSweepRequest, TaskState};
 use sea_orm::ConnectionTrait;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -47,6 +47,29 @@ pub fn training_spec() -> Value {
         "env": {"EPOCHS": "3", "DATA": "/data/imagenet"},
         "resources": {"gpus": 1},
     })
+}
+
+/// Polls `condition` until it is true. Unlike a test's `wait_until`, it keeps polling often, and allows half an hour.
+pub async fn poll_until(description: &str, mut condition: impl AsyncFnMut() -> bool) {
+    let poll = async {
+        while !condition().await {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    tokio::time::timeout(Duration::from_secs(1800), poll)
+        .await
+        .unwrap_or_else(|_| panic!("gave up waiting for {description}"));
+}
+
+/// Waits until all jobs of a sweep have ended, and checks that each has succeeded.
+pub async fn wait_for_sweep_to_succeed(client: &Client, id: &str) {
+    let has_succeeded = async || {
+        let reply = client.jobs().get_sweep(GetSweepRequest { id: id.into() }).await;
+        let sweep = reply.unwrap().into_inner().sweep.unwrap();
+        assert_eq!(sweep.failed + sweep.killed, 0, "{sweep:?}");
+        sweep.succeeded == sweep.count
+    };
+    poll_until("the sweep to succeed", has_succeeded).await;
 }
 
 /// Starts `server`, and returns it with a client for a new user who is not an admin.

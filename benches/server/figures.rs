@@ -47,12 +47,24 @@ pub fn print_figure(label: &str, value: f64, unit: &str) {
     println!("  {label:<68}{value:>9.decimals$} {unit}");
 }
 
-/// Returns a memory figure from the server's `/proc/PID/status`, in MiB. `key` is, for example, `VmRSS` for the
-/// resident memory now or `VmHWM` for its peak so far.
+/// Awaits `work`, and returns the seconds that it took.
+pub async fn seconds_for(work: impl Future) -> f64 {
+    let started_at = Instant::now();
+    work.await;
+    started_at.elapsed().as_secs_f64()
+}
+
+/// Returns a memory figure from `/proc/PID/status`, in MiB, or `None` if the process has exited. `key` is, for example,
+/// `VmRSS` for the resident memory now or `VmHWM` for its peak so far.
+pub fn process_memory_mib(pid: impl std::fmt::Display, key: &str) -> Option<f64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
+    let line = status.lines().find(|line| line.starts_with(key))?;
+    Some(line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0)
+}
+
+/// Returns a memory figure of the server, as `process_memory_mib` does.
 pub fn memory_mib(server: &Server, key: &str) -> f64 {
-    let status = fs::read_to_string(format!("/proc/{}/status", server.pid())).unwrap();
-    let line = status.lines().find(|line| line.starts_with(key)).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
+    process_memory_mib(server.pid(), key).unwrap()
 }
 
 /// Returns the CPU time that all of the server's threads have used, in user and kernel mode.

@@ -3,14 +3,18 @@
 //! `benches/run` provides a cluster and PostgreSQL, and `docs/reference/performance.md` describes the method. Under
 //! `cargo test` the benchmark runs at a tiny size, only to show that it works.
 
+mod contention;
 mod environment;
 mod figures;
 mod launch;
+mod lives;
 mod queue;
 mod restart;
+mod simulated_cluster;
 mod submit;
 #[path = "../../tests/support/mod.rs"]
 pub mod support;
+mod sweeps;
 mod traffic;
 mod watchers;
 
@@ -20,6 +24,10 @@ use clap::{Parser, ValueEnum};
 
 use self::environment::Environment;
 
+/// The allocator of `yard`, for the server that `simulated_cluster` runs in this process.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 // The parts of the benchmark, in the order in which they run. Doc comments here would show in `--help`.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Part {
@@ -27,6 +35,14 @@ enum Part {
     Queue,
     Watchers,
     Submit,
+    /// Operations on whole sweeps, a ranking, and an export of metrics
+    Sweeps,
+    /// Quick calls during slow lists and a large sweep
+    Contention,
+    /// Short local jobs from submission to end, against Slurm
+    Lives,
+    /// Many live tasks, a large job and a new leader, on simulated nodes
+    Simulated,
     /// From a submit to its pod
     Launch,
     /// Many short jobs through the cluster's GPUs
@@ -52,6 +68,9 @@ struct Arguments {
     /// For the pods: any with busybox's commands
     #[arg(long, default_value = "test/busybox:1")]
     image: String,
+    /// Measure Slurm too, which needs what `benches/slurm-array` needs
+    #[arg(long)]
+    slurm: bool,
     /// Full size. `cargo bench` passes it
     #[arg(long)]
     bench: bool,
@@ -76,6 +95,10 @@ async fn main() {
             (Part::Queue, _) => queue::run(&environment).await,
             (Part::Watchers, _) => watchers::run(&environment).await,
             (Part::Submit, _) => submit::run(&environment).await,
+            (Part::Sweeps, _) => sweeps::run(&environment).await,
+            (Part::Contention, _) => contention::run(&environment).await,
+            (Part::Lives, _) => lives::run(&environment, arguments.slurm).await,
+            (Part::Simulated, _) => simulated_cluster::run(&environment).await,
             (Part::Idle, _) => launch::idle(&environment).await,
             (_, None) => println!("  not measured: it needs --kubeconfig"),
             (Part::Launch, Some(cluster)) => launch::time_to_first_pod(&environment, cluster).await,

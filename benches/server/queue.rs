@@ -18,10 +18,14 @@ const PAGE_SIZE: i32 = 100;
 /// The three kinds of read that `measure_reads` times, in the order of its results.
 const READ_LABELS: [&str; 3] = ["get", "a page of queued jobs", "a page of the oldest sweep's"];
 
-/// Submits a sweep, and returns its id. `jobs` is the number of jobs, and must be a multiple of `PAGE_SIZE`.
+/// Submits a sweep of `training_spec` jobs, and returns its id.
 pub async fn submit_sweep(client: &Client, jobs: usize) -> String {
+    submit_sweep_of(client, training_spec(), jobs).await
+}
+
+/// Submits a sweep, and returns its id. `jobs` is the number of jobs, and must be a multiple of `PAGE_SIZE`.
+pub async fn submit_sweep_of(client: &Client, mut spec: Value, jobs: usize) -> String {
     let values = |count: usize| Value::from_iter((0..count).map(|value| value.to_string()));
-    let mut spec = training_spec();
     spec["matrix"] = json!({"SEED": values(PAGE_SIZE as usize), "WIDTH": values(jobs / PAGE_SIZE as usize)});
     let request = json!({"specs": [spec], "requestId": uuid::Uuid::new_v4().to_string()});
     client.call("SubmitJobs", request).await["sweepId"].as_str().unwrap().to_owned()

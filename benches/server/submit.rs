@@ -18,11 +18,11 @@ use crate::{
 const IN_FLIGHT: usize = 64;
 
 /// How fast one system accepts jobs.
-struct Performance {
+pub struct Performance {
     /// The median latency when calls are made one at a time.
     latency_millis: f64,
     /// The median throughput with `IN_FLIGHT` concurrent calls.
-    per_second: f64,
+    pub per_second: f64,
 }
 
 /// Measures the latency of `call`, and then its throughput.
@@ -56,7 +56,7 @@ async fn measure_yard(environment: &Environment, config: Value) -> Performance {
 }
 
 /// Measures the creation of suspended Jobs, for which Kubernetes starts no pods.
-async fn measure_kubernetes(environment: &Environment, cluster: &Cluster, namespace: &str) -> Performance {
+pub async fn measure_kubernetes(environment: &Environment, cluster: &Cluster, namespace: &str) -> Performance {
     let template = json!({"spec": cluster.pod_spec(&["sleep", "86400"])});
     let job: Job = object_from_json(json!({"spec": {"suspend": true, "template": template}}));
     let jobs = Api::<Job>::namespaced(cluster.client.clone(), namespace);

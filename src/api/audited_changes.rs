@@ -5,7 +5,7 @@
 
 use super::Api;
 use crate::{
-    auth::{LookupMatches, LookupTarget},
+    auth::{LookupMatches, LookupTarget, SelectMatch},
     domain::{
         Error, Result,
         base::{
@@ -24,9 +24,6 @@ use crate::{
 };
 
 const MAX_TASKS_PER_REQUEST: usize = 1000;
-
-/// A method of `LookupMatches` that picks the one match which a call acts on.
-type SelectMatch = for<'a> fn(&'a LookupMatches, &Caller) -> Result<&'a TaskIdentity>;
 
 /// Checks that the request selects its tasks in exactly one way.
 fn check_kill_request(request: &KillTasksRequest) -> Result<()> {
@@ -98,11 +95,7 @@ impl Api {
         operation: TaskOperation,
     ) -> Result<(TaskIdentity, AuditEntry)> {
         let matches = self.access.find_matches(caller, LookupTarget::Task(kind), field, id).await;
-        let select: SelectMatch = if operation.is_destructive() {
-            LookupMatches::only_match_to_destroy
-        } else {
-            LookupMatches::only_visible_match
-        };
+        let select = LookupMatches::selector_for(operation);
         self.select_task_and_audit_entry(caller, matches, select, id, |id| operation.audit_target(id)).await
     }
 
@@ -167,7 +160,8 @@ impl Api {
             return self.kill_by_owner(caller, &owner, &virtual_cluster).await;
         }
         if ids.is_empty() {
-            return self.kill_sweep(caller, &sweep_id).await;
+            let outcome = self.apply_sweep_operation(caller, ("sweep_id", &sweep_id), TaskOperation::Kill).await?;
+            return Ok(outcome.job_count as usize);
         }
 
         let kills = ids.into_iter().enumerate().map(|(index, id)| (format!("ids[{index}]"), id, TaskOperation::Kill));

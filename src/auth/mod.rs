@@ -21,7 +21,7 @@ pub use identity_sources::{ConnectionPeer, IdentitySettings, IdentitySources};
 use jiff::Timestamp;
 pub use open_files::OpenFileBudget;
 pub use output_budget::{MAX_FRAME_BYTES, OutputAccount, OutputBudget, ReplyReset};
-pub use task_lookup::{LookupMatches, LookupTarget};
+pub use task_lookup::{LookupMatches, LookupTarget, SelectMatch};
 use tokio::sync::watch;
 pub use user_limiter::UserLimiter;
 

@@ -14,11 +14,14 @@ use crate::{
             id::{IdPrefix, TaskId, check_id_or_name},
         },
         quoted,
-        tenancy::access::{Caller, Permit, TaskIdentity},
+        tenancy::access::{Caller, Permit, TaskIdentity, TaskOperation},
     },
     proto::TaskKind,
     store::NameMatch,
 };
+
+/// A method of `LookupMatches` that picks the one match which a call acts on.
+pub type SelectMatch = for<'a> fn(&'a LookupMatches, &Caller) -> Result<&'a TaskIdentity>;
 
 /// What a call accepts.
 #[derive(Clone, Copy, PartialEq)]
@@ -77,8 +80,13 @@ impl LookupMatches {
         Err(Error::invalid(&self.request_field, problem))
     }
 
+    /// Returns the method that picks the match to which `operation` is applied.
+    pub fn selector_for(operation: TaskOperation) -> SelectMatch {
+        if operation.is_destructive() { Self::only_match_to_destroy } else { Self::only_visible_match }
+    }
+
     /// Works as `only_visible_match` does, but refuses a name that would stand for the newest of several matches.
-    pub fn only_match_to_destroy(&self, caller: &Caller) -> Result<&TaskIdentity> {
+    fn only_match_to_destroy(&self, caller: &Caller) -> Result<&TaskIdentity> {
         let named = self.visible_by_name(caller);
         if named.len() > 1 && named.iter().filter(|named| !named.has_ended).count() != 1 {
             let problem = format!("you have several {}s named {}; give an id", self.target.noun(), quoted(&self.text));

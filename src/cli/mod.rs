@@ -15,13 +15,13 @@ pub mod tasks;
 use std::{path::Path, process::ExitCode};
 
 pub use client::ConnectionSettings;
-use client::{ApiClient, all_pages};
+use client::{ApiClient, all_pages, for_each_page};
 pub use error::{CliError, report_error};
 use output::print::OutputFormat;
 use prost_types::FieldMask;
 pub use run::RunArgs;
 
-use self::tasks::manage::{TaskAction, TaskIdsArgs};
+use self::tasks::{manage::TaskIdsArgs, task_action::TaskAction};
 
 type Result<T> = std::result::Result<T, CliError>;
 
@@ -91,7 +91,7 @@ pub enum ClientCommand {
     /// Approve tasks that exceed their owner's GPU quota, so that they enter the queue
     Approve(TaskIdsArgs),
     /// Set the priority of tasks. If the change is refused for one task, no task changes
-    Priority(tasks::manage::PriorityArgs),
+    Priority(tasks::priority::PriorityArgs),
     /// Delete tasks that have ended, with their logs
     Delete(TaskIdsArgs),
     /// Show who is using the GPUs now, by node, virtual cluster and user

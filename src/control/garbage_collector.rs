@@ -4,16 +4,19 @@
 //! A replica is orphaned if its attempt is not live, that is, not starting, running or stopping. A file-access replica,
 //! which a server starts briefly to read a task's folders, is removed in the same way once it is no longer in use.
 
-use std::{collections::HashSet, time::Duration};
+use std::{
+    collections::{HashMap, HashSet, hash_map::Entry},
+    time::Duration,
+};
 
 use tokio::time::sleep;
 
 use super::{ControlLoopError, Controller, RetryBackoff};
 use crate::{
-    domain::{Error, spec::replicas::MAIN_ROLE},
+    domain::{Error, base::id::AttemptId, spec::replicas::MAIN_ROLE},
     launcher::{ObserveOptions, ReplicaHandle},
     plan,
-    proto::{ReplicaState, Task},
+    proto::ReplicaState,
 };
 
 /// After a restore from a backup, how often the garbage collector asks whether the leader has finished matching the
@@ -39,13 +42,15 @@ pub async fn remove_orphaned_replicas(control: &Controller) {
                 std::mem::take(&mut other_servers_replicas)
             }
         };
+        // Reading a task takes time in proportion to its replicas, so an attempt's replicas share one read.
+        let mut attempt_statuses = HashMap::new();
         for replica in replicas {
             let outcome = match is_other_servers_file_access(control, &replica).await {
                 Ok(true) => {
                     other_servers_replicas.insert(replica);
                     continue;
                 }
-                Ok(false) => remove_if_orphaned(control, &replica).await,
+                Ok(false) => remove_if_orphaned(control, &replica, &mut attempt_statuses).await,
                 Err(error) => Err(error),
             };
             match outcome {
@@ -69,49 +74,67 @@ async fn is_other_servers_file_access(control: &Controller, replica: &ReplicaHan
         && control.launcher.observe_replica(replica, ObserveOptions::default()).await?.is_some())
 }
 
-/// Removes a replica unless its attempt is live. An attempt is stored before anything is launched for it, so an attempt
-/// that is not live now never will be.
-async fn remove_if_orphaned(control: &Controller, replica: &ReplicaHandle) -> Result<(), ControlLoopError> {
+/// What the store says about the attempt of a replica that may be orphaned.
+#[derive(Clone, Copy, PartialEq)]
+enum AttemptStatus {
+    Live,
+    /// An attempt is stored before anything is launched for it, so an attempt that is not live now never will be.
+    NotLive,
+    /// The database was restored, and has no record of the attempt. A replica of such an attempt is someone's work that
+    /// began after the backup, and must be left running.
+    MissingAfterRestore,
+}
+
+async fn read_attempt_status(control: &Controller, attempt: AttemptId) -> Result<AttemptStatus, Error> {
     let mut restore = control.store.restore_status().await?;
     while restore.last_backup_event.is_some() {
-        // The database was restored, and the leader may yet adopt this replica into one of the restored tasks.
+        // The database was restored, and the leader may yet adopt this attempt into one of the restored tasks.
         sleep(ADOPTION_POLL_INTERVAL).await;
         restore = control.store.restore_status().await?;
     }
 
-    let task = control.store.get_task(replica.attempt.task).await;
-    let is_live = task.as_ref().is_ok_and(|task| task.is_live_attempt(replica.attempt.number));
-    if is_live || (restore.was_restored && is_running_but_not_stored(control, replica, &task).await?) {
-        return Ok(());
-    }
-    match task {
-        Ok(_) | Err(Error::NotFound(_)) => {
-            // A distributed job has a peer service, which is deleted along with the first replica of any role.
-            if replica.replica.strip_suffix("-0").is_some_and(|role| role != MAIN_ROLE) {
-                control.launcher.delete_peer_service(replica).await?;
-            }
-            Ok(control.launcher.remove_replica(replica, false).await.map(drop)?)
-        }
-        Err(error) => Err(error.into()),
-    }
+    let is_missing = match control.store.get_task(attempt.task).await {
+        Ok(task) if task.is_live_attempt(attempt.number) => return Ok(AttemptStatus::Live),
+        Ok(task) => attempt.number > task.attempt_number(),
+        Err(Error::NotFound(_)) => true,
+        Err(error) => return Err(error),
+    };
+    let is_users_work = plan::file_access_server(attempt).is_none();
+    Ok(if restore.was_restored && is_missing && is_users_work {
+        AttemptStatus::MissingAfterRestore
+    } else {
+        AttemptStatus::NotLive
+    })
 }
 
-/// Whether the replica still runs although the store has no record of its attempt. After a restore, such a replica is
-/// someone's work that began after the backup, and must be left running.
-async fn is_running_but_not_stored(
+/// Removes a replica if it is orphaned. `attempt_statuses` holds what has been read since the replica was reported as a
+/// possible orphan.
+async fn remove_if_orphaned(
     control: &Controller,
     replica: &ReplicaHandle,
-    task: &Result<Task, Error>,
-) -> Result<bool, ControlLoopError> {
-    let is_unknown = match task {
-        Ok(task) => replica.attempt.number > task.attempt_number(),
-        Err(error) => matches!(error, Error::NotFound(_)),
+    attempt_statuses: &mut HashMap<AttemptId, AttemptStatus>,
+) -> Result<(), ControlLoopError> {
+    let status = match attempt_statuses.entry(replica.attempt) {
+        Entry::Occupied(known) => *known.get(),
+        Entry::Vacant(unknown) => *unknown.insert(read_attempt_status(control, replica.attempt).await?),
     };
-    if !is_unknown || plan::file_access_server(replica.attempt).is_some() {
-        return Ok(false);
+    let is_orphaned = match status {
+        AttemptStatus::Live => false,
+        AttemptStatus::NotLive => true,
+        AttemptStatus::MissingAfterRestore => {
+            let observation = control.launcher.observe_replica(replica, ObserveOptions::default()).await?;
+            observation.is_none_or(|observation| observation.state == ReplicaState::Exited)
+        }
+    };
+    if !is_orphaned {
+        return Ok(());
     }
-    let observation = control.launcher.observe_replica(replica, ObserveOptions::default()).await?;
-    Ok(observation.is_some_and(|observation| observation.state != ReplicaState::Exited))
+
+    // A distributed job has a peer service, which is deleted along with the first replica of any role.
+    if replica.replica.strip_suffix("-0").is_some_and(|role| role != MAIN_ROLE) {
+        control.launcher.delete_peer_service(replica).await?;
+    }
+    Ok(control.launcher.remove_replica(replica, false).await.map(drop)?)
 }
 
 /// Removes uploaded code that no task has used for `retention.code`. Runs until it is dropped.
@@ -147,7 +170,7 @@ async fn purge_deleted_batch(control: &Controller) -> Result<usize, Error> {
         if let Err(error) = control.launcher.remove_task_data(task).await {
             tracing::warn!(%task, %error, "cannot remove a deleted task's folder; remove it by hand");
         }
-        control.store.purge_deleted_task(task).await?;
     }
+    control.store.purge_deleted_tasks(&deleted).await?;
     Ok(deleted.len())
 }

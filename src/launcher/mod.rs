@@ -9,7 +9,6 @@
 //! `remove_replica`.
 
 mod admission;
-#[cfg(test)]
 pub mod fake;
 pub mod file_access;
 mod handle;

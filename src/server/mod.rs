@@ -70,13 +70,18 @@ impl Server {
         Self::start_with_high_water_mark(config, HighWaterMark::default()).await
     }
 
+    /// Starts a server that runs its tasks with `launcher`, in place of the launcher that `config` names.
+    pub async fn start_with_launcher(config: &ServerSettings, launcher: Arc<dyn Launcher>) -> Result<Self> {
+        Self::try_start(config, Some(launcher), HighWaterMark::default()).await
+    }
+
     /// Starts the server. The start is repeated if the database was restored from a backup and another server handles
     /// that restore in the meantime.
     ///
     /// `previous_mark` is the highest high-water mark that this process has read from the database before this start.
     async fn start_with_high_water_mark(config: &ServerSettings, previous_mark: HighWaterMark) -> Result<Self> {
         loop {
-            match Self::try_start(config, previous_mark).await {
+            match Self::try_start(config, None, previous_mark).await {
                 Err(Error::Restored) => {
                     tracing::info!("another server has already handled the restore, so this server starts again");
                 }
@@ -86,10 +91,14 @@ impl Server {
     }
 
     /// Opens the store and the launcher, which runs the tasks, and then starts the listeners and the control loops.
-    async fn try_start(config: &ServerSettings, previous_mark: HighWaterMark) -> Result<Self> {
+    async fn try_start(
+        config: &ServerSettings,
+        given_launcher: Option<Arc<dyn Launcher>>,
+        previous_mark: HighWaterMark,
+    ) -> Result<Self> {
         let folder = config.data_dir()?;
         let database = config.database()?;
-        let is_local = config.launcher == LauncherKind::Local;
+        let is_local = config.launcher == LauncherKind::Local && given_launcher.is_none();
         let identity_sources = IdentitySources::new(config.identity.clone()).await?;
         data_dir::create_private_folder(&folder)?;
 
@@ -99,11 +108,12 @@ impl Server {
         let listeners = ServerListeners::bind(config)?;
         let store = Store::open_as_server(&election, &database, config.tasks.retry_policy()).await?;
 
-        let launcher: Arc<dyn Launcher> = match config.launcher {
-            LauncherKind::Kubernetes => {
+        let launcher: Arc<dyn Launcher> = match (given_launcher, config.launcher) {
+            (Some(launcher), _) => launcher,
+            (None, LauncherKind::Kubernetes) => {
                 Arc::new(KubernetesLauncher::connect(&config.kubernetes, store.installation_id()).await?)
             }
-            LauncherKind::Local => {
+            (None, LauncherKind::Local) => {
                 let mut local_settings = config.local.clone();
                 local_settings.private_paths.extend(database.files()?);
                 let local = own_executable_path().and_then(|program| {

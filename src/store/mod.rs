@@ -35,6 +35,7 @@ use std::sync::Arc;
 pub use artifacts::{
     code::CodeArchiveStream,
     logs::{DecodedLogChunk, LogCollectionState, LogFilter, LogOffset},
+    metric_summaries::ReportedMetrics,
     metrics::MetricCursor,
     replica_log_id::ReplicaLogId,
 };
@@ -53,6 +54,7 @@ pub use tasks::{
     list::{TaskListQuery, TaskPage},
     names::NameMatch,
     summary::TaskSummary,
+    sweeps::SweepJobOrder,
 };
 pub use tenancy::{
     browser_sessions::{BrowserSessionKey, BrowserSessionOwner},
@@ -68,7 +70,7 @@ pub use writer::submission::{SweepRequest, SweepSubmission, TaskSubmission};
 
 use self::{
     artifacts::logs::LogDatabase,
-    db::{entities::installation, pool::DatabasePool},
+    db::{connect::READERS_PER_POOL, entities::installation, pool::DatabasePool},
     directory_cache::DirectoryCache,
     ha::notification_relay::NotificationRelay,
     notifications::StoreNotifications,
@@ -92,8 +94,11 @@ struct StoreInner {
     server_id: ServerId,
     /// Which servers share the database, and whether this server leads.
     membership: watch::Receiver<Membership>,
-    /// The connections that read the task database.
+    /// The connections for reads of the task database that find their rows by a key, such as those of authentication.
     readers: DatabasePool,
+    /// The connections for reads of the task database that may examine many rows: lists, counts and reports. Such reads
+    /// wait for each other, but never take a connection from `readers`.
+    search_readers: DatabasePool,
     writer: TaskWriter,
     notifications: Arc<StoreNotifications>,
     /// The in-memory copy of the directory: users, groups, tokens, virtual clusters and the like.
@@ -172,6 +177,7 @@ impl Store {
             _relay_task: relay.map(|relay| AbortOnDropHandle::new(tokio::spawn(relay.run(membership.clone())))),
             membership,
             readers: task_pools.readers,
+            search_readers: database.open_pool(READERS_PER_POOL, pool_context).await?,
             writer: TaskWriter::start(task_pools.writer, notifications.clone(), directory_cache.clone(), retry_policy)?,
             notifications,
             directory_cache,

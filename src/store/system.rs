@@ -15,6 +15,7 @@ use super::{
     Store,
     db::{
         entities::{attempt, deleted_task, event, task},
+        padded_list::in_padded_list,
         pool::Transaction,
     },
     ha::leader_election::{LeaderTerm, Membership},
@@ -262,24 +263,34 @@ impl SystemStore {
         self.store.inner.notifications.global_signals.subscribe(ChangeSignal::TaskDeleted)
     }
 
-    /// Returns one page of the deleted tasks for which `purge_deleted_task` has not finished yet.
+    /// Returns one page of the deleted tasks for which `purge_deleted_tasks` has not finished yet.
     pub async fn unpurged_deleted_tasks(&self) -> Result<Vec<TaskId>> {
         let rows = deleted_task::Entity::find().limit(SUMMARIES_PER_PAGE).all(&self.store.inner.readers).await?;
         Ok(rows.into_iter().map(|row| TaskId(row.id)).collect())
     }
 
-    /// Removes what is left of a deleted task: its log, its metrics and checkpoints, and the ACL entries that shared
-    /// the task. The task's row in `deleted_tasks` goes last, so that an interrupted purge is tried again.
-    pub async fn purge_deleted_task(&self, id: TaskId) -> Result<()> {
-        self.store.inner.logs.remove_log_and_reports(id).await?;
-        if self.directory().await?.is_task_shared(&id.to_string()) {
+    /// Removes what is left of deleted tasks: their logs, their metrics and checkpoints, and the ACL entries that
+    /// shared the tasks. The tasks' rows in `deleted_tasks` go last, so that an interrupted purge is tried again.
+    pub async fn purge_deleted_tasks(&self, ids: &[TaskId]) -> Result<()> {
+        if ids.is_empty() {
+            return Ok(());
+        }
+        for id in ids {
+            self.store.inner.logs.remove_log_and_reports(*id).await?;
+        }
+
+        let directory = self.directory().await?;
+        let shared_ids = Vec::from_iter(ids.iter().map(TaskId::to_string).filter(|id| directory.is_task_shared(id)));
+        if !shared_ids.is_empty() {
             self.edit_directory(None, move |edit| {
-                edit.remove_task_shares(&id.to_string());
+                shared_ids.iter().for_each(|id| edit.remove_task_shares(id));
                 Ok(())
             })
             .await?;
         }
-        deleted_task::Entity::delete_by_id(id.0).exec(self.store.inner.writer.pool()).await?;
+
+        let is_purged = in_padded_list(deleted_task::Column::Id, &Vec::from_iter(ids.iter().map(|id| id.0)));
+        deleted_task::Entity::delete_many().filter(is_purged).exec(self.store.inner.writer.pool()).await?;
         Ok(())
     }
 }

@@ -35,5 +35,6 @@ mod setup_files;
 mod stopping;
 mod store;
 mod store_logs;
+mod sweep_operations;
 mod sweeps;
 pub mod walkthrough;

@@ -76,7 +76,7 @@ async fn a_log_is_read_by_attempt_replica_time_and_cursor() {
     assert_eq!(log.text(&no_filter, log.chunks(&no_filter, 0).await[0].end_offset).await, "c\nd\n");
     assert_eq!(log.store.system().log_collection_state(&source(1, "main-1")).await.unwrap().resume_position, b"c\n");
 
-    log.store.system().purge_deleted_task(TASK).await.unwrap();
+    log.store.system().purge_deleted_tasks(&[TASK]).await.unwrap();
     assert_eq!(log.text(&no_filter, 0).await, "");
     assert_eq!(log.store.system().log_collection_state(&source(1, "main-1")).await, Ok(LogCollectionState::default()));
 }

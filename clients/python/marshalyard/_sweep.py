@@ -87,6 +87,7 @@ class Sweep(JobOrSweep):
             if not page.next_page_token:
                 return trials, first_page
             request.page_token = page.next_page_token
+            request.metric = page.metric
 
     def trials(self, metric: str = "") -> list[Trial]:
         """Returns the sweep's jobs, and the reruns of its failed jobs. The default `metric` is that of the search."""

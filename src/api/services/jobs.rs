@@ -69,6 +69,41 @@ impl JobService for JobApi {
         ok_response(GetSweepResponse { sweep: Some(self.0.store.get_sweep(&permit).await?) })
     }
 
+    async fn pause_sweep(&self, request: Request<PauseSweepRequest>) -> RpcResult<PauseSweepResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        let outcome = self.0.apply_sweep_operation(&caller, ("id", &request.id), TaskOperation::Pause).await?;
+        ok_response(PauseSweepResponse { job_count: outcome.job_count })
+    }
+
+    async fn resume_sweep(&self, request: Request<ResumeSweepRequest>) -> RpcResult<ResumeSweepResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        let outcome = self.0.apply_sweep_operation(&caller, ("id", &request.id), TaskOperation::Resume).await?;
+        ok_response(ResumeSweepResponse { job_count: outcome.job_count })
+    }
+
+    async fn approve_sweep(&self, request: Request<ApproveSweepRequest>) -> RpcResult<ApproveSweepResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        let outcome = self.0.apply_sweep_operation(&caller, ("id", &request.id), TaskOperation::Approve).await?;
+        ok_response(ApproveSweepResponse { job_count: outcome.job_count })
+    }
+
+    async fn delete_sweep(&self, request: Request<DeleteSweepRequest>) -> RpcResult<DeleteSweepResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        let outcome = self.0.apply_sweep_operation(&caller, ("id", &request.id), TaskOperation::Delete).await?;
+        ok_response(DeleteSweepResponse { job_count: outcome.job_count })
+    }
+
+    async fn set_sweep_priority(
+        &self,
+        request: Request<SetSweepPriorityRequest>,
+    ) -> RpcResult<SetSweepPriorityResponse> {
+        let (caller, request) = caller_and_message(request)?;
+        let operation = TaskOperation::SetPriority(request.priority);
+        let outcome = self.0.apply_sweep_operation(&caller, ("id", &request.id), operation).await?;
+        let priority = outcome.operation.priority().unwrap_or_default();
+        ok_response(SetSweepPriorityResponse { job_count: outcome.job_count, priority })
+    }
+
     async fn report_progress(&self, request: Request<ReportProgressRequest>) -> RpcResult<ReportProgressResponse> {
         let (_, extensions, request) = request.into_parts();
         // The caller is not a user but one of a job's replicas. The middleware has authenticated the replica by the

@@ -1,7 +1,7 @@
-//! Implements the calls on a whole sweep, which is the group of jobs that one SubmitJobs call creates. This file has
-//! the calls that act on each of a sweep's jobs: killing them, giving them as an input, and showing them in a
-//! TensorBoard.
+//! Implements the calls on a whole sweep, which is the group of jobs that one SubmitJobs call creates. This file
+//! gives a sweep's jobs to another task, as an input or as the sources of a TensorBoard.
 
+mod operations;
 mod queries;
 mod rerun;
 mod submit;
@@ -10,7 +10,7 @@ use std::collections::HashSet;
 
 use super::Api;
 use crate::{
-    auth::{LookupMatches, LookupTarget},
+    auth::LookupTarget,
     domain::{
         Error, Result,
         base::{
@@ -22,7 +22,7 @@ use crate::{
             output_folders::{MAX_TENSORBOARD_SOURCES, check_tensorboard_sources, source_field_path},
         },
         submit::ReferencedTask,
-        tenancy::access::{Caller, TaskIdentity, TaskOperation},
+        tenancy::access::{Caller, TaskIdentity},
     },
     proto::{LogSource, Task, TaskSpec},
     store::TaskListQuery,
@@ -58,43 +58,6 @@ impl Api {
                 return Ok(jobs);
             }
         }
-    }
-
-    /// Kills the sweep's unfinished jobs, and returns their number. The last jobs in the queue go first, so that no job
-    /// starts in the place of a job that was killed.
-    pub(in crate::api) async fn kill_sweep(&self, caller: &Caller, id: &str) -> Result<usize> {
-        let matches = self.access.find_matches(caller, LookupTarget::Sweep, "sweep_id", id).await;
-        let select = LookupMatches::only_match_to_destroy;
-        let (sweep, audit_entry) =
-            self.select_task_and_audit_entry(caller, matches, select, id, |id| format!("sweep {id}")).await?;
-        self.audit_if_refused(audit_entry.clone(), caller.authorize_operation(&sweep, TaskOperation::Kill)).await?;
-
-        let mut killed = 0;
-        let mut before = None;
-        loop {
-            let (jobs, next_cursor) = self.sweep_jobs_page(caller, sweep.id, before).await?;
-            let mut permits = Vec::new();
-            for job in jobs.iter().filter(|job| !job.state().has_ended()) {
-                let identity =
-                    TaskIdentity { id: job.id.parse().map_err(Error::internal)?, kind: job.kind(), ..sweep.clone() };
-                permits.push(caller.authorize_operation(&identity, TaskOperation::Kill)?);
-            }
-            match self.store.kill_tasks(permits).await {
-                // A job has ended and been deleted since the page was read, so read the page again.
-                Err(Error::NotFound(_)) => continue,
-                count => killed += count?,
-            }
-            before = next_cursor;
-            if next_cursor.is_none() {
-                break;
-            }
-        }
-
-        // The store audits each kill. A call that killed nothing would otherwise leave no entry.
-        if killed == 0 {
-            self.store.record_audit_entry(audit_entry, None).await?;
-        }
-        Ok(killed)
     }
 
     /// Loads the job, or the sweep with its jobs, that the input in `field` names by `id`.

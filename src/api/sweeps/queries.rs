@@ -1,5 +1,9 @@
 //! Implements ListSweeps and ListTrials. A trial is one job of a sweep, seen as its parameters and its result.
 
+use std::pin::pin;
+
+use futures::TryStreamExt;
+
 use crate::{
     api::{Api, task_queries::query_from_filter},
     auth::LookupTarget,
@@ -14,7 +18,7 @@ use crate::{
         tenancy::access::{Caller, Permit, TaskIdentity},
     },
     proto::{ListSweepsRequest, ListSweepsResponse, ListTrialsRequest, ListTrialsResponse, Task, TaskKind, Trial},
-    store::{MetricCursor, TaskListQuery},
+    store::{ReportedMetrics, SweepJobOrder, TaskListQuery},
 };
 
 /// The fields of a `TaskFilter` that apply to sweeps.
@@ -23,8 +27,7 @@ const SWEEP_FILTER_FIELDS: [&str; 6] = ["all_owners", "owner", "virtual_cluster"
 const FALLBACK_METRIC: &str = "loss";
 
 /// Returns the permit to read one job of `sweep`.
-fn authorize_job_read(caller: &Caller, sweep: &TaskIdentity, job: &Task) -> Result<Permit<TaskId>> {
-    let id = job.id.parse().map_err(Error::internal)?;
+fn authorize_job_read(caller: &Caller, sweep: &TaskIdentity, id: TaskId) -> Result<Permit<TaskId>> {
     caller.authorize_read(&TaskIdentity { id, kind: TaskKind::Job, ..sweep.clone() })
 }
 
@@ -72,12 +75,12 @@ impl Api {
             None => self.default_ranking_metric(caller, &sweep, &related_sweeps).await?,
         };
 
+        let authorize = |job: &Task| authorize_job_read(caller, &sweep, job.id.parse().map_err(Error::internal)?);
+        let permits = jobs.iter().map(authorize).collect::<Result<Vec<_>>>()?;
+        let mut last_points = self.store.last_metric_points(&permits, &metric).await?;
         let mut trials = Vec::new();
-        for job in jobs {
-            let permit = authorize_job_read(caller, &sweep, &job)?;
-            let names = std::slice::from_ref(&metric);
-            let (series, _) = self.store.list_metrics(&permit, names, Some(1), &MetricCursor::default(), 1).await?;
-            let last_point = series.first().and_then(|series| series.points.last().copied());
+        for (job, permit) in jobs.into_iter().zip(&permits) {
+            let last_point = last_points.remove(permit.subject());
             let Task { id, name, state, reason, parameters, rerun_of, .. } = job;
             trials.push(Trial { id, name, state, reason, parameters, rerun_of, last_point });
         }
@@ -111,13 +114,14 @@ impl Api {
     /// Finds the first job that has metrics. Returns the metric's name if it has only one, or else `FALLBACK_METRIC`.
     async fn default_ranking_metric(&self, caller: &Caller, sweep: &TaskIdentity, sweeps: &[TaskId]) -> Result<String> {
         for related in sweeps.iter().rev() {
-            let jobs = self.all_sweep_jobs(caller, *related).await?;
-            for job in jobs.iter().rev().filter(|job| !job.attempts.is_empty()) {
-                let permit = authorize_job_read(caller, sweep, job)?;
-                match &self.store.list_metrics(&permit, &[], Some(1), &MetricCursor::default(), 2).await? {
-                    (series, None) if series.len() == 1 => return Ok(series[0].name.clone()),
-                    (series, _) if !series.is_empty() => return Ok(FALLBACK_METRIC.into()),
-                    _ => {}
+            let permit = caller.authorize_read(&TaskIdentity { id: *related, ..sweep.clone() })?;
+            let mut pages = pin!(self.store.sweep_job_pages(permit, SweepJobOrder::OldestFirst));
+            while let Some(jobs) = pages.try_next().await? {
+                let permits = jobs.iter().map(|job| authorize_job_read(caller, sweep, job.id));
+                match self.store.first_reported_metrics(&permits.collect::<Result<Vec<_>>>()?).await? {
+                    Some(ReportedMetrics::One(name)) => return Ok(name),
+                    Some(ReportedMetrics::Several) => return Ok(FALLBACK_METRIC.into()),
+                    None => {}
                 }
             }
         }

@@ -24,8 +24,7 @@ pub async fn unknown_metric_error(client: &ApiClient, name: &str, ids: impl Iter
     CliError::Message(format!("no metrics have been reported; a job prints lines such as {EXAMPLE_REPORT_LINE}"))
 }
 
-/// Fetches the metric `name` of a job, or all the job's metrics, with at most `max_points` points each. A `max_points`
-/// of 0 means all points.
+/// Fetches the metric `name` of a job, or all the job's metrics, with at most `max_points` points each.
 pub async fn fetch_metric_series(
     client: &ApiClient,
     id: &str,
@@ -34,19 +33,10 @@ pub async fn fetch_metric_series(
 ) -> Result<Vec<MetricSeries>> {
     let mut jobs = client.jobs();
     let names = Vec::from_iter(name.cloned());
-    let pages = all_pages!(
+    let reply = all_pages!(
         client,
         jobs.list_metrics(ListMetricsRequest { id: id.to_owned(), names: names, max_points: max_points }),
         series
     );
-
-    // A long series is split across pages.
-    let mut merged = Vec::<MetricSeries>::new();
-    for part in pages.series {
-        match merged.last_mut().filter(|last| last.name == part.name) {
-            Some(last) => last.points.extend(part.points),
-            None => merged.push(part),
-        }
-    }
-    Ok(merged)
+    Ok(reply.series)
 }

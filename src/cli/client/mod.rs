@@ -120,12 +120,12 @@ macro_rules! all_pages {
         $items:ident,
         $limit:expr
     ) => {{
-        let mut request = $request { page_size: $limit, page_token: String::new(), $($field: $value),* };
-        let mut merged = $client.check_reply($service.$list(request.clone()).await)?;
-        while !merged.next_page_token.is_empty() && merged.$items.len() < $limit as usize {
-            request.page_size = $limit - merged.$items.len() as i32;
-            request.page_token = merged.next_page_token;
-            let page = $client.check_reply($service.$list(request.clone()).await)?;
+        let mut pages = Vec::new();
+        $crate::cli::for_each_page!($client, $service.$list($request { $($field: $value),* }), $items, $limit, |page| {
+            pages.push(page)
+        });
+        let mut merged = pages.remove(0);
+        for page in pages {
             merged.$items.extend(page.$items);
             merged.next_page_token = page.next_page_token;
         }
@@ -133,6 +133,30 @@ macro_rules! all_pages {
     }};
 }
 pub(super) use all_pages;
+
+/// Calls a List RPC page by page, and runs `$visit` on each page before it asks for the next page. It stops after the
+/// last page, or after `$limit` entries of `$items`. Its value is the `next_page_token` of the last page that it got.
+macro_rules! for_each_page {
+    (
+        $client:ident,
+        $service:ident.$list:ident($request:ident { $($field:ident: $value:expr),* }),
+        $items:ident,
+        $limit:expr,
+        |$page:ident| $visit:expr
+    ) => {{
+        let mut request = $request { page_size: $limit, page_token: String::new(), $($field: $value),* };
+        loop {
+            let $page = $client.check_reply($service.$list(request.clone()).await)?;
+            request.page_size -= $page.$items.len() as i32;
+            request.page_token.clone_from(&$page.next_page_token);
+            $visit;
+            if request.page_token.is_empty() || request.page_size <= 0 {
+                break request.page_token;
+            }
+        }
+    }};
+}
+pub(super) use for_each_page;
 
 /// Defines a method of [`ApiClient`] for each service, which returns that service's generated client.
 macro_rules! services {

@@ -1,15 +1,35 @@
 //! Prints tables as CSV, in which users' text stays text when a spreadsheet opens the file.
 
-use std::io::{self, Write};
+use std::io::{self, Stdout};
+
+/// Prints CSV a row at a time. The caller escapes the cells that hold users' text.
+pub struct CsvPrinter(csv::Writer<Stdout>);
+
+impl CsvPrinter {
+    pub fn new<'a>(header: impl IntoIterator<Item = &'a str>) -> io::Result<Self> {
+        let mut printer = Self(csv::Writer::from_writer(io::stdout()));
+        printer.print_row(header)?;
+        Ok(printer)
+    }
+
+    pub fn print_row(&mut self, cells: impl IntoIterator<Item = impl AsRef<[u8]>>) -> io::Result<()> {
+        // The error keeps its kind, because a command ends quietly when its reader has closed the pipe.
+        self.0.write_record(cells).map_err(|error| match error.kind() {
+            csv::ErrorKind::Io(cause) => io::Error::new(cause.kind(), error),
+            _ => error.into(),
+        })
+    }
+
+    pub fn finish(mut self) -> io::Result<()> {
+        self.0.flush()
+    }
+}
 
 /// Prints a header and rows as CSV. The caller escapes the cells that hold users' text.
 pub fn print_csv(header: Vec<&str>, rows: impl IntoIterator<Item = Vec<String>>) -> io::Result<()> {
-    let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(header)?;
-    for row in rows {
-        writer.write_record(row)?;
-    }
-    io::stdout().write_all(&writer.into_inner().map_err(|error| error.into_error())?)
+    let mut printer = CsvPrinter::new(header)?;
+    rows.into_iter().try_for_each(|row| printer.print_row(row))?;
+    printer.finish()
 }
 
 /// Puts an apostrophe before a name that a spreadsheet would not read as text.

@@ -7,3 +7,4 @@ pub(crate) mod log_view;
 pub(crate) mod print;
 pub(crate) mod progress_bars;
 pub(crate) mod report_lines;
+pub(crate) mod streamed_json;

@@ -46,6 +46,16 @@ impl GlobalFlags {
         Ok(ExitCode::SUCCESS)
     }
 
+    /// Prints one of a command's several replies, as a line of JSON or as `format_text` formats it.
+    pub fn print_reply_line<M: prost::Name>(&self, reply: M, format_text: impl FnOnce(M) -> String) -> Result<()> {
+        if self.is_json() {
+            json_line(&reply)?;
+        } else {
+            stdout_line(format_text(reply))?;
+        }
+        Ok(())
+    }
+
     /// Prints the reply to a delete call, which as text is a line such as "Deleted group vision."
     pub fn print_deleted(&self, reply: &impl prost::Name, noun: &str, name: &str) -> Result<ExitCode> {
         self.print_reply(reply, |_| sanitize_for_terminal(&format!("Deleted {noun} {name}.")))

@@ -5,7 +5,10 @@ use std::{process::ExitCode, time::Duration};
 
 use console::Term;
 
-use super::ranking::{Ranking, RankingFlags};
+use super::{
+    metric_export,
+    ranking::{Ranking, RankingFlags},
+};
 use crate::{
     cli::{
         ApiClient, CliError, GlobalFlags, Result,
@@ -15,7 +18,6 @@ use crate::{
         },
         output::{
             chart::{MAX_CHART_LINES, draw_chart, format_metric_value},
-            csv::{escape_for_spreadsheet, print_csv},
             print,
             print::{abbreviate_id, format_table, sanitize_for_terminal},
         },
@@ -24,8 +26,8 @@ use crate::{
             sweep::{TaskOrSweep, find_task_or_sweep},
         },
     },
-    domain::{base::time, excerpt},
-    proto::{ListMetricsResponse, MetricSeries, Task},
+    domain::excerpt,
+    proto::{MetricSeries, Task},
 };
 
 /// The most metrics of one job that are drawn as charts. A job with more metrics gets only the table.
@@ -102,19 +104,27 @@ impl MetricsArgs {
             targets.push(target);
         }
 
+        let jobs = Vec::from_iter(targets.iter().filter_map(TaskOrSweep::as_task));
+        if !is_text && !jobs.is_empty() {
+            return self.export_points(client, &jobs).await;
+        }
+
         let view = if self.follow {
             self.follow_view(client, &targets).await?
         } else {
             self.fetch_view(client, &targets).await?
         };
-        if !view.has_values() && (metric.is_some() || !self.global_flags.is_json()) {
-            return Err(self.no_values_error(client, &view).await);
+        if !view.has_values() && self.needs_values() {
+            return Err(match &view {
+                MetricsView::Jobs(_) => self.no_values_error(client, metric, jobs.iter().map(|job| &job.id)).await,
+                MetricsView::Sweep(Ranking { metric, trials, .. }) => {
+                    self.no_values_error(client, Some(metric), trials.iter().map(|trial| &trial.id)).await
+                }
+            });
         }
         match view {
             _ if self.follow => {}
-            MetricsView::Jobs(jobs) if self.csv => print_points_as_csv(&jobs)?,
             MetricsView::Sweep(ranking) if self.csv => ranking.print_csv()?,
-            MetricsView::Jobs(jobs) if self.global_flags.is_json() => print_series_as_json(jobs)?,
             MetricsView::Sweep(ranking) if self.global_flags.is_json() => ranking.print_json()?,
             view => {
                 print::stdout_line(view.format_text())?;
@@ -126,11 +136,31 @@ impl MetricsArgs {
         Ok(ExitCode::SUCCESS)
     }
 
+    /// Whether it is an error if no values are found. Only JSON of all metrics can say that there are none.
+    fn needs_values(&self) -> bool {
+        let (_, metric) = self.ids_and_metric();
+        metric.is_some() || !self.global_flags.is_json()
+    }
+
+    /// Prints every point of `jobs` as CSV or JSON.
+    async fn export_points(&self, client: &ApiClient, jobs: &[&Task]) -> Result<ExitCode> {
+        let (_, metric) = self.ids_and_metric();
+        if self.needs_values() && !metric_export::has_any_point(client, jobs, metric).await? {
+            return Err(self.no_values_error(client, metric, jobs.iter().map(|job| &job.id)).await);
+        }
+        if self.csv {
+            metric_export::print_csv(client, jobs, metric).await?;
+        } else {
+            metric_export::print_json(client, jobs, metric).await?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
     /// Fetches the current state and values of `targets`, which are one sweep or several jobs.
     async fn fetch_view(&self, client: &ApiClient, targets: &[TaskOrSweep]) -> Result<MetricsView> {
         let (_, metric) = self.ids_and_metric();
         // Each character of a chart has two columns of dots, and so shows two points.
-        let max_points = if self.csv || self.global_flags.is_json() { 0 } else { 2 * chart_columns() as i32 };
+        let max_points = 2 * chart_columns() as i32;
         let mut jobs = Vec::new();
         for target in targets {
             match target {
@@ -176,23 +206,19 @@ impl MetricsArgs {
         }
     }
 
-    /// Builds the error for a view in which no job has reported the metric.
-    async fn no_values_error(&self, client: &ApiClient, view: &MetricsView) -> CliError {
-        let (_, metric) = self.ids_and_metric();
-        if let Some(last_word) = metric
+    /// Builds the error which says that none of the jobs `ids` has reported `metric`.
+    async fn no_values_error(
+        &self,
+        client: &ApiClient,
+        metric: Option<&String>,
+        ids: impl Iterator<Item = &String>,
+    ) -> CliError {
+        if let (_, Some(last_word)) = self.ids_and_metric()
             && find_task_or_sweep(client, last_word).await.is_ok()
         {
             return CliError::Message("name the metric after the jobs, as in `yard metrics ID ID loss`".into());
         }
-        match view {
-            MetricsView::Jobs(jobs) => {
-                let ids = jobs.iter().map(|metrics| &metrics.job.id);
-                unknown_metric_error(client, metric.map_or("", String::as_str), ids).await
-            }
-            MetricsView::Sweep(ranking) => {
-                unknown_metric_error(client, &ranking.metric, ranking.trials.iter().map(|trial| &trial.id)).await
-            }
-        }
+        unknown_metric_error(client, metric.map_or("", String::as_str), ids).await
     }
 }
 
@@ -255,30 +281,4 @@ fn summarize(series: &MetricSeries) -> [String; 4] {
     let low = series.points.iter().map(|point| point.low).fold(f64::NAN, f64::min);
     let high = series.points.iter().map(|point| point.high).fold(f64::NAN, f64::max);
     [last.step.to_string(), format_metric_value(last.value), format_metric_value(low), format_metric_value(high)]
-}
-
-/// Prints the reply of ListMetrics for one job, or one such reply on each line for several jobs.
-fn print_series_as_json(jobs: Vec<JobMetrics>) -> std::io::Result<()> {
-    let print_reply = if jobs.len() == 1 { print::pretty_json } else { print::json_line };
-    jobs.into_iter()
-        .try_for_each(|metrics| print_reply(&ListMetricsResponse { series: metrics.series, ..Default::default() }))
-}
-
-fn print_points_as_csv(jobs: &[JobMetrics]) -> std::io::Result<()> {
-    let mut rows = Vec::new();
-    for JobMetrics { job, series } in jobs {
-        for MetricSeries { name, points, .. } in series {
-            rows.extend(points.iter().map(|point| {
-                vec![
-                    job.id.clone(),
-                    escape_for_spreadsheet(&job.name),
-                    escape_for_spreadsheet(name),
-                    point.step.to_string(),
-                    point.value.to_string(),
-                    print::display_or_blank(time::from_proto(point.time)),
-                ]
-            }));
-        }
-    }
-    print_csv(vec!["id", "name", "metric", "step", "value", "time"], rows)
 }

@@ -62,7 +62,14 @@ impl Ranking {
         flags: RankingFlags,
     ) -> Result<Self> {
         let mut jobs = client.jobs();
-        let metric = metric.cloned().unwrap_or_default();
+        // Every page must have the same metric, and the server could choose another once more jobs have reported.
+        let metric = match metric {
+            Some(metric) => metric.clone(),
+            None => {
+                let request = ListTrialsRequest { sweep_id: sweep_id.into(), page_size: 1, ..Default::default() };
+                client.check_reply(jobs.list_trials(request).await)?.metric
+            }
+        };
         let reply = all_pages!(
             client,
             jobs.list_trials(ListTrialsRequest { sweep_id: sweep_id.into(), metric: metric }),

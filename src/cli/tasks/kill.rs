@@ -70,6 +70,7 @@ impl KillArgs {
         macro_rules! call_and_print {
             ($service:ident.$call:ident($request:ident).$field:ident) => {
                 self.ids
+                    .global_flags
                     .print_reply_line(client.check_reply(client.$service().$call($request { id }).await)?, |reply| {
                         task_status_line(reply.$field.and_then(|wrapper| wrapper.task))
                     })
@@ -89,9 +90,11 @@ impl KillArgs {
                 let short_id = abbreviate_id(&sweep.id);
                 self.confirm((sweep.count - sweep.ended_count()) as usize, &format!("jobs of sweep {short_id}"))?;
                 let request = KillTasksRequest { sweep_id: sweep.id.clone(), ..KillTasksRequest::default() };
-                self.ids.print_reply_line(client.check_reply(client.tasks().kill_tasks(request).await)?, |reply| {
-                    format!("{short_id} Killed the sweep's unfinished jobs: {}.", reply.killed_count)
-                })
+                self.ids
+                    .global_flags
+                    .print_reply_line(client.check_reply(client.tasks().kill_tasks(request).await)?, |reply| {
+                        format!("{short_id} Killed the sweep's unfinished jobs: {}.", reply.killed_count)
+                    })
             }
         }
     }

@@ -1,21 +1,25 @@
 //! Implements `yard list`, which lists tasks or sweeps. A sweep is a set of jobs submitted together.
 
-use std::process::ExitCode;
+use std::{
+    io::{self, BufWriter, Stdout},
+    process::ExitCode,
+};
 
 use jiff::Timestamp;
 
 use super::sweep::format_job_counts;
 use crate::{
     cli::{
-        ApiClient, GlobalFlags, Result, all_pages,
+        ApiClient, GlobalFlags, Result, for_each_page,
         input::task_filter::TaskFilterFlags,
         output::{
             print,
             print::{abbreviate_id, format_elapsed, format_local_time, format_table},
+            streamed_json::StreamedJson,
         },
     },
     domain::{base::time, excerpt},
-    proto::{ListSweepsRequest, ListTasksRequest, Sweep, Task, TaskFilter, TaskOrder},
+    proto::{ListSweepsRequest, ListTasksRequest, ListTasksResponse, Sweep, Task, TaskFilter, TaskOrder},
 };
 
 /// The `strftime` format of the times in a list.
@@ -72,40 +76,79 @@ pub struct ListArgs {
 impl ListArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let filter = Some(TaskFilter { order: TaskOrder::from(self.sort).into(), ..self.filter.to_filter() });
-        let next_page_token = if self.sweeps {
+        if self.sweeps {
             let mut jobs = client.jobs();
-            let reply = all_pages!(client, jobs.list_sweeps(ListSweepsRequest { filter: filter }), sweeps, self.limit);
-            let header = ["ID", "NAME", "OWNER", "VC", "SUBMITTED", "JOBS", "PROGRESS"];
-            let ids = reply.sweeps.iter().map(|sweep| &sweep.id);
-            self.print_list(&reply, ids, || format_table(header, reply.sweeps.iter().map(sweep_row)))?;
-            reply.next_page_token
+            let mut printer = ListPrinter::new(self, "sweeps");
+            let next_page_token = for_each_page!(
+                client,
+                jobs.list_sweeps(ListSweepsRequest { filter: filter }),
+                sweeps,
+                self.limit,
+                |page| page.sweeps.iter().try_for_each(|sweep| printer.add(sweep, &sweep.id, sweep_row))?
+            );
+            printer.finish(["ID", "NAME", "OWNER", "VC", "SUBMITTED", "JOBS", "PROGRESS"], next_page_token)?;
         } else {
             let mut tasks = client.tasks();
-            let reply = all_pages!(client, tasks.list_tasks(ListTasksRequest { filter: filter }), tasks, self.limit);
+            let mut printer = ListPrinter::new(self, "tasks");
+            let next_page_token = for_each_page!(
+                client,
+                tasks.list_tasks(ListTasksRequest { filter: filter }),
+                tasks,
+                self.limit,
+                |page| page.tasks.iter().try_for_each(|task| printer.add(task, &task.id, task_row))?
+            );
             let header =
                 ["ID", "NAME", "KIND", "OWNER", "VC", "STATE", "GPUS", "PRIORITY", "AGE", "STARTED", "RAN", "MESSAGE"];
-            let ids = reply.tasks.iter().map(|task| &task.id);
-            self.print_list(&reply, ids, || format_table(header, reply.tasks.iter().map(task_row)))?;
-            reply.next_page_token
-        };
-
-        if !next_page_token.is_empty() && !self.global_flags.is_json() {
-            print::stderr_line("More tasks match; raise --limit, or add a filter such as --state or --name.");
+            printer.finish(header, next_page_token)?;
         }
         Ok(ExitCode::SUCCESS)
     }
+}
 
-    /// Prints a reply as its `ids`, as JSON, or as the table that `format_text` returns.
-    fn print_list<'a>(
-        &self,
-        reply: &impl prost::Name,
-        mut ids: impl Iterator<Item = &'a String>,
-        format_text: impl FnOnce() -> String,
-    ) -> Result<()> {
-        if self.quiet {
-            return Ok(ids.try_for_each(print::stdout_line)?);
+/// Prints the tasks or sweeps of a list. Ids and JSON are printed as the pages arrive. A table is printed at the end,
+/// because the width of a column depends on all rows.
+enum ListPrinter<const COLUMNS: usize> {
+    Ids,
+    Json { json: StreamedJson<BufWriter<Stdout>>, list_name: &'static str },
+    Table(Vec<[String; COLUMNS]>),
+}
+
+impl<const COLUMNS: usize> ListPrinter<COLUMNS> {
+    /// Chooses the format that `args` ask for. `list_name` is the reply's field that holds the items.
+    fn new(args: &ListArgs, list_name: &'static str) -> Self {
+        if args.quiet {
+            Self::Ids
+        } else if args.global_flags.is_json() {
+            Self::Json { json: StreamedJson::new(BufWriter::new(io::stdout()), true), list_name }
+        } else {
+            Self::Table(Vec::new())
         }
-        self.global_flags.print_reply(reply, |_| format_text()).map(drop)
+    }
+
+    fn add<M: prost::Name>(&mut self, item: &M, id: &str, to_row: fn(&M) -> [String; COLUMNS]) -> io::Result<()> {
+        match self {
+            Self::Ids => print::stdout_line(id)?,
+            Self::Json { json, list_name } => json.add_item(list_name, item)?,
+            Self::Table(rows) => rows.push(to_row(item)),
+        }
+        Ok(())
+    }
+
+    /// Ends the output. A `next_page_token` that is not empty means that the list was cut short by `--limit`.
+    fn finish(self, header: [&str; COLUMNS], next_page_token: String) -> io::Result<()> {
+        match self {
+            Self::Ids => {}
+            Self::Json { mut json, .. } => {
+                // The reply of ListSweeps has the same field.
+                json.add_fields(&ListTasksResponse { next_page_token, ..Default::default() })?;
+                return json.finish();
+            }
+            Self::Table(rows) => print::stdout_line(format_table(header, rows))?,
+        }
+        if !next_page_token.is_empty() {
+            print::stderr_line("More tasks match; raise --limit, or add a filter such as --state or --name.");
+        }
+        Ok(())
     }
 }
 

@@ -27,6 +27,15 @@ pub enum TaskOrSweep {
     Sweep(Sweep),
 }
 
+impl TaskOrSweep {
+    pub fn as_task(&self) -> Option<&Task> {
+        match self {
+            Self::Task(task) => Some(task),
+            Self::Sweep(_) => None,
+        }
+    }
+}
+
 /// The most task ids that the server takes in one call.
 pub const MAX_IDS_PER_CALL: usize = 1000;
 

@@ -16,9 +16,12 @@ use crate::{
     store::ReplicaLogId,
 };
 
-/// How many replicas one pass launches. Between batches, the reconciler notices if the task was killed or a replica was
-/// refused.
-const LAUNCH_BATCH_SIZE: usize = 64;
+/// How many replicas one pass launches at least. Between batches, the reconciler notices if the task was killed or a
+/// replica was refused.
+const MIN_LAUNCH_BATCH_SIZE: usize = 64;
+/// A large attempt gets larger batches, so that it has no more than this many. Each pass looks at every replica, so
+/// batches of a fixed size would take quadratic time.
+const MAX_LAUNCH_BATCHES: usize = 8;
 /// How long to wait, after a replica has failed, for another replica's failure that may have caused the first. A
 /// kubelet checks its containers once a second, and a program may exit more slowly than the peers that it has broken, so
 /// the cause can be seen later than its effect. Stopping the other replicas at once would hide how they ended.
@@ -77,7 +80,8 @@ impl AttemptReconciler {
             self.admitted_attempt = None;
             return Ok(false);
         }
-        let later_batches = pending.split_off(pending.len().min(LAUNCH_BATCH_SIZE));
+        let batch_size = self.handles.len().div_ceil(MAX_LAUNCH_BATCHES).max(MIN_LAUNCH_BATCH_SIZE);
+        let later_batches = pending.split_off(pending.len().min(batch_size));
 
         // Before its first batch, an attempt with several replicas gets the peer service through which its replicas
         // find each other.

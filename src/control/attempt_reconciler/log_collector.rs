@@ -80,16 +80,21 @@ impl LogCollectors {
         *self.log.last_stored_at.lock()
     }
 
-    /// Returns when a collector finishes. It never returns while none is running.
-    pub async fn wait_for_any_to_finish(&mut self) {
-        match self.running.join_next().await {
-            Some(Ok(())) => {}
-            Some(Err(error)) => tracing::error!(%error, "a log collector failed"),
-            None => std::future::pending().await,
+    /// Returns when the last running collector finishes. It never returns while none is running.
+    ///
+    /// The reconciler's pass looks at every replica, so a pass after each collector would take quadratic time.
+    pub async fn wait_for_all_to_finish(&mut self) {
+        if self.running.is_empty() {
+            return std::future::pending().await;
+        }
+        while let Some(outcome) = self.running.join_next().await {
+            if let Err(error) = outcome {
+                tracing::error!(%error, "a log collector failed");
+            }
         }
     }
 
-    /// Whether `wait_for_any_to_finish` has seen every collector finish.
+    /// Whether `wait_for_all_to_finish` has seen every collector finish.
     pub fn is_done(&self) -> bool {
         self.running.is_empty()
     }

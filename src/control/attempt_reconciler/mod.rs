@@ -23,7 +23,7 @@ pub(crate) mod log_collector;
 pub(crate) mod probes_and_idle;
 mod stall_monitor;
 
-use std::{panic::AssertUnwindSafe, sync::Arc, time::Duration};
+use std::{collections::HashSet, panic::AssertUnwindSafe, sync::Arc, time::Duration};
 
 use futures::{FutureExt, StreamExt, stream};
 use tokio::time::{Instant, sleep, timeout_at};
@@ -87,6 +87,7 @@ async fn reconcile_live_attempt(control: &Arc<Controller>, id: TaskId) -> Result
         control: control.clone(),
         id: AttemptId { task: id, number: attempt.number },
         handles: ReplicaHandle::all_in_attempt(id, attempt),
+        removed_positions: HashSet::new(),
         spec: ParsedSpec::parse_partial(task.spec.clone().unwrap_or_default()).ok(),
         log_collectors: LogCollectors::default(),
         admitted_attempt: None,
@@ -128,7 +129,7 @@ async fn reconcile_live_attempt(control: &Arc<Controller>, id: TaskId) -> Result
             () = task_changes.notified() => reconciler.reload_task().await,
             () = replica_changes.notified() => {}
             Ok(()) = node_changes.changed(), if reconciler.task.state() == TaskState::Stopping => {}
-            () = reconciler.log_collectors.wait_for_any_to_finish() => {}
+            () = reconciler.log_collectors.wait_for_all_to_finish() => {}
             () = sleep(wait) => reconciler.reload_task().await,
         }
     }
@@ -155,6 +156,8 @@ struct AttemptReconciler {
     task: Task,
     /// The handle of each replica, in the order of the attempt's replicas.
     handles: Vec<ReplicaHandle>,
+    /// The positions in `handles` of the replicas that the launcher has reported as gone.
+    removed_positions: HashSet<usize>,
     /// The task's spec, or `None` if the stored spec cannot be parsed.
     spec: Option<ParsedSpec>,
     log_collectors: LogCollectors,
@@ -370,12 +373,7 @@ impl AttemptReconciler {
             early_stopping::compare_trial(&self.control, &self.task).await?;
         }
 
-        let launcher = &self.control.launcher;
-        let remove = |handle| async move { launcher.remove_replica(&handle, false).await };
-        let mut are_all_gone = true;
-        for is_gone in map_concurrently(self.handles.clone(), remove).await {
-            are_all_gone &= is_gone?;
-        }
+        let are_all_gone = self.remove_remaining_replicas().await?;
         if self.phase == ReconcilerPhase::StopSignalled {
             self.begin_phase(ReconcilerPhase::Removing);
         }
@@ -387,6 +385,21 @@ impl AttemptReconciler {
             self.release_attempt().await?;
         }
         Ok(())
+    }
+
+    /// Tells the launcher to remove each replica that is not yet known to be gone. Returns whether all are gone now.
+    async fn remove_remaining_replicas(&mut self) -> Result<bool, ControlLoopError> {
+        let remaining =
+            Vec::from_iter((0..self.handles.len()).filter(|position| !self.removed_positions.contains(position)));
+        let remove = |position: usize| self.control.launcher.remove_replica(&self.handles[position], false);
+        let outcomes = map_concurrently(remaining.clone(), remove).await;
+        let removed = remaining.into_iter().zip(&outcomes).filter(|(_, is_gone)| **is_gone == Ok(true));
+        self.removed_positions.extend(removed.map(|(position, _)| position));
+
+        match outcomes.into_iter().find_map(Result::err) {
+            Some(error) => Err(error.into()),
+            None => Ok(self.removed_positions.len() == self.handles.len()),
+        }
     }
 
     /// Ends an attempt whose replicas are gone.

@@ -80,7 +80,11 @@ impl ReplicaRunner for FakeLauncher {
             if let Some(error) = &cluster.create_error {
                 return Err(error.clone());
             }
-            let script = cluster.scripts[&handle.attempt.task](handle.attempt.number, &handle.replica);
+            let own_script = cluster.scripts.get(&handle.attempt.task);
+            let own_script = own_script.map(|script| script(handle.attempt.number, &handle.replica));
+            let Some(script) = own_script.or_else(|| cluster.default_script.clone()) else {
+                return unsupported("script for this task");
+            };
             let replica = FakeReplica::create(handle.clone(), node.to_owned(), script, self.notifications.clone());
             cluster.replicas.insert(handle.clone(), replica);
             cluster.created_replicas.push(handle.clone());

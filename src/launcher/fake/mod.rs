@@ -1,5 +1,5 @@
 //! The fake launcher runs no program. A test scripts what its nodes and replicas do, and `control::tests` runs the real
-//! control loops against it with a paused clock.
+//! control loops against it with a paused clock. The benchmarks use it to simulate large clusters.
 //!
 //! This file has the methods that tests call. `launcher_traits.rs` has the methods that the server calls.
 
@@ -48,6 +48,8 @@ pub struct FakeLauncher {
 #[derive(Default)]
 struct FakeCluster {
     scripts: HashMap<TaskId, JobScript>,
+    /// The script of each new replica whose task is not in `scripts`.
+    default_script: Option<ReplicaScript>,
     replicas: HashMap<ReplicaHandle, FakeReplica>,
     /// The attempts that have a peer service, which lets an attempt's replicas find each other by name.
     peer_services: HashSet<AttemptId>,
@@ -79,6 +81,11 @@ impl FakeLauncher {
     /// Sets what the task's replicas do. `script` gets the number of the attempt and the replica's name.
     pub fn script_task(&self, task: TaskId, script: impl Fn(i32, &str) -> ReplicaScript + Send + 'static) {
         self.cluster.lock().scripts.insert(task, Box::new(script));
+    }
+
+    /// Sets what each replica does that is created from now on, unless `script_task` has named the replica's task.
+    pub fn set_default_script(&self, script: ReplicaScript) {
+        self.cluster.lock().default_script = Some(script);
     }
 
     /// Makes every creation of a replica and every dry run fail with `error`, or succeed again if `error` is `None`.

@@ -25,6 +25,8 @@ pub enum ReplicaScript {
     Exit { after: Duration, code: i32 },
     /// The program runs until it is told to stop.
     RunUntilStopped,
+    /// The program runs until it is told to stop, and then exits at once without saving.
+    RunWithoutSaving,
     /// The program never starts, and the cluster gives this cause.
     NeverStart(Cause),
     /// The program runs, and its node never confirms that it has stopped.
@@ -114,6 +116,10 @@ async fn run_script(script: ReplicaScript, recorder: ReplicaRecorder, sigterm: C
 
     match script {
         ReplicaScript::NeverStop => return,
+        ReplicaScript::RunWithoutSaving => {
+            sigterm.cancelled().await;
+            return recorder.record_exit("", Some(0), stopped);
+        }
         ReplicaScript::Exit { after, code } if sigterm.run_until_cancelled(sleep(after)).await.is_some() => {
             let reason = if code == 0 { Reason::Completed } else { Reason::NonzeroExit };
             let cause = Cause::new(reason, format!("exited with code {code}"));

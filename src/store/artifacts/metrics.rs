@@ -24,12 +24,12 @@ use crate::{
 };
 
 /// The most stored points that one page of downsampled series reads, unless the page's first series alone has more.
-const MAX_POINTS_TO_DOWNSAMPLE: i64 = 1_000_000;
+pub(super) const MAX_POINTS_TO_DOWNSAMPLE: i64 = 1_000_000;
 
 /// Where a page starts: a metric's name, and the first step of that metric that has not been returned yet.
 pub type MetricCursor = (String, i64);
 
-fn point_to_proto(row: metric_point::Model) -> MetricPoint {
+pub(super) fn point_to_proto(row: metric_point::Model) -> MetricPoint {
     let value = row.value.unwrap_or(f64::NAN);
     let time = Timestamp::from_millisecond(row.time).ok().map(time::to_proto);
     MetricPoint {

@@ -28,6 +28,8 @@ const TAKE_MIGRATION_LOCK: &str = "SELECT pg_advisory_xact_lock(2036429412, 1)";
 /// How many prepared statements a connection keeps. The task writer needs many, because its statements differ with the
 /// number of rows.
 const STATEMENT_CACHE_CAPACITY: usize = 256;
+/// How many connections a pool of readers opens at most.
+pub(in crate::store) const READERS_PER_POOL: u32 = 4;
 /// How many rows SQLite may read ahead of the code that consumes them.
 pub(in crate::store) const SQLITE_ROW_BUFFER_SIZE: usize = 2000;
 
@@ -137,7 +139,7 @@ impl Database {
 
         M::up(&transaction.inner, None).await?;
         transaction.commit().await?;
-        Ok(ConnectionPools { writer, readers: self.open_pool(4, server).await? })
+        Ok(ConnectionPools { writer, readers: self.open_pool(READERS_PER_POOL, server).await? })
     }
 
     /// Opens a pool of `size` connections. On SQLite, a pool of one connection is tuned as the writer.

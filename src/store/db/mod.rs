@@ -2,6 +2,7 @@
 //! other folders share.
 
 pub(in crate::store) mod bulk_insert;
+pub(in crate::store) mod bulk_update;
 pub(in crate::store) mod connect;
 pub(in crate::store) mod disk_reserve;
 pub(in crate::store) mod entities;

@@ -9,5 +9,6 @@ pub(in crate::store) mod objects_in_use;
 pub(in crate::store) mod quota_usage;
 pub(in crate::store) mod reports;
 pub(in crate::store) mod sweeps;
+pub(in crate::store) mod task_deletion;
 pub(in crate::store) mod task_record;
 pub(in crate::store) mod tasks;

@@ -1,8 +1,8 @@
-//! Builds, updates and deletes the rows that belong to a task.
+//! Builds and updates the rows that belong to a task.
 
 use jiff::Timestamp;
 use prost::Message;
-use sea_orm::{ColumnTrait, Condition, EntityTrait, QueryFilter, QuerySelect, Set};
+use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QuerySelect, Set};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
@@ -10,7 +10,7 @@ use super::task_record::{TaskRecord, encode_status};
 use crate::{
     clock,
     domain::{
-        Error, Result,
+        Result,
         base::time,
         cluster::shape::TaskShape,
         spec::{dependency, update::SpecUpdate},
@@ -18,7 +18,8 @@ use crate::{
     proto::TaskSpec,
     store::db::{
         bulk_insert::insert_rows,
-        entities::{attempt, deleted_task, job_command, label, pending_dependency, task},
+        bulk_update::RowUpdate,
+        entities::{label, pending_dependency, task},
         pool::Transaction,
     },
 };
@@ -118,14 +119,13 @@ pub fn dependency_rows(record: &TaskRecord) -> impl Iterator<Item = pending_depe
     })
 }
 
-/// Writes a changed task to its row, which must still be at `stored_version`. Without `include_status`, it writes only
-/// the columns which say that the task has ended.
-pub async fn update_task_row(
-    transaction: &Transaction,
+/// Builds the update of a changed task's row, which must still be at `stored_version`. Without `include_status`, the
+/// update writes only the columns which say that the task has ended.
+pub fn task_row_update(
     record: &mut TaskRecord,
     stored_version: i64,
     include_status: bool,
-) -> Result<()> {
+) -> RowUpdate<task::ActiveModel> {
     let charged_gpus = Set(record.charged_gpus().map(|gpus| gpus as i64));
     let task = &mut record.task;
     let mut row =
@@ -151,14 +151,8 @@ pub async fn update_task_row(
         row.status = Set(encode_status(task));
     }
 
-    let guard = Condition::all().add(task::Column::Seq.eq(record.seq)).add(task::Column::Version.eq(stored_version));
-    match task::Entity::update_many().set(row).filter(guard).exec(transaction).await?.rows_affected {
-        1 => Ok(()),
-        _ => Err(Error::internal(format!(
-            "task {} was changed in the database by something other than the task writer",
-            task.id
-        ))),
-    }
+    let expected = task::ActiveModel { seq: Set(record.seq), version: Set(stored_version), ..Default::default() };
+    RowUpdate { expected, changes: row }
 }
 
 /// Writes the spec of a task that has had `updates`, and all that repeats parts of the spec. The submitted spec gets
@@ -182,32 +176,4 @@ pub async fn update_spec_rows(transaction: &Transaction, record: &TaskRecord, up
     task::Entity::update_many().set(row).filter(task::Column::Seq.eq(record.seq)).exec(transaction).await?;
     label::Entity::delete_many().filter(label::Column::TaskSeq.eq(record.seq)).exec(transaction).await?;
     insert_rows(transaction, label_rows(record).collect()).await
-}
-
-/// Stores how an attempt ended, in the row that was inserted when the attempt was admitted.
-pub async fn save_attempt_outcome(transaction: &Transaction, attempt: attempt::ActiveModel) -> Result<()> {
-    attempt::Entity::update_many()
-        .filter(attempt::Column::TaskId.eq(*attempt.task_id.as_ref()))
-        .filter(attempt::Column::Number.eq(*attempt.number.as_ref()))
-        .set(attempt)
-        .exec(transaction)
-        .await?;
-    Ok(())
-}
-
-/// Deletes a task's rows, and lists the task in `deleted_tasks` for garbage collection. The task's children become
-/// children of its parent. Its events stay, so that no event stream has a gap.
-///
-/// Returns the deleted task's parent.
-pub async fn delete_task_rows(transaction: &Transaction, id: Uuid, seq: i64) -> Result<Option<Uuid>> {
-    let parent_query = task::Entity::find_by_id(seq).select_only().column(task::Column::Parent).into_tuple();
-    let parent = parent_query.one(transaction).await?.flatten();
-    let new_parent = task::ActiveModel { parent: Set(parent), ..Default::default() };
-    task::Entity::update_many().set(new_parent).filter(task::Column::Parent.eq(id)).exec(transaction).await?;
-    task::Entity::delete_by_id(seq).exec(transaction).await?;
-    job_command::Entity::delete_many().filter(job_command::Column::TaskId.eq(id)).exec(transaction).await?;
-    label::Entity::delete_many().filter(label::Column::TaskSeq.eq(seq)).exec(transaction).await?;
-    attempt::Entity::delete_many().filter(attempt::Column::TaskId.eq(id)).exec(transaction).await?;
-    insert_rows(transaction, vec![deleted_task::Model { id }]).await?;
-    Ok(parent)
 }

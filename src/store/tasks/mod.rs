@@ -183,6 +183,15 @@ impl Store {
         self.inner.writer.write_tasks(WriteOperation::UserOperations(permits)).await
     }
 
+    /// Applies each operation whose task still exists and is in a state that allows the operation, all in one commit.
+    /// Returns how many operations were applied.
+    pub async fn apply_user_operations_where_possible(
+        &self,
+        permits: Vec<Permit<TaskOperationAccess>>,
+    ) -> Result<usize> {
+        Ok(self.inner.writer.write_tasks(WriteOperation::UserOperationsWherePossible(permits)).await?.len())
+    }
+
     /// Kills all of the tasks or none. Returns how many of them had not ended.
     pub async fn kill_tasks(&self, permits: Vec<Permit<TaskOperationAccess>>) -> Result<usize> {
         Ok(self.inner.writer.write_tasks(WriteOperation::Kill(permits)).await?.len())

@@ -2,7 +2,9 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use sea_orm::{ColumnTrait, Condition, EntityTrait, QueryFilter, QueryOrder, QuerySelect, sea_query::Expr};
+use futures::Stream;
+use sea_orm::{ColumnTrait, Condition, EntityTrait, Order, QueryFilter, QueryOrder, QuerySelect, sea_query::Expr};
+use uuid::Uuid;
 
 use super::{list::TaskListQuery, visibility::visible_partitions};
 
@@ -13,11 +15,11 @@ use crate::{
         quoted,
         tenancy::access::{Caller, Permit, TaskIdentity, VisibleTasks},
     },
-    proto::Sweep,
+    proto::{Sweep, TaskState},
     store::{
         Store,
         db::{
-            entities::{sweep, sweep::Column},
+            entities::{sweep, sweep::Column, task},
             text_search::contains_ignoring_case,
         },
         rows::{sweeps::find_sweep_by_request_key, tasks::request_key},
@@ -27,6 +29,23 @@ use crate::{
         },
     },
 };
+
+/// The size of a page of `sweep_job_pages`. An operation on a whole sweep changes one page in each commit, and other
+/// writes wait for that commit.
+const JOBS_PER_PAGE: u64 = 256;
+
+/// The order in which a sweep's jobs are read.
+#[derive(Clone, Copy, PartialEq)]
+pub enum SweepJobOrder {
+    OldestFirst,
+    NewestFirst,
+}
+
+/// One job of a sweep, with its state at the time when it was read.
+pub struct SweepJob {
+    pub id: TaskId,
+    pub state: TaskState,
+}
 
 impl Store {
     /// Creates a sweep with all its jobs in one commit. Does nothing if its request id has created a sweep already.
@@ -61,6 +80,36 @@ impl Store {
         let row = sweep::Entity::find_by_id(permit.subject().0).one(&self.inner.readers).await?;
         let row = row.ok_or_else(|| Error::NotFound(format!("there is no sweep {}", permit.subject())))?;
         self.sweep_with_vc_name(&row).await
+    }
+
+    /// Reads the id and the state of each of the sweep's jobs, a page at a time. A deleted sweep has no pages.
+    pub fn sweep_job_pages(
+        &self,
+        permit: Permit<TaskId>,
+        order: SweepJobOrder,
+    ) -> impl Stream<Item = Result<Vec<SweepJob>>> {
+        use task::Column::{Id, Seq, State};
+        async_stream::try_stream! {
+            let sweep = sweep::Entity::find_by_id(permit.subject().0).one(&self.inner.readers).await?;
+            let mut unread_seqs = sweep.map_or(0..0, |sweep| sweep.first_seq..sweep.last_seq + 1);
+            loop {
+                let rows: Vec<(i64, Uuid, TaskState)> = task::Entity::find()
+                    .select_only()
+                    .columns([Seq, Id, State])
+                    .filter(Seq.between(unread_seqs.start, unread_seqs.end - 1))
+                    .order_by(Seq, if order == SweepJobOrder::OldestFirst { Order::Asc } else { Order::Desc })
+                    .limit(JOBS_PER_PAGE)
+                    .into_tuple()
+                    .all(&self.inner.readers)
+                    .await?;
+                let Some(&(last_seq, ..)) = rows.last() else { break };
+                match order {
+                    SweepJobOrder::OldestFirst => unread_seqs.start = last_seq + 1,
+                    SweepJobOrder::NewestFirst => unread_seqs.end = last_seq,
+                }
+                yield Vec::from_iter(rows.into_iter().map(|(_, id, state)| SweepJob { id: TaskId(id), state }));
+            }
+        }
     }
 
     pub(super) async fn sweep_with_vc_name(&self, row: &sweep::Model) -> Result<Sweep> {
@@ -100,7 +149,7 @@ impl Store {
             let conditions = conditions.into_iter().flatten().chain(partition.unindexed_conditions("sweeps"));
             let matching = sweep::Entity::find().filter(conditions.fold(Condition::all(), Condition::add));
             let newest = matching.order_by_desc(Column::FirstSeq).limit(query.max_rows + 1);
-            rows.extend(newest.all(&self.inner.readers).await?.into_iter().map(|row| (row.first_seq, row)));
+            rows.extend(newest.all(&self.inner.search_readers).await?.into_iter().map(|row| (row.first_seq, row)));
         }
 
         let mut sweeps = Vec::new();

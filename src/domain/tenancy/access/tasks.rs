@@ -32,7 +32,7 @@ use crate::{
         lifecycle::{Approval, TaskChange},
         spec::{ports::PortChange, update::SpecUpdate},
     },
-    proto::{Ace, Level, Port, TaskKind},
+    proto::{Ace, Level, Port, TaskKind, TaskState},
 };
 
 /// The part of a task that decides who may use it. These fields never change. A sweep, which is a set of jobs submitted
@@ -60,6 +60,23 @@ impl TaskOperation {
     /// Whether the operation cannot be undone.
     pub fn is_destructive(self) -> bool {
         matches!(self, Self::Kill | Self::Delete)
+    }
+
+    /// Whether the operation may have something to do for a task in `state`. The task's state machine has the last
+    /// word, and refuses, for example, to pause a task that is stopping because it was killed.
+    pub fn may_apply_in(self, state: TaskState) -> bool {
+        match self {
+            Self::Approve => state == TaskState::Unapproved,
+            Self::Resume => state == TaskState::Paused,
+            Self::Pause => !state.has_ended() && state != TaskState::Paused,
+            Self::Kill | Self::SetPriority(_) => !state.has_ended(),
+            Self::Delete => state.has_ended(),
+        }
+    }
+
+    /// Returns the priority that the operation sets, if it sets one.
+    pub fn priority(self) -> Option<i32> {
+        if let Self::SetPriority(priority) = self { Some(priority) } else { None }
     }
 
     /// Returns the change that the user `by` asks for with this operation, or `None` for a deletion, which removes the

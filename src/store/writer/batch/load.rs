@@ -79,7 +79,9 @@ impl WriteBatch {
                     batch.is_repeated_sweep = sweep.is_repeated_request(transaction).await?;
                 }
                 WriteOperation::ResolveDependency(resolved) => ids_to_approve.push(resolved.waiter.0),
-                WriteOperation::UserOperations(permits) | WriteOperation::Kill(permits) => {
+                WriteOperation::UserOperations(permits)
+                | WriteOperation::Kill(permits)
+                | WriteOperation::UserOperationsWherePossible(permits) => {
                     for TaskOperationAccess { task, operation } in permits.iter().map(Permit::subject) {
                         if *operation == TaskOperation::Resume {
                             ids_to_approve.push(task.0);

@@ -44,6 +44,7 @@ use crate::{
     scheduler::{Preemption, PreemptionVictim, UserInVc},
     store::{
         db::{
+            bulk_update::RowUpdate,
             entities,
             entities::{attempt, event, installation, label, pending_dependency, task},
         },
@@ -69,6 +70,8 @@ pub enum WriteOperation {
     UserOperations(Vec<Permit<TaskOperationAccess>>),
     /// Works as `UserOperations` does, but returns only the tasks that had not ended before.
     Kill(Vec<Permit<TaskOperationAccess>>),
+    /// Applies each operation whose task still exists and is in a state that allows the operation. Returns those tasks.
+    UserOperationsWherePossible(Vec<Permit<TaskOperationAccess>>),
     /// Runs one change through the task's state machine.
     ApplyChange {
         id: TaskId,
@@ -173,7 +176,7 @@ pub struct WriteBatch {
     event_buffer: EventBuffer,
     new_audit_rows: Vec<entities::audit_record::Model>,
     admitted_attempts: Vec<attempt::Model>,
-    ended_attempts: Vec<attempt::ActiveModel>,
+    ended_attempts: Vec<RowUpdate<attempt::ActiveModel>>,
     /// Attempts that ran nothing and that a later attempt has made redundant. The rows of these attempts are deleted.
     superseded_attempts: Vec<AttemptId>,
     new_usage_rows: Vec<entities::usage_span::Model>,
@@ -192,6 +195,9 @@ impl WriteBatch {
             }
             WriteOperation::UserOperations(permits) => return self.apply_user_operations(permits),
             WriteOperation::Kill(permits) => return self.apply_kills(permits),
+            WriteOperation::UserOperationsWherePossible(permits) => {
+                return Ok(permits.iter().filter_map(|permit| self.apply_user_operation_if_possible(permit)).collect());
+            }
             WriteOperation::ApplyChange { id, change } => {
                 let replacement = self.change_to_await_approval(*id, change)?;
                 self.apply_change(*id, replacement.unwrap_or_else(|| change.clone()))
@@ -288,6 +294,13 @@ impl WriteBatch {
             self.loaded_task(permit.subject().task)?;
         }
         permits.iter().map(|permit| self.apply_user_operation(permit)).collect()
+    }
+
+    /// Applies a user's operation, unless its task is missing or is in a state that does not allow the operation.
+    fn apply_user_operation_if_possible(&mut self, permit: &Permit<TaskOperationAccess>) -> Option<Task> {
+        let &TaskOperationAccess { task: id, operation } = permit.subject();
+        let state = self.loaded_task(id).ok()?.record.task.state();
+        if operation.may_apply_in(state) { self.apply_user_operation(permit).ok() } else { None }
     }
 
     /// Applies one user's operation to its task, and adds the audit record. A kill also kills the task's descendants.
@@ -419,11 +432,9 @@ impl WriteBatch {
         let Some(attempt) = task.attempts.last() else { return };
         let seq = self.event_buffer.last_seq + 1;
         self.new_usage_rows.extend(gpu_usage::usage_row(seq, task, vc, task.is_preemptible(), self.now));
-        self.ended_attempts.push(attempt::ActiveModel {
-            task_id: Set(id.0),
-            number: Set(attempt.number),
-            outcome: Set(Some(attempt.encode_to_vec())),
-            ..Default::default()
+        self.ended_attempts.push(RowUpdate {
+            expected: attempt::ActiveModel { task_id: Set(id.0), number: Set(attempt.number), ..Default::default() },
+            changes: attempt::ActiveModel { outcome: Set(Some(attempt.encode_to_vec())), ..Default::default() },
         });
     }
 }

@@ -10,17 +10,18 @@ use sea_orm::{ConnectionTrait, DbBackend, EntityTrait, QueryTrait, Set, Statemen
 use super::{BatchTask, SaveAction, WriteBatch};
 use crate::{
     domain::{
-        Result,
+        Error, Result,
         base::{high_water_mark::HighWaterMark, id::TaskId},
     },
     store::{
         db::{
             bulk_insert::{execute_statements, insert_rows, insert_statements},
+            bulk_update::update_rows,
             entities::{attempt, installation},
             planner_statistics,
             pool::Transaction,
         },
-        rows::{code_uploads, dependencies, sweeps, tasks},
+        rows::{code_uploads, dependencies, sweeps, task_deletion, tasks},
     },
 };
 
@@ -29,38 +30,52 @@ impl WriteBatch {
     pub async fn save(&mut self, transaction: &Transaction) -> Result<()> {
         insert_rows(transaction, take(&mut self.admitted_attempts)).await?;
         insert_rows(transaction, take(&mut self.new_usage_rows)).await?;
-        for attempt in take(&mut self.ended_attempts) {
-            tasks::save_attempt_outcome(transaction, attempt).await?;
-        }
+        update_rows(transaction, take(&mut self.ended_attempts)).await?;
         for superseded in take(&mut self.superseded_attempts) {
             attempt::Entity::delete_by_id((superseded.task.0, superseded.number)).exec(transaction).await?;
         }
 
         // Deletions go before the new tasks' inserts, since a new task may reuse the request id of a deleted task.
-        for entry in self.tasks.values().filter(|entry| entry.save_action == SaveAction::Delete) {
-            let deleted = entry.record.id.0;
-            let parent = tasks::delete_task_rows(transaction, deleted, entry.record.seq).await?;
-            // A child that this batch has created is not in the database yet.
-            for child in self.new_task_rows.iter_mut().filter(|row| row.parent == Some(deleted)) {
-                child.parent = parent;
-            }
-        }
+        self.save_deletions(transaction).await?;
         self.save_sweep(transaction).await?;
         execute_statements(transaction, self.take_insert_statements(transaction.get_database_backend())).await?;
 
         // Updates follow the inserts, because a new task needs an update too if its parent was killed later in this
         // batch.
+        self.save_changed_tasks(transaction).await?;
+        self.renew_uploads_of_ended_tasks(transaction).await?;
+        self.save_task_outcomes(transaction).await
+    }
+
+    async fn save_deletions(&mut self, transaction: &Transaction) -> Result<()> {
+        let deleted = self.tasks.values().filter(|entry| entry.save_action == SaveAction::Delete);
+        let seqs = Vec::from_iter(deleted.map(|entry| entry.record.seq));
+        let former_parents = task_deletion::delete_task_rows(transaction, &seqs).await?;
+        // A child that this batch has created is not in the database yet.
+        for row in &mut self.new_task_rows {
+            row.parent = row.parent.and_then(|parent| former_parents.nearest_remaining_task(parent));
+        }
+        Ok(())
+    }
+
+    /// Updates the row of each changed task. Fails if any of those rows has changed since the batch loaded it.
+    async fn save_changed_tasks(&mut self, transaction: &Transaction) -> Result<()> {
+        let mut row_updates = Vec::new();
         for entry in self.tasks.values_mut() {
             if matches!(entry.save_action, SaveAction::Status | SaveAction::StateOnly) {
                 let include_status = entry.save_action == SaveAction::Status;
-                tasks::update_task_row(transaction, &mut entry.record, entry.stored_version, include_status).await?;
+                row_updates.push(tasks::task_row_update(&mut entry.record, entry.stored_version, include_status));
                 if let Some(updates) = self.spec_updates.get(&entry.record.id) {
                     tasks::update_spec_rows(transaction, &entry.record, updates).await?;
                 }
             }
         }
-        self.renew_uploads_of_ended_tasks(transaction).await?;
-        self.save_task_outcomes(transaction).await
+
+        let expected_count = row_updates.len() as u64;
+        if update_rows(transaction, row_updates).await? != expected_count {
+            return Err(Error::internal("a task was changed in the database by something other than the task writer"));
+        }
+        Ok(())
     }
 
     /// Makes the retention period of uploaded code count from the end of the tasks that have ended in this batch.
