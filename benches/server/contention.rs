@@ -83,7 +83,7 @@ pub async fn run(environment: &Environment) {
         for (load, p99) in [("slow lists".to_owned(), during_lists), (format!("a sweep of {sweep_size}"), during_sweep)]
         {
             print_figure(&format!("{name} during {load}, p99"), p99, "ms");
-            print_figure("  to when quiet", p99 / quiet, "times");
+            print_figure("  ratio to the quiet p99", p99 / quiet, "times");
         }
     }
 }

@@ -7,7 +7,6 @@ mod contention;
 mod environment;
 mod figures;
 mod launch;
-mod lives;
 mod queue;
 mod restart;
 mod simulated_cluster;
@@ -15,6 +14,7 @@ mod submit;
 #[path = "../../tests/support/mod.rs"]
 pub mod support;
 mod sweeps;
+mod throughput;
 mod traffic;
 mod watchers;
 
@@ -40,7 +40,7 @@ enum Part {
     /// Quick calls during slow lists and a large sweep
     Contention,
     /// Short local jobs from submission to end, against Slurm
-    Lives,
+    Throughput,
     /// Many live tasks, a large job and a new leader, on simulated nodes
     Simulated,
     /// From a submit to its pod
@@ -97,7 +97,7 @@ async fn main() {
             (Part::Submit, _) => submit::run(&environment).await,
             (Part::Sweeps, _) => sweeps::run(&environment).await,
             (Part::Contention, _) => contention::run(&environment).await,
-            (Part::Lives, _) => lives::run(&environment, arguments.slurm).await,
+            (Part::Throughput, _) => throughput::run(&environment, arguments.slurm).await,
             (Part::Simulated, _) => simulated_cluster::run(&environment).await,
             (Part::Idle, _) => launch::idle(&environment).await,
             (_, None) => println!("  not measured: it needs --kubeconfig"),

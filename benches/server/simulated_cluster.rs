@@ -45,7 +45,7 @@ async fn start_server(runtime: &Runtime, folder: &tempfile::TempDir, launcher: A
 impl SimulatedCluster {
     async fn start(gpus: usize) -> Self {
         let launcher = Arc::new(FakeLauncher::with_nodes(gpus.div_ceil(GPUS_PER_NODE as usize)));
-        launcher.set_default_script(ReplicaScript::RunWithoutSaving);
+        launcher.set_default_script(ReplicaScript::ExitAtOnceWhenStopped);
         let runtime = Runtime::new().unwrap();
         let folder = tempfile::tempdir().unwrap();
         let server = start_server(&runtime, &folder, launcher.clone()).await;
@@ -58,7 +58,7 @@ impl SimulatedCluster {
         self.runtime.shutdown_background();
     }
 
-    /// Waits until the user has a task in `state`. A list that finds nothing is cheap, however large the tasks are.
+    /// Waits until the user has a task in `state`. It polls CountTasks, which does not load the tasks.
     async fn wait_until_any_in(&self, state: &str) {
         let request = json!({"filter": {"states": [state]}});
         let has_any = async || !self.client.call("CountTasks", request.clone()).await["counts"][0]["count"].is_null();
@@ -78,7 +78,7 @@ impl SimulatedCluster {
     }
 
     /// Runs `count` jobs that end as soon as they have started. Returns how many of them ended each second.
-    async fn measure_lives(&self, count: usize) -> f64 {
+    async fn measure_short_jobs(&self, count: usize) -> f64 {
         self.launcher.set_default_script(ReplicaScript::Exit { after: Duration::ZERO, code: 0 });
         let run_all = async {
             let sweep = submit_sweep_of(&self.client, job_spec(), count).await;
@@ -133,7 +133,7 @@ async fn compare_large_jobs(environment: &Environment, gpus: usize) {
     for (index, step) in ["submit until all run", "kill until gone"].into_iter().enumerate() {
         print_figure(&format!("{step}, {} replicas", sizes[0]), small[index], "s");
         print_figure(&format!("{step}, {} replicas", sizes[1]), large[index], "s");
-        print_figure("  to the smaller job", large[index] / small[index], "times");
+        print_figure("  ratio to the smaller job", large[index] / small[index], "times");
     }
 }
 
@@ -145,8 +145,8 @@ pub async fn run(environment: &Environment) {
     let long_jobs = gpus - free_gpus;
     let cluster = SimulatedCluster::start(gpus).await;
     print_figure(&format!("starting {long_jobs} jobs on {gpus} GPUs"), cluster.fill(long_jobs).await, "/s");
-    let lives_per_second = cluster.measure_lives(environment.full_or_tiny(10_000, 100)).await;
-    print_figure(&format!("whole lives beside {long_jobs} running jobs"), lives_per_second, "/s");
+    let completed_per_second = cluster.measure_short_jobs(environment.full_or_tiny(10_000, 100)).await;
+    print_figure(&format!("short jobs completed beside {long_jobs} running jobs"), completed_per_second, "/s");
     print_figure("memory, with the fake cluster and the client", process_memory_mib("self", "VmRSS").unwrap(), "MiB");
 
     let seconds = cluster.measure_new_leader().await;
@@ -156,7 +156,7 @@ pub async fn run(environment: &Environment) {
     let few_jobs_seconds = cluster.measure_new_leader().await;
     print_figure(&format!("a new leader with {few_long_jobs} live, until it admits a job"), few_jobs_seconds, "s");
     print_figure(&format!("a new leader with {long_jobs} live, until it admits a job"), seconds, "s");
-    print_figure("  to that with fewer", seconds / few_jobs_seconds, "times");
+    print_figure("  ratio to the leader with fewer tasks", seconds / few_jobs_seconds, "times");
 
     compare_large_jobs(environment, gpus).await;
 
@@ -164,6 +164,6 @@ pub async fn run(environment: &Environment) {
         return println!("  Kubernetes Jobs: not measured, since no cluster was given");
     };
     let baseline = cluster.with_namespace(async |name| measure_kubernetes(environment, cluster, name).await).await;
-    print_figure("Kubernetes Jobs, merely accepted", baseline.per_second, "/s");
-    print_figure("  whole lives to those", lives_per_second / baseline.per_second, "times");
+    print_figure("suspended Kubernetes Jobs created", baseline.per_second, "/s");
+    print_figure("  ratio of completed jobs to Kubernetes Jobs", completed_per_second / baseline.per_second, "times");
 }

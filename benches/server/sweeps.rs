@@ -7,9 +7,9 @@ use tokio::io::AsyncReadExt;
 use crate::{
     environment::{Environment, start_with_busy_gpu, wait_for_sweep_to_succeed},
     figures::{print_figure, process_memory_mib, seconds_for},
-    lives::SLOTS,
     queue::{submit_sweep, submit_sweep_of},
     support::*,
+    throughput::SLOTS,
 };
 
 /// Calls the RPC `name` once for each of `jobs`, one call after another, and returns the seconds that one call takes.

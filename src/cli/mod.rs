@@ -90,7 +90,7 @@ pub enum ClientCommand {
     Resume(TaskIdsArgs),
     /// Approve tasks that exceed their owner's GPU quota, so that they enter the queue
     Approve(TaskIdsArgs),
-    /// Set the priority of tasks. If the change is refused for one task, no task changes
+    /// Set the priority of tasks or sweeps. If the change is refused for one of the named tasks, nothing changes
     Priority(tasks::priority::PriorityArgs),
     /// Delete tasks that have ended, with their logs
     Delete(TaskIdsArgs),

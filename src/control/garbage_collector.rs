@@ -78,13 +78,15 @@ async fn is_other_servers_file_access(control: &Controller, replica: &ReplicaHan
 #[derive(Clone, Copy, PartialEq)]
 enum AttemptStatus {
     Live,
-    /// An attempt is stored before anything is launched for it, so an attempt that is not live now never will be.
+    /// The attempt has ended or was never stored. It cannot become live, because an attempt is stored before anything
+    /// is launched for it.
     NotLive,
     /// The database was restored, and has no record of the attempt. A replica of such an attempt is someone's work that
     /// began after the backup, and must be left running.
     MissingAfterRestore,
 }
 
+/// Waits until any restore of the database has been handled, and then reads the attempt's status.
 async fn read_attempt_status(control: &Controller, attempt: AttemptId) -> Result<AttemptStatus, Error> {
     let mut restore = control.store.restore_status().await?;
     while restore.last_backup_event.is_some() {
@@ -107,8 +109,8 @@ async fn read_attempt_status(control: &Controller, attempt: AttemptId) -> Result
     })
 }
 
-/// Removes a replica if it is orphaned. `attempt_statuses` holds what has been read since the replica was reported as a
-/// possible orphan.
+/// Removes a replica if it is orphaned. `attempt_statuses` caches each attempt's status. Every entry must have been
+/// read after this replica was reported, or a stale `Live` would hide an orphan.
 async fn remove_if_orphaned(
     control: &Controller,
     replica: &ReplicaHandle,

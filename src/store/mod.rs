@@ -98,7 +98,7 @@ struct StoreInner {
     readers: DatabasePool,
     /// The connections for reads of the task database that may examine many rows: lists, counts and reports. Such reads
     /// wait for each other, but never take a connection from `readers`.
-    search_readers: DatabasePool,
+    list_readers: DatabasePool,
     writer: TaskWriter,
     notifications: Arc<StoreNotifications>,
     /// The in-memory copy of the directory: users, groups, tokens, virtual clusters and the like.
@@ -177,7 +177,7 @@ impl Store {
             _relay_task: relay.map(|relay| AbortOnDropHandle::new(tokio::spawn(relay.run(membership.clone())))),
             membership,
             readers: task_pools.readers,
-            search_readers: database.open_pool(READERS_PER_POOL, pool_context).await?,
+            list_readers: database.open_pool(READERS_PER_POOL, pool_context).await?,
             writer: TaskWriter::start(task_pools.writer, notifications.clone(), directory_cache.clone(), retry_policy)?,
             notifications,
             directory_cache,

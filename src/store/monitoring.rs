@@ -78,7 +78,7 @@ impl SystemStore {
             let waiting_since = Timestamp::from_millisecond(millis).unwrap_or_default();
             WaitingTaskGroup { vc: VcId(vc), state, reason, count, waiting_since }
         };
-        Ok(query.into_tuple().all(&self.store.inner.search_readers).await?.into_iter().map(to_group).collect())
+        Ok(query.into_tuple().all(&self.store.inner.list_readers).await?.into_iter().map(to_group).collect())
     }
 
     /// Returns the bytes that the database takes. With SQLite, the tasks and the logs are in two files.

@@ -54,12 +54,12 @@ async fn one_call_changes_each_job_of_a_sweep_whose_state_allows_it_and_no_other
     assert_eq!(ana.list_task_ids(json!({"labels": {"a": "b"}})).await, [""; 0]);
     let remaining = Vec::from_iter(ana.list().await.into_iter().map(|task| (task.state(), task.priority, task.id)));
     assert_eq!(remaining, [(TaskState::Queued, 100, newer), (TaskState::Queued, 100, older)]);
-    let newest_record = admin.audit_lines(json!({"pageSize": 1})).await.remove(0);
-    assert!(newest_record.contains("DeleteSweep") && newest_record.contains(&last_job), "{newest_record}");
+    let newest_records = admin.audit_lines(json!({"pageSize": JOB_COUNT})).await;
+    assert_eq!(newest_records, ["ana DeleteSweep OK"; JOB_COUNT]);
 }
 
 #[tokio::test]
-async fn each_trial_has_the_point_to_which_its_own_series_is_downsampled() {
+async fn a_trials_last_point_matches_list_metrics_with_max_points_1() {
     let (_site, client) = Site::started_without_pods().await;
     let scripts = [
         "true",

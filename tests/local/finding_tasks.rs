@@ -102,7 +102,7 @@ async fn a_sweep_is_paused_resumed_shared_copied_and_deleted_as_a_whole() {
     assert_contains(yard(&["delete", "grid"]).await.expect_failure(), "several tasks or sweeps named \"grid\"");
     let deleted = yard(&["delete", &sweep]).await;
     assert_contains(&deleted.stderr, "The jobs' folders stay on the home storage of default.");
-    assert_eq!(deleted.expect_success(), format!("{} deleted: 2 jobs of the sweep\n", &sweep[..8]));
+    assert_eq!(deleted.expect_success(), format!("2 jobs of sweep {} deleted.\n", &sweep[..8]));
 }
 
 #[tokio::test]

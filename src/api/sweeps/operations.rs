@@ -57,7 +57,7 @@ impl Api {
         let mut pages = pin!(self.store.sweep_job_pages(caller.authorize_read(&sweep)?, job_order(operation)));
         while let Some(jobs) = pages.try_next().await? {
             let mut permits = Vec::new();
-            for job in jobs.iter().filter(|job| operation.may_apply_in(job.state)) {
+            for job in jobs.iter().filter(|job| operation.may_apply_in_state(job.state)) {
                 let identity = TaskIdentity { id: job.id, kind: TaskKind::Job, ..sweep.clone() };
                 permits.push(caller.authorize_operation(&identity, operation)?);
             }

@@ -118,7 +118,7 @@ impl Api {
             let mut pages = pin!(self.store.sweep_job_pages(permit, SweepJobOrder::OldestFirst));
             while let Some(jobs) = pages.try_next().await? {
                 let permits = jobs.iter().map(|job| authorize_job_read(caller, sweep, job.id));
-                match self.store.first_reported_metrics(&permits.collect::<Result<Vec<_>>>()?).await? {
+                match self.store.metric_names_of_first_reporting_job(&permits.collect::<Result<Vec<_>>>()?).await? {
                     Some(ReportedMetrics::One(name)) => return Ok(name),
                     Some(ReportedMetrics::Several) => return Ok(FALLBACK_METRIC.into()),
                     None => {}

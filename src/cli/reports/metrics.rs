@@ -114,7 +114,7 @@ impl MetricsArgs {
         } else {
             self.fetch_view(client, &targets).await?
         };
-        if !view.has_values() && self.needs_values() {
+        if !view.has_values() && self.is_empty_result_an_error() {
             return Err(match &view {
                 MetricsView::Jobs(_) => self.no_values_error(client, metric, jobs.iter().map(|job| &job.id)).await,
                 MetricsView::Sweep(Ranking { metric, trials, .. }) => {
@@ -136,8 +136,8 @@ impl MetricsArgs {
         Ok(ExitCode::SUCCESS)
     }
 
-    /// Whether it is an error if no values are found. Only JSON of all metrics can say that there are none.
-    fn needs_values(&self) -> bool {
+    /// Finding no values is an error, except with `-o json` and no metric's name, which prints an empty reply.
+    fn is_empty_result_an_error(&self) -> bool {
         let (_, metric) = self.ids_and_metric();
         metric.is_some() || !self.global_flags.is_json()
     }
@@ -145,7 +145,7 @@ impl MetricsArgs {
     /// Prints every point of `jobs` as CSV or JSON.
     async fn export_points(&self, client: &ApiClient, jobs: &[&Task]) -> Result<ExitCode> {
         let (_, metric) = self.ids_and_metric();
-        if self.needs_values() && !metric_export::has_any_point(client, jobs, metric).await? {
+        if self.is_empty_result_an_error() && !metric_export::has_any_point(client, jobs, metric).await? {
             return Err(self.no_values_error(client, metric, jobs.iter().map(|job| &job.id)).await);
         }
         if self.csv {

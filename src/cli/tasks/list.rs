@@ -139,7 +139,7 @@ impl<const COLUMNS: usize> ListPrinter<COLUMNS> {
         match self {
             Self::Ids => {}
             Self::Json { mut json, .. } => {
-                // The reply of ListSweeps has the same field.
+                // Only `next_page_token` is printed, so this message serves for a list of sweeps too.
                 json.add_fields(&ListTasksResponse { next_page_token, ..Default::default() })?;
                 return json.finish();
             }

@@ -31,19 +31,21 @@ impl PriorityArgs {
                 TaskOrSweep::Sweep(sweep) => sweeps.push(sweep),
             }
         }
-        if tasks.is_empty() && sweeps.iter().all(Sweep::has_ended) {
+        sweeps.retain(|sweep| !sweep.has_ended());
+        if tasks.is_empty() && sweeps.is_empty() {
             return Err(CliError::Message("the sweep has ended, so its jobs keep their priorities".into()));
         }
 
-        for sweep in &sweeps {
-            self.set_sweep_priority(client, sweep).await?;
-        }
+        // The tasks go first, so that nothing has changed if the change is refused for one of them.
         if !tasks.is_empty() {
             let (reply, text) = self.set_task_priorities(client, &tasks).await?;
             if sweeps.is_empty() {
                 return self.ids.global_flags.print_reply(&reply, |_| text);
             }
             self.ids.global_flags.print_reply_line(reply, |_| text)?;
+        }
+        for sweep in &sweeps {
+            self.set_sweep_priority(client, sweep).await?;
         }
         Ok(ExitCode::SUCCESS)
     }
@@ -63,7 +65,7 @@ impl PriorityArgs {
         self.ids.global_flags.print_reply_line(reply, |SetSweepPriorityResponse { job_count, priority }| {
             let jobs = format_count(job_count as u64, "unfinished job");
             let remark = self.range_remark(priority);
-            format!("{} has priority {priority} for its {jobs}{remark}", abbreviate_id(&sweep.id))
+            format!("Set priority {priority} on {jobs} of sweep {}{remark}.", abbreviate_id(&sweep.id))
         })
     }
 

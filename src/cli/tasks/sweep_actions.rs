@@ -1,4 +1,4 @@
-//! Pauses, resumes, approves or deletes all jobs of a sweep, or sets their priority, with one call to the server.
+//! Pauses, resumes, approves or deletes all jobs of a sweep, with one call to the server.
 
 use super::task_action::{TaskAction, wait_until_paused};
 use crate::{
@@ -21,7 +21,7 @@ pub async fn apply_to_sweep(client: &ApiClient, flags: &GlobalFlags, action: Tas
                 return Err(CliError::Message(format!("sweep {short_id} has no job that can be {done}")));
             }
             let jobs = format_count(reply.job_count as u64, "job");
-            flags.print_reply_line(reply, |_| format!("{short_id} {done}: {jobs} of the sweep"))
+            flags.print_reply_line(reply, |_| format!("{jobs} of sweep {short_id} {done}."))
         }};
     }
 

@@ -16,11 +16,11 @@ use crate::{
     store::ReplicaLogId,
 };
 
-/// How many replicas one pass launches at least. Between batches, the reconciler notices if the task was killed or a
-/// replica was refused.
+/// The smallest size of a batch of replicas that one pass launches, except for the last batch. Between batches, the
+/// reconciler notices if the task was killed or a replica was refused.
 const MIN_LAUNCH_BATCH_SIZE: usize = 64;
-/// A large attempt gets larger batches, so that it has no more than this many. Each pass looks at every replica, so
-/// batches of a fixed size would take quadratic time.
+/// The most batches in which an attempt is launched. Each pass looks at every replica, so batches of a fixed size would
+/// take quadratic time.
 const MAX_LAUNCH_BATCHES: usize = 8;
 /// How long to wait, after a replica has failed, for another replica's failure that may have caused the first. A
 /// kubelet checks its containers once a second, and a program may exit more slowly than the peers that it has broken, so

@@ -83,7 +83,7 @@ impl FakeLauncher {
         self.cluster.lock().scripts.insert(task, Box::new(script));
     }
 
-    /// Sets what each replica does that is created from now on, unless `script_task` has named the replica's task.
+    /// Sets the script for new replicas whose task has no script of its own.
     pub fn set_default_script(&self, script: ReplicaScript) {
         self.cluster.lock().default_script = Some(script);
     }

@@ -25,8 +25,8 @@ pub enum ReplicaScript {
     Exit { after: Duration, code: i32 },
     /// The program runs until it is told to stop.
     RunUntilStopped,
-    /// The program runs until it is told to stop, and then exits at once without saving.
-    RunWithoutSaving,
+    /// The program runs until it is told to stop, and then exits at once, with no output.
+    ExitAtOnceWhenStopped,
     /// The program never starts, and the cluster gives this cause.
     NeverStart(Cause),
     /// The program runs, and its node never confirms that it has stopped.
@@ -116,7 +116,7 @@ async fn run_script(script: ReplicaScript, recorder: ReplicaRecorder, sigterm: C
 
     match script {
         ReplicaScript::NeverStop => return,
-        ReplicaScript::RunWithoutSaving => {
+        ReplicaScript::ExitAtOnceWhenStopped => {
             sigterm.cancelled().await;
             return recorder.record_exit("", Some(0), stopped);
         }

@@ -24,7 +24,7 @@ use crate::{
 
 const JOBS_PER_QUERY: usize = 1024;
 
-/// The names of the metrics that one job has reported.
+/// Whether a job has reported one metric, with its name, or several.
 pub enum ReportedMetrics {
     One(String),
     Several,
@@ -41,8 +41,11 @@ fn series_with_points(jobs: &[Permit<TaskId>]) -> sea_orm::Select<metric_series:
 }
 
 impl Store {
-    /// Returns the metrics of the first of `jobs` that has reported any.
-    pub async fn first_reported_metrics(&self, jobs: &[Permit<TaskId>]) -> Result<Option<ReportedMetrics>> {
+    /// Finds the first of `jobs` that has reported any metric, and returns what that job has reported.
+    pub async fn metric_names_of_first_reporting_job(
+        &self,
+        jobs: &[Permit<TaskId>],
+    ) -> Result<Option<ReportedMetrics>> {
         use metric_series::Column::{Name, TaskId};
         for jobs in jobs.chunks(JOBS_PER_QUERY) {
             let query = series_with_points(jobs).exprs([Name.count(), ColumnTrait::min(&Name)]).group_by(TaskId);
@@ -69,7 +72,8 @@ impl Store {
             let query = query.column(metric_series::Column::Points);
             let point_counts: Vec<(Uuid, i64)> = query.into_tuple().all(self.inner.logs.readers()).await?;
 
-            // Finding the lowest and the highest value reads every point, so long series do not share a query.
+            // Finding the lowest and the highest value reads every point, so a query takes no further series once it
+            // has `MAX_POINTS_TO_DOWNSAMPLE` points to read.
             let mut ids = Vec::new();
             let mut points_to_read = 0;
             for (position, (id, point_count)) in point_counts.iter().enumerate() {

@@ -3,7 +3,8 @@
 //! Each row gets its own values, so the statement joins the table with a list of values:
 //!
 //! ```sql
-//! UPDATE tasks SET state = new.column2 FROM (VALUES (1, 4), (7, 5)) AS new WHERE tasks.seq = new.column1
+//! UPDATE tasks SET state = new_values.column2
+//! FROM (VALUES (1, 4), (7, 5)) AS new_values WHERE tasks.seq = new_values.column1
 //! ```
 //!
 //! SQLite and PostgreSQL both name the columns of such a list `column1`, `column2` and so on.
@@ -23,7 +24,7 @@ const MAX_ROWS_PER_UPDATE: usize = 256;
 /// The name of the list of values in a statement.
 const VALUES_ALIAS: &str = "new_values";
 
-/// A change to one row. Only the columns that are `Set` count, in both models.
+/// A change to one row. In `expected` and `changes`, the columns that are not `Set` are ignored.
 pub struct RowUpdate<A> {
     /// The values that the row must have now. They must include the row's primary key.
     pub expected: A,

@@ -50,7 +50,7 @@ pub async fn delete_task_rows(transaction: &Transaction, seqs: &[i64]) -> Result
         attempt::Entity::delete_many().filter(in_padded_list(attempt::Column::TaskId, ids)).exec(transaction).await?;
         insert_rows(transaction, ids.iter().map(|&id| deleted_task::Model { id }).collect()).await?;
 
-        // Few tasks have children, so each such task may have a statement of its own.
+        // Few deleted tasks have children, so one UPDATE for each such parent is cheap enough.
         let with_children = task::Entity::find().select_only().column(Parent).filter(in_padded_list(Parent, ids));
         for id in with_children.distinct().into_tuple::<Uuid>().all(transaction).await? {
             let new_parent =

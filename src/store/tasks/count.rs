@@ -34,7 +34,7 @@ impl Store {
             for partition in &partitions {
                 let scan =
                     IndexScan { query, partition, state: Some(state), first_seq: seqs.start, before_seq: seqs.end };
-                for row in self.inner.search_readers.query_all(&scan.matching_keys_query(None)).await? {
+                for row in self.inner.list_readers.query_all(&scan.matching_keys_query(None)).await? {
                     found.insert(row.try_get_by_index(0)?);
                 }
             }

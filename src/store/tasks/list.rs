@@ -119,7 +119,7 @@ impl Store {
     pub(super) async fn seqs_to_search(&self, query: &TaskListQuery) -> Result<Range<i64>> {
         let mut seqs = 0..query.before_seq.unwrap_or(i64::MAX);
         if query.created_since.is_some() || query.created_before.is_some() {
-            let lag = installation::Entity::find().require_one(&self.inner.search_readers).await?.clock_lag_nanos;
+            let lag = installation::Entity::find().require_one(&self.inner.list_readers).await?.clock_lag_nanos;
             if let Some(since) = query.created_since {
                 seqs.start = self.first_seq_since(unix_nanos(since), lag).await?.unwrap_or(i64::MAX);
             }
@@ -129,7 +129,7 @@ impl Store {
             }
         }
         if let Some(id) = query.sweep {
-            let sweep = sweep::Entity::find_by_id(id.0).one(&self.inner.search_readers).await?;
+            let sweep = sweep::Entity::find_by_id(id.0).one(&self.inner.list_readers).await?;
             let sweep_seqs = sweep.map_or(0..0, |sweep| sweep.first_seq..sweep.last_seq + 1);
             seqs = Ord::max(seqs.start, sweep_seqs.start)..Ord::min(seqs.end, sweep_seqs.end);
         }
@@ -155,11 +155,11 @@ impl Store {
                 if scan.has_unindexed_filter() {
                     let (mut candidates, _) = scan.candidate_query();
                     let last_candidate = candidates.offset(MAX_EXAMINED_ROWS - 1).limit(1).take();
-                    let row = self.inner.search_readers.query_one(&last_candidate).await?;
+                    let row = self.inner.list_readers.query_one(&last_candidate).await?;
                     let last_seq = row.map(|row| row.try_get_by_index::<i64>(0)).transpose()?;
                     lowest_examined = Ord::max(lowest_examined, last_seq);
                 }
-                for row in self.inner.search_readers.query_all(&scan.matching_keys_query(lowest_examined)).await? {
+                for row in self.inner.list_readers.query_all(&scan.matching_keys_query(lowest_examined)).await? {
                     sizes.insert(row.try_get_by_index::<i64>(0)?, row.try_get_by_index::<i64>(1)?.unsigned_abs());
                 }
             }
@@ -189,7 +189,7 @@ impl Store {
     pub(super) async fn load_listed_tasks(&self, query: &TaskListQuery, seqs: &[i64]) -> Result<BTreeMap<i64, Task>> {
         let rows = task::Entity::find().filter(in_padded_list(task::Column::Seq, seqs));
         let mut tasks = BTreeMap::new();
-        for row in rows.into_partial_model::<TaskRecordRow>().all(&self.inner.search_readers).await? {
+        for row in rows.into_partial_model::<TaskRecordRow>().all(&self.inner.list_readers).await? {
             let seq = row.seq;
             match self.decode_or_fail_task(row).await {
                 // The task's state may have changed since the index was scanned.
@@ -234,7 +234,7 @@ impl Store {
     async fn aggregate_created_between(&self, function: Expr, earliest: i64, latest: i64) -> Result<Option<i64>> {
         let query = task::Entity::find().select_only().expr(function);
         let query = query.filter(ColumnTrait::between(&task::Column::CreateNanos, earliest, latest));
-        Ok(query.into_tuple::<Option<i64>>().one(&self.inner.search_readers).await?.flatten())
+        Ok(query.into_tuple::<Option<i64>>().one(&self.inner.list_readers).await?.flatten())
     }
 }
 
@@ -358,7 +358,7 @@ mod tests {
     };
 
     #[tokio::test]
-    async fn authentication_and_the_read_of_one_task_go_on_while_every_connection_for_searches_is_busy() {
+    async fn authentication_and_the_read_of_one_task_go_on_while_every_connection_for_lists_is_busy() {
         let folder = tempfile::tempdir().unwrap();
         let retry_policy = RetryPolicy {
             max_faults: 0,
@@ -367,9 +367,9 @@ mod tests {
             fault_reset_after: Duration::ZERO,
         };
         let store = Store::open(&Database::Sqlite(folder.path().join("yard.db")), retry_policy).await.unwrap();
-        let mut slow_searches = Vec::new();
+        let mut slow_lists = Vec::new();
         for _ in 0..READERS_PER_POOL {
-            slow_searches.push(store.inner.search_readers.begin_with_options(Default::default()).await.unwrap());
+            slow_lists.push(store.inner.list_readers.begin_with_options(Default::default()).await.unwrap());
         }
 
         let query = TaskListQuery::default();
@@ -384,7 +384,7 @@ mod tests {
             () = other_reads => {}
         }
 
-        drop(slow_searches);
+        drop(slow_lists);
         assert!(search.await.unwrap().is_empty());
     }
 

@@ -83,7 +83,7 @@ impl Store {
         order: TaskOrder,
         count: u64,
     ) -> Result<BTreeMap<SortKey, u64>> {
-        let readers = &self.inner.search_readers;
+        let readers = &self.inner.list_readers;
         let number = number_expression(order);
         // PostgreSQL must compare names by their bytes, as SQLite and the merge do.
         let name = match readers.get_database_backend() {

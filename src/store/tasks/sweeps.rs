@@ -149,7 +149,7 @@ impl Store {
             let conditions = conditions.into_iter().flatten().chain(partition.unindexed_conditions("sweeps"));
             let matching = sweep::Entity::find().filter(conditions.fold(Condition::all(), Condition::add));
             let newest = matching.order_by_desc(Column::FirstSeq).limit(query.max_rows + 1);
-            rows.extend(newest.all(&self.inner.search_readers).await?.into_iter().map(|row| (row.first_seq, row)));
+            rows.extend(newest.all(&self.inner.list_readers).await?.into_iter().map(|row| (row.first_seq, row)));
         }
 
         let mut sweeps = Vec::new();

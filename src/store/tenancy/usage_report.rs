@@ -92,13 +92,13 @@ impl Store {
         }
 
         // Both queries read one snapshot, so that an attempt that ends between them counts once.
-        let is_postgres = self.inner.search_readers.get_database_backend() == DbBackend::Postgres;
+        let is_postgres = self.inner.list_readers.get_database_backend() == DbBackend::Postgres;
         let options = TransactionOptions {
             isolation_level: is_postgres.then_some(IsolationLevel::RepeatableRead),
             access_mode: is_postgres.then_some(AccessMode::ReadOnly),
             ..Default::default()
         };
-        let snapshot = self.inner.search_readers.begin_with_options(options).await?;
+        let snapshot = self.inner.list_readers.begin_with_options(options).await?;
         let mut sums = sum_ended_attempts(&snapshot, vcs.clone(), query).await?;
         sums.extend(sum_live_attempts(&snapshot, vcs, query).await?);
         Ok(merge_into_records(sums, utilization, &query.label_keys, &directory))

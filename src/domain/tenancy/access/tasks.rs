@@ -62,9 +62,9 @@ impl TaskOperation {
         matches!(self, Self::Kill | Self::Delete)
     }
 
-    /// Whether the operation may have something to do for a task in `state`. The task's state machine has the last
-    /// word, and refuses, for example, to pause a task that is stopping because it was killed.
-    pub fn may_apply_in(self, state: TaskState) -> bool {
+    /// Returns false if the operation never applies to a task in `state`. Otherwise the task's state machine may still
+    /// refuse the operation, such as a pause of a task that is stopping because it was killed.
+    pub fn may_apply_in_state(self, state: TaskState) -> bool {
         match self {
             Self::Approve => state == TaskState::Unapproved,
             Self::Resume => state == TaskState::Paused,

@@ -297,10 +297,11 @@ impl WriteBatch {
     }
 
     /// Applies a user's operation, unless its task is missing or is in a state that does not allow the operation.
+    /// Those are the only reasons for which `apply_user_operation` fails.
     fn apply_user_operation_if_possible(&mut self, permit: &Permit<TaskOperationAccess>) -> Option<Task> {
         let &TaskOperationAccess { task: id, operation } = permit.subject();
         let state = self.loaded_task(id).ok()?.record.task.state();
-        if operation.may_apply_in(state) { self.apply_user_operation(permit).ok() } else { None }
+        if operation.may_apply_in_state(state) { self.apply_user_operation(permit).ok() } else { None }
     }
 
     /// Applies one user's operation to its task, and adds the audit record. A kill also kills the task's descendants.

@@ -61,19 +61,23 @@ impl WriteBatch {
     /// Updates the row of each changed task. Fails if any of those rows has changed since the batch loaded it.
     async fn save_changed_tasks(&mut self, transaction: &Transaction) -> Result<()> {
         let mut row_updates = Vec::new();
+        let mut ids = Vec::new();
         for entry in self.tasks.values_mut() {
             if matches!(entry.save_action, SaveAction::Status | SaveAction::StateOnly) {
                 let include_status = entry.save_action == SaveAction::Status;
                 row_updates.push(tasks::task_row_update(&mut entry.record, entry.stored_version, include_status));
+                ids.push(entry.record.id);
                 if let Some(updates) = self.spec_updates.get(&entry.record.id) {
                     tasks::update_spec_rows(transaction, &entry.record, updates).await?;
                 }
             }
         }
 
-        let expected_count = row_updates.len() as u64;
-        if update_rows(transaction, row_updates).await? != expected_count {
-            return Err(Error::internal("a task was changed in the database by something other than the task writer"));
+        if update_rows(transaction, row_updates).await? != ids.len() as u64 {
+            let ids = Vec::from_iter(ids.iter().map(TaskId::to_string)).join(", ");
+            return Err(Error::internal(format!(
+                "something other than the task writer has changed one of these tasks in the database: {ids}"
+            )));
         }
         Ok(())
     }

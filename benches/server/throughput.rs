@@ -1,5 +1,5 @@
-//! This module measures whole lives of jobs: how many one-line scripts a second go from their submission to their end,
-//! as local processes. The baselines are a Slurm array, and `xargs`, which keeps no record of its scripts.
+//! This module measures how many one-line scripts a second go from their submission to their end, as local
+//! processes. The baselines are a Slurm array, and `xargs`, which keeps no record of its scripts.
 
 use serde_json::json;
 use tokio::process::Command;
@@ -43,7 +43,7 @@ async fn measure_slurm(count: usize) -> f64 {
 pub async fn run(environment: &Environment, has_slurm: bool) {
     let count = environment.full_or_tiny(3000, 100);
     let rate = measure_yard(count).await;
-    print_figure(&format!("whole lives of a one-line script, {SLOTS} at a time"), rate, "/s");
+    print_figure(&format!("one-line scripts completed, {SLOTS} at a time"), rate, "/s");
     print_figure("xargs", measure_xargs(count).await, "/s");
     if !has_slurm {
         return println!("  Slurm: not measured, since it needs --slurm");
