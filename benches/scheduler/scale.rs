@@ -1,5 +1,5 @@
-//! This module measures how long the scheduler takes to decide after one change, with a short queue and with a queue
-//! ten times as long.
+//! This module measures how long the scheduler takes to decide after one change, and how that time grows with ten times
+//! as many queued tasks or ten times as many live tasks.
 
 use std::{
     collections::HashMap,
@@ -139,7 +139,35 @@ fn measure(queued: usize, vc_count: i64, changes: usize) -> f64 {
     p99
 }
 
-/// Measures with the short queue and with the long queue, and prints the ratio of the two 99th percentiles.
+/// Fills `node_count` nodes with one-GPU jobs of one virtual cluster. Then, again and again, one job ends and a new job
+/// takes its GPU. Prints the median time of the cycle that admits the new job, and returns it in milliseconds.
+fn measure_turnover(node_count: usize, changes: usize) -> f64 {
+    let nodes = (0..node_count).map(|index| gpu_node(format!("node-{index}"), "a100", 8));
+    let mut cluster = SimulatedCluster::new(SchedulerSettings::default(), nodes);
+    cluster.set_vcs(vcs(1, Some(8 * node_count as i32)));
+    let request = scheduling_request(1, "ana", TaskKind::Job, spec(1, 8, false, None));
+    let live_count = 8 * node_count;
+    for _ in 0..live_count {
+        cluster.submit(request.clone(), 100, 100 * HOUR, 0);
+    }
+    cluster.decide_until_stable(|_, _| {});
+
+    let mut times = Vec::new();
+    for job in 0..changes {
+        cluster.end_attempt(job);
+        cluster.submit(request.clone(), 100, 100 * HOUR, 0);
+        let started_at = Instant::now();
+        let decisions = cluster.decide();
+        times.push(started_at.elapsed());
+        assert_eq!(decisions.len(), 1);
+        decisions.into_iter().for_each(|decision| cluster.apply_decision(decision));
+    }
+    let median = percentile(&mut times, 50);
+    println!("  {live_count:>7} live: median {median:.4} ms");
+    median
+}
+
+/// Measures at two lengths of the queue and at two numbers of live tasks, and prints the ratios.
 pub fn run(is_full_size: bool) {
     let (queued, vc_count, changes) = if is_full_size { (100_000, 1000, 3000) } else { (200, 8, 20) };
     println!(
@@ -149,4 +177,9 @@ pub fn run(is_full_size: bool) {
     let short_queue_p99 = measure(queued, vc_count, changes);
     let long_queue_p99 = measure(queued * 10, vc_count, changes);
     println!("  p99 with ten times the queue: {:.2} times as long", long_queue_p99 / short_queue_p99);
+
+    println!("\nReplacing one job on a full cluster, {changes} times:");
+    let node_count = if is_full_size { 500 } else { 4 };
+    let [small, large] = [node_count, 10 * node_count].map(|node_count| measure_turnover(node_count, changes));
+    println!("  with ten times the nodes and the live tasks: {:.2} times as long", large / small);
 }

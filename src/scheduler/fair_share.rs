@@ -7,6 +7,7 @@
 use std::{
     collections::{BTreeMap, HashMap},
     f64::consts::LN_2,
+    ops::{AddAssign, SubAssign},
     time::Duration,
 };
 
@@ -18,6 +19,34 @@ use crate::domain::base::id::VcId;
 /// Each GPU in use counts as if it had been in use this much longer than it has. An admission thus raises its owner's
 /// usage at once, and users take turns even within one scheduling cycle.
 const LIVE_USAGE_SURCHARGE_MILLIS: f64 = 60_000.0;
+
+/// The factor by which `LiveAttemptSums::weighted_gpus` is scaled, so that an integer keeps an `f64`'s precision.
+const WEIGHT_SCALE: f64 = (1u64 << 52) as f64;
+/// How many decay time constants pass between two reference times. The weights grow by e to this power meanwhile.
+const TIME_CONSTANTS_PER_REFERENCE_TIME: f64 = 16.0;
+
+/// Sums over some live attempts, from which the attempts' usage at any time follows. The sums are integers, so they do
+/// not depend on the order in which attempts were added and removed.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct LiveAttemptSums {
+    gpus: i128,
+    /// The sum over the attempts of `gpus * exp((admitted_at - reference_time) / decay_time_constant)`, scaled.
+    weighted_gpus: i128,
+}
+
+impl AddAssign for LiveAttemptSums {
+    fn add_assign(&mut self, other: Self) {
+        self.gpus += other.gpus;
+        self.weighted_gpus += other.weighted_gpus;
+    }
+}
+
+impl SubAssign for LiveAttemptSums {
+    fn sub_assign(&mut self, other: Self) {
+        self.gpus -= other.gpus;
+        self.weighted_gpus -= other.weighted_gpus;
+    }
+}
 
 /// The GPUs that an ended attempt held, and when it held them.
 #[derive(Debug, Clone, PartialEq)]
@@ -72,8 +101,24 @@ impl FairShareUsage {
             .map_or(0.0, |(usage, as_of)| self.decayed_usage(*usage, now - as_of))
     }
 
-    /// The usage of an attempt that has been live for `duration`.
-    pub fn live_attempt_usage(&self, gpus: u64, duration: Millis) -> f64 {
-        self.accrued_usage(gpus, duration) + gpus as f64 * LIVE_USAGE_SURCHARGE_MILLIS
+    /// The time to which a `LiveAttemptSums` refers if it is measured at `now`. Two such values can be combined only
+    /// if they have the same reference time.
+    pub fn reference_time(&self, now: Millis) -> Millis {
+        let interval = (TIME_CONSTANTS_PER_REFERENCE_TIME * self.decay_time_constant) as Millis;
+        now - now.rem_euclid(interval.max(1))
+    }
+
+    /// Measures, at the time `now`, an attempt that has held `gpus` since `admitted_at`.
+    pub fn measure_live_attempt(&self, gpus: u64, admitted_at: Millis, now: Millis) -> LiveAttemptSums {
+        let weight = ((admitted_at.min(now) - self.reference_time(now)) as f64 / self.decay_time_constant).exp();
+        LiveAttemptSums { gpus: gpus.into(), weighted_gpus: (gpus as f64 * weight * WEIGHT_SCALE) as i128 }
+    }
+
+    /// What live attempts count for at `now`: the `accrued_usage` of each, and the surcharge for their GPUs.
+    pub fn usage_from_sums(&self, attempts: LiveAttemptSums, now: Millis) -> f64 {
+        let gpus = attempts.gpus as f64;
+        let weighted_gpus = attempts.weighted_gpus as f64 / WEIGHT_SCALE;
+        let decayed_gpus = self.decayed_usage(weighted_gpus, now - self.reference_time(now));
+        (gpus - decayed_gpus) * self.decay_time_constant + gpus * LIVE_USAGE_SURCHARGE_MILLIS
     }
 }

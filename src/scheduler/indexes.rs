@@ -10,7 +10,7 @@ pub type GpuTypeIndex = usize;
 /// A VC's position in `SchedulingCycle::vc_usage`. Position 0 stands for every VC that has no policy.
 pub type VcIndex = usize;
 
-/// A task's position in `SchedulingCycle::admitted_tasks`.
+/// A task's slot in `SchedulingCycle::admitted_tasks`.
 pub type AdmittedTaskIndex = usize;
 
 /// A reservation's position in `SchedulingCycle::node_reservations`.

@@ -11,6 +11,7 @@
 //! | Question | File |
 //! |---|---|
 //! | What happens in one scheduling cycle? | `cycle/mod.rs` |
+//! | What does one cycle keep for the next? | `cycle/live_usage.rs`, `cycle/scan_cache.rs` |
 //! | Which task goes first? | `cycle/fair_share_order.rs` |
 //! | When may a small job pass a large one? | `cycle/backfill.rs` |
 //! | Which tasks may preempt which? | `cycle/preemption.rs` |
@@ -36,7 +37,6 @@ mod unschedulable;
 use std::{
     collections::{BTreeMap, BTreeSet, HashMap, HashSet},
     mem::take,
-    sync::Arc,
     time::Duration,
 };
 
@@ -50,13 +50,13 @@ pub use sweep_limits::{SweepLimit, SweepLimiter, SweepSlot};
 pub use task_state::{LastDecision, LiveAttempt, QueueRank, SchedulingRequest, SchedulingState, WaitingTask};
 
 use self::{
-    cycle::{QueueScanCache, SchedulingCycle},
+    cycle::{LiveUsage, QueueScanCache, SchedulingCycle},
     explain::WaitExplainer,
     fair_share::FairShareUsage,
     indexes::VcIndex,
-    placement::{NodeAllocations, NodeIndex},
+    placement::NodeIndex,
     queue::SchedulingQueue,
-    resources::{CountedResources, StandardResources},
+    resources::CountedResources,
 };
 use crate::{
     domain::{
@@ -202,17 +202,14 @@ struct VcPolicy {
     is_drained: bool,
 }
 
-/// A task that has a live attempt. The values that every cycle reads are copied out of `live_attempt`, so that a cycle
-/// need not follow a pointer to read them.
+/// A task that has a live attempt.
 struct LiveTaskRecord {
     task: TaskId,
     live_attempt: LiveAttempt,
-    allocations: NodeAllocations,
-    resources: StandardResources,
-    preemptible: bool,
-    gpu_type: Arc<str>,
-    max_run_time: Option<Millis>,
 }
+
+/// Identifies a live task by its VC and its submission order.
+type LiveTaskKey = (VcId, i64);
 
 /// Where `Scheduler` keeps a task that is not in the queue. Each variant names one of the scheduler's maps, and holds
 /// what is needed to look the task up there. An `i64` is the task's submission order.
@@ -235,7 +232,7 @@ pub struct Scheduler {
 
     queue: SchedulingQueue,
     /// The live tasks, by VC and submission order, so that no decision depends on the order in which changes arrived.
-    live_tasks: BTreeMap<(VcId, i64), LiveTaskRecord>,
+    live_tasks: BTreeMap<LiveTaskKey, LiveTaskRecord>,
     /// The tasks that wait for their victims to stop, by submission order for the same reason.
     preemptors: BTreeMap<i64, (TaskId, WaitingTask)>,
     /// The failed gangs that keep their nodes for a retry, by submission order.
@@ -244,8 +241,8 @@ pub struct Scheduler {
     backing_off: BTreeMap<(Timestamp, TaskId), WaitingTask>,
     /// Which of the four maps above holds each task. A task in `queue` has no entry.
     task_locations: HashMap<TaskId, TaskLocation>,
-    /// One shared copy of each GPU type that a live task has had, so that equal types can be compared by pointer.
-    interned_gpu_types: HashSet<Arc<str>>,
+    /// What the live tasks hold of each node and each VC.
+    live_usage: LiveUsage,
     fair_share_usage: FairShareUsage,
     /// The time of the latest cycle.
     now: Timestamp,
@@ -266,7 +263,7 @@ impl Scheduler {
             preemptors: BTreeMap::new(),
             backing_off: BTreeMap::new(),
             task_locations: HashMap::new(),
-            interned_gpu_types: HashSet::new(),
+            live_usage: LiveUsage::default(),
             fair_share_usage,
             now: Timestamp::default(),
         }
@@ -276,7 +273,10 @@ impl Scheduler {
     pub fn set_task_state(&mut self, task: TaskId, state: SchedulingState) {
         self.mark_vc_changed(&ExplainSubject::Existing(task));
         match self.task_locations.remove(&task) {
-            Some(TaskLocation::LiveTasks(vc, order)) => drop(self.live_tasks.remove(&(vc, order))),
+            Some(TaskLocation::LiveTasks(vc, order)) => {
+                self.live_tasks.remove(&(vc, order));
+                self.live_usage.mark_task_removed((vc, order));
+            }
             Some(TaskLocation::Preemptors(order)) => drop(self.preemptors.remove(&order)),
             Some(TaskLocation::RestartingGangs(order)) => drop(self.restarting_gangs.remove(&order)),
             Some(TaskLocation::BackingOff(time)) => drop(self.backing_off.remove(&(time, task))),
@@ -308,23 +308,10 @@ impl Scheduler {
     }
 
     fn insert_live_task(&mut self, task: TaskId, live_attempt: LiveAttempt) -> TaskLocation {
-        let gpu_type = live_attempt.assignment.gpu_type.as_str();
-        let gpu_type = self.interned_gpu_types.get(gpu_type).cloned().unwrap_or_else(|| gpu_type.into());
-        self.interned_gpu_types.insert(gpu_type.clone());
-
-        let request = &live_attempt.request;
-        let vc = request.demand.vc;
+        let vc = live_attempt.request.demand.vc;
         let submission_order = live_attempt.rank.submission_order;
-        let record = LiveTaskRecord {
-            task,
-            allocations: self.node_index.assignment_allocations(&request.shape, &live_attempt.assignment),
-            resources: request.demand.requested.into(),
-            preemptible: request.demand.is_preemptible,
-            gpu_type,
-            max_run_time: request.max_run_time.map(duration_to_millis),
-            live_attempt,
-        };
-        self.live_tasks.insert((vc, submission_order), record);
+        self.live_tasks.insert((vc, submission_order), LiveTaskRecord { task, live_attempt });
+        self.live_usage.mark_task_changed((vc, submission_order));
         TaskLocation::LiveTasks(vc, submission_order)
     }
 
@@ -372,6 +359,7 @@ impl Scheduler {
             || policies.iter().zip(&self.vc_policies).any(|(new, old)| new.vc != old.vc);
         if have_vc_indexes_changed {
             self.scan_cache = QueueScanCache::new(policies.len() + 1);
+            self.live_usage.invalidate();
         }
         for policy in &policies {
             if find_vc_policy(&self.vc_policies, policy.vc) != Some(policy) {
@@ -410,7 +398,12 @@ impl Scheduler {
             self.scan_cache.invalidate_vc(vc_index_of(&self.vc_policies, vc));
         }
 
-        let mut cycle = SchedulingCycle::run(self);
+        let mut live_usage = take(&mut self.live_usage);
+        live_usage.update(self);
+        let tasks_and_nodes = take(&mut live_usage.tasks_and_nodes);
+        self.live_usage = live_usage;
+
+        let mut cycle = SchedulingCycle::run(self, tasks_and_nodes);
         let answers = queries.iter().map(|query| WaitExplainer(&cycle).answer_query(query)).collect();
         let next_backoff_end = self.backing_off.keys().next().map(|(time, _)| *time);
         let restart_times = self.restarting_gangs.values().filter_map(|(_, gang)| gang.not_before);
@@ -423,7 +416,7 @@ impl Scheduler {
         let free_gpus = cycle.count_free_gpus();
         let mut decisions = take(&mut cycle.decisions);
         let scan_cache_updates = take(&mut cycle.scan_cache_updates);
-        drop(cycle);
+        self.live_usage.tasks_and_nodes = cycle.finish();
         self.scan_cache.store_results(scan_cache_updates);
 
         // Any decision of the cycle about a task replaces a decision to set that task aside or to return it to the
@@ -438,11 +431,15 @@ impl Scheduler {
         let old_gpu_types = self.node_index.gpu_types();
         let old_capacity = self.node_index.capacity.clone();
         let old_counted_resources = self.node_index.counted_resources.clone();
+        let old_schedulable = (!old_capacity.is_same_snapshot(capacity)).then(|| self.node_index.schedulable.clone());
         let have_nodes_changed = if self.settings.node_fit {
             self.node_index.update_nodes(capacity, &self.counted_resources)
         } else {
             self.node_index.update_single_pool(capacity, self.vc_policies.iter().map(|policy| &policy.quota))
         };
+        if let Some(old_schedulable) = old_schedulable {
+            self.live_usage.mark_changed_nodes(&old_schedulable, &self.node_index.schedulable);
+        }
         if !have_nodes_changed {
             return;
         }
@@ -451,14 +448,12 @@ impl Scheduler {
         // goes.
         let old_names = old_capacity.nodes().iter().map(|node| &node.name);
         let new_names = self.node_index.nodes().iter().map(|node| &node.name);
-        if !old_names.eq(new_names) || old_counted_resources != self.node_index.counted_resources {
-            for record in self.live_tasks.values_mut() {
-                let LiveAttempt { request, assignment, .. } = &record.live_attempt;
-                record.allocations = self.node_index.assignment_allocations(&request.shape, assignment);
-            }
-        }
-
         let have_gpu_types_changed = old_gpu_types != self.node_index.gpu_types();
+        let have_positions_changed =
+            !old_names.eq(new_names) || old_counted_resources != self.node_index.counted_resources;
+        if have_positions_changed || have_gpu_types_changed {
+            self.live_usage.invalidate();
+        }
         if have_gpu_types_changed {
             self.scan_cache.invalidate_all();
         }

@@ -95,7 +95,8 @@ pub struct SchedulingQueue {
     pub changed_vcs: BTreeSet<VcId>,
     class_by_request: HashMap<Arc<SchedulingRequest>, ClassIndex>,
     classes_by_vc: BTreeSet<(VcId, ClassIndex)>,
-    tasks: HashMap<TaskId, QueuedTask>,
+    /// Where each task is. A hash table of a million tasks would take about 50% more memory than this tree.
+    tasks: BTreeMap<TaskId, QueuedTask>,
     /// The classes that are new, or whose VC's policy has changed.
     classes_to_recheck: BTreeSet<ClassIndex>,
     /// The slot of `classes` that the full recheck, which visits every class, visited last.

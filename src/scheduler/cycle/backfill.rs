@@ -23,8 +23,8 @@
 use super::{
     Candidate, SchedulingCycle,
     candidate::may_preempt_by_priority,
+    gpu_type_usage::part_counted_against_quota,
     reservation::{QuotaReservation, Reservation, ReservationMask},
-    vc_usage::part_counted_against_quota,
 };
 use crate::scheduler::{
     duration_to_millis,

@@ -184,9 +184,11 @@ impl<'a> SchedulingCycle<'a> {
         }
 
         // The result expires when one of the VC's tasks becomes old enough to be preempted.
-        let too_young =
-            self.admitted_tasks_of(vc_index).filter(|task| task.preemptible && task.preemptible_at > self.now);
-        let valid_until = too_young.map(|task| task.preemptible_at).min().unwrap_or(Millis::MAX);
+        let usage = &self.vc_usage[vc_index];
+        let new_tasks = usage.new_tasks.iter().map(|index| &self.admitted_tasks[*index]);
+        let new_times = new_tasks.filter(|task| task.preemptible).map(|task| task.preemptible_at);
+        let first_live_time = usage.live.young_tasks.first().map(|(preemptible_at, _)| *preemptible_at);
+        let valid_until = new_times.chain(first_live_time).filter(|time| *time > self.now).min().unwrap_or(Millis::MAX);
         scan.cacheable_result = Some(QueueScanResult { blocked_requests: Vec::new(), valid_until });
         scan
     }
@@ -318,16 +320,10 @@ impl<'a> SchedulingCycle<'a> {
     pub fn owner_fair_share_usage(&self, vc_index: VcIndex, owner: &str) -> u64 {
         let vc = &self.vc_usage[vc_index];
         let fair_share = &self.scheduler.fair_share_usage;
-        let live_usage_by_owner = vc.live_usage_by_owner.get_or_init(|| {
-            let mut usage_by_owner = BTreeMap::new();
-            for task in self.admitted_tasks_of(vc_index) {
-                *usage_by_owner.entry(&*task.request.owner).or_default() +=
-                    fair_share.live_attempt_usage(task.request.demand.requested.gpus, self.now - task.admitted_at);
-            }
-            usage_by_owner
-        });
-        let live_usage = live_usage_by_owner.get(owner).unwrap_or(&0.0);
-        (fair_share.ended_attempts_usage(vc.vc, owner, self.now) + live_usage) as u64
+        let mut live_attempts = vc.live.usage_by_owner.get(owner).copied().unwrap_or_default();
+        live_attempts += vc.new_usage_by_owner.get(owner).copied().unwrap_or_default();
+        let live_usage = fair_share.usage_from_sums(live_attempts, self.now);
+        (fair_share.ended_attempts_usage(vc.vc, owner, self.now) + live_usage).round() as u64
     }
 
     /// The candidate for a waiting task that is not in the queue.

@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::{
     AdmissionStage, AdmittedTask, Candidate, SchedulingCycle, candidate::may_preempt_by_priority,
-    reservation::ExpectedStart, vc_usage::part_counted_against_quota,
+    gpu_type_usage::part_counted_against_quota, reservation::ExpectedStart,
 };
 use crate::scheduler::{Millis, indexes::NodePosition, placement::GpuTypeChoice, resources::Resources};
 
@@ -78,7 +78,7 @@ impl SchedulingCycle<'_> {
         let quota_key = vc.quota_key(preemptible, choice.gpu_type);
         let sharing_quota = self.admitted_tasks_of(candidate.vc_index).filter(|task| task.preemptible == preemptible);
         let releases = sharing_quota.map(|task| {
-            let released = part_counted_against_quota(quota_key, task.gpu_type, task.resources);
+            let released = part_counted_against_quota(quota_key, &task.gpu_type, task.resources);
             (self.release_time(candidate, task), released.into())
         });
         ResourceForecast::new(vc.remaining_quota(candidate.request, choice.gpu_type), releases)

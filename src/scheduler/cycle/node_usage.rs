@@ -1,8 +1,15 @@
 //! This module counts how one node's resources are used during a scheduling cycle.
 //!
-//! Every cycle builds a `NodeUsage` for every node, and most searches read them all, so the size of this type decides
-//! much of a cycle's time. What only a few nodes need is therefore kept apart, in `PendingResources`.
+//! Many searches read the `NodeUsage` of every node, so the size of this type decides much of a cycle's time. What only
+//! a few nodes need is therefore kept apart, in `PendingResources`.
 
+use std::{
+    collections::BTreeSet,
+    mem::take,
+    ops::{Deref, Index, IndexMut},
+};
+
+use slab::Slab;
 use smallvec::SmallVec;
 
 use super::{AdmissionStage, AdmittedTask, SchedulingCycle};
@@ -50,11 +57,6 @@ pub struct NodeUsage {
 }
 
 impl NodeUsage {
-    /// The usage of a node on which no task runs.
-    pub fn with_no_tasks(schedulable: &Resources) -> Self {
-        Self { free: *schedulable, ..Self::default() }
-    }
-
     pub fn pending_resources_mut(&mut self) -> &mut PendingResources {
         self.pending_resources.get_or_insert_default()
     }
@@ -85,12 +87,12 @@ impl NodeUsage {
     }
 
     /// Counts one of a task's allocations against this node. `task_index` is the task's index in `admitted_tasks`.
-    pub fn add_allocation(
+    fn add_allocation(
         &mut self,
         task_index: AdmittedTaskIndex,
         task: &AdmittedTask,
         allocation_index: usize,
-        is_preemptible_now: bool,
+        now: Millis,
     ) {
         let (_, resources) = task.allocations[allocation_index];
         self.allocations.push(AllocationIndex { task: task_index as u32, allocation: allocation_index as u32 });
@@ -108,9 +110,82 @@ impl NodeUsage {
         }
         if task.is_releasing_resources() {
             self.pending_resources_mut().releasing += resources;
-        } else if is_preemptible_now {
+        } else if task.is_preemptible_at(now) {
             self.preemptible_now += resources;
         }
+    }
+}
+
+/// The usage of every node, by the node's position. It notes each node that is written to, so that only those nodes
+/// need to be counted again for the next cycle.
+#[derive(Default)]
+pub struct NodeUsages {
+    usages: Vec<NodeUsage>,
+    /// The nodes that must be counted again before the next cycle.
+    pub(super) changed_nodes: BTreeSet<NodePosition>,
+}
+
+impl NodeUsages {
+    /// Returns usages for nodes that all have yet to be counted.
+    pub(super) fn uncounted(node_count: usize) -> Self {
+        let usages = std::iter::repeat_with(NodeUsage::default).take(node_count).collect();
+        Self { usages, changed_nodes: (0..node_count).collect() }
+    }
+
+    /// Counts a task against its nodes. `task_index` is the task's index in `admitted_tasks`.
+    pub(super) fn add_task(&mut self, task_index: AdmittedTaskIndex, task: &AdmittedTask, now: Millis) {
+        for (allocation_index, (node, _)) in task.allocations.iter().enumerate() {
+            self[*node].add_allocation(task_index, task, allocation_index, now);
+        }
+    }
+
+    /// Removes the tasks that are not in `tasks` from the changed nodes. The nodes' sums stay as they are.
+    pub(super) fn forget_missing_tasks(&mut self, tasks: &Slab<AdmittedTask>) {
+        for node in &self.changed_nodes {
+            self.usages[*node].allocations.retain(|index| tasks.contains(index.task as usize));
+        }
+    }
+
+    /// Counts each changed node again from its tasks alone, and returns those nodes.
+    pub(super) fn recount_changed_nodes(
+        &mut self,
+        tasks: &Slab<AdmittedTask>,
+        schedulable: &[Resources],
+        now: Millis,
+    ) -> BTreeSet<NodePosition> {
+        for &node in &self.changed_nodes {
+            let usage = &mut self.usages[node];
+            let mut allocations = take(&mut usage.allocations);
+            allocations.sort_by_key(|index| tasks[index.task as usize].stable_order());
+            *usage = NodeUsage { free: schedulable[node], ..NodeUsage::default() };
+            for AllocationIndex { task, allocation } in allocations {
+                usage.add_allocation(task as usize, &tasks[task as usize], allocation as usize, now);
+            }
+        }
+        take(&mut self.changed_nodes)
+    }
+}
+
+impl Deref for NodeUsages {
+    type Target = [NodeUsage];
+
+    fn deref(&self) -> &[NodeUsage] {
+        &self.usages
+    }
+}
+
+impl Index<NodePosition> for NodeUsages {
+    type Output = NodeUsage;
+
+    fn index(&self, node: NodePosition) -> &NodeUsage {
+        &self.usages[node]
+    }
+}
+
+impl IndexMut<NodePosition> for NodeUsages {
+    fn index_mut(&mut self, node: NodePosition) -> &mut NodeUsage {
+        self.changed_nodes.insert(node);
+        &mut self.usages[node]
     }
 }
 

@@ -202,12 +202,12 @@ impl<'a> SchedulingCycle<'a> {
     pub(super) fn reclaimable_by_node(&self) -> &[Resources] {
         self.reclaimable_cache.get_or_init(|| {
             let is_reclaimable = |task: &&AdmittedTask| {
-                self.is_preemptible_now(task)
+                task.is_preemptible_at(self.now)
                     && task.resources.gpus() > 0
-                    && self.vc_usage[task.vc_index].borrowed_gpus(task.gpu_type, false) > 0
+                    && self.vc_usage[task.vc_index].borrowed_gpus(&task.gpu_type, false) > 0
             };
             let mut reclaimable = vec![Resources::default(); self.node_usage.len()];
-            for task in self.admitted_tasks.iter().filter(is_reclaimable) {
+            for task in self.admitted_tasks.iter().map(|(_, task)| task).filter(is_reclaimable) {
                 for (node, resources) in task.allocations.iter() {
                     reclaimable[*node] += *resources;
                 }
@@ -224,8 +224,11 @@ impl<'a> SchedulingCycle<'a> {
         victim_indexes: &[AdmittedTaskIndex],
     ) {
         let mut victims = Vec::new();
-        for index in victim_indexes {
+        let mut victim_indexes = victim_indexes.to_vec();
+        victim_indexes.sort_by_key(|index| self.admitted_tasks[*index].stable_order());
+        for index in &victim_indexes {
             let victim = &mut self.admitted_tasks[*index];
+            self.victims.push((*index, victim.latest_end));
             victim.stage = AdmissionStage::Stopping;
             victim.latest_end = Some(self.now);
             for &(node, resources) in victim.allocations.iter() {
@@ -244,9 +247,10 @@ impl<'a> SchedulingCycle<'a> {
         }
 
         for vc_index in BTreeSet::from_iter(victim_indexes.iter().map(|index| self.admitted_tasks[*index].vc_index)) {
-            let still_preemptible = self.admitted_tasks_of(vc_index).filter(|task| self.is_preemptible_now(task));
-            self.vc_usage[vc_index].lowest_victim_priority =
-                still_preemptible.map(|task| task.queue_key.priority.0).min();
+            let vc = &mut self.vc_usage[vc_index];
+            let mut candidates = vc.live.preemptible_tasks.iter();
+            let lowest = candidates.find(|(_, index)| self.admitted_tasks[*index].is_preemptible_at(self.now));
+            vc.lowest_victim_priority = lowest.map(|(priority, _)| *priority);
         }
         // The victims may free more than the preemptor needs, so a search that has failed could now succeed.
         self.failed_searches.get_mut().clear();

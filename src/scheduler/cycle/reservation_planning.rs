@@ -49,8 +49,10 @@ fn gang_wait_rank(node_ranks: &[NodeWaitRank]) -> NodeWaitRank {
         return worst;
     }
     let open_ended = node_ranks.iter().filter(|(tier, ..)| *tier != FREE_AT_KNOWN_TIME);
-    open_ended
-        .fold((tier, 0, 0), |(tier, gpus, cpu), (_, more_gpus, more_cpu)| (tier, gpus + more_gpus, cpu + more_cpu))
+    open_ended.fold((tier, 0, 0), |(tier, gpus, cpu), (_, more_gpus, more_cpu)| {
+        // The shortage of an unlimited resource is a huge negative number, so a plain sum could overflow.
+        (tier, more_gpus.saturating_add(gpus), more_cpu.saturating_add(cpu))
+    })
 }
 
 impl<'a> SchedulingCycle<'a> {

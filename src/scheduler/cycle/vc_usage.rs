@@ -1,96 +1,64 @@
 //! This module counts what one virtual cluster (VC) holds during a scheduling cycle, and compares that with its quota.
 //!
 //! A VC has two limits. Its tasks within quota count against the quota itself, and its preemptible tasks count against
-//! its cap, `preemptible_gpus`. A function that takes a request uses whichever limit applies to that request. A quota
-//! may have a separate GPU limit for each GPU type, and a quota key names one such limit: it is the type's name, or the
-//! key for any type.
+//! its cap, `preemptible_gpus`. A function that takes a request uses whichever limit applies to that request.
+//! `gpu_type_usage.rs` explains quota keys.
 
-use std::{cell::OnceCell, collections::BTreeMap};
+use std::collections::BTreeMap;
 
-use smallvec::SmallVec;
-
-use super::{AdmittedTask, reservation::QuotaReservation};
+use super::{AdmittedTask, gpu_type_usage::UsageByGpuType, live_usage::VcLiveUsage, reservation::QuotaReservation};
 use crate::{
     domain::{
         base::id::VcId,
         tenancy::quota::{VcQuota, counts_against},
     },
     scheduler::{
-        Scheduler, SchedulingRequest, VcPolicy,
-        indexes::AdmittedTaskIndex,
-        resources::{Resources, StandardResources},
+        Scheduler, SchedulingRequest, VcPolicy, fair_share::LiveAttemptSums, indexes::AdmittedTaskIndex,
+        resources::Resources,
     },
 };
 
-/// The resources that some tasks hold, by GPU type.
-#[derive(Default)]
-pub struct UsageByGpuType<'a>(SmallVec<[(&'a str, StandardResources); 2]>);
-
-impl<'a> UsageByGpuType<'a> {
-    /// The resources that are recorded for a GPU type. A new type starts at zero.
-    pub fn entry_for_type(&mut self, gpu_type: &'a str) -> &mut StandardResources {
-        // Live tasks share one copy of each type's name, so comparing pointers usually finds the entry.
-        let existing = self.0.iter().position(|(name, _)| std::ptr::eq(*name, gpu_type) || *name == gpu_type);
-        let index = existing.unwrap_or_else(|| {
-            self.0.push((gpu_type, StandardResources::default()));
-            self.0.len() - 1
-        });
-        &mut self.0[index].1
-    }
-
-    /// A copy with a shorter lifetime, so that the caller can add GPU type names that it has borrowed only briefly.
-    pub fn clone_with_shorter_lifetime<'b>(&self) -> UsageByGpuType<'b>
-    where
-        'a: 'b,
-    {
-        UsageByGpuType(self.0.iter().copied().collect())
-    }
-
-    /// The part of these resources that counts against the quota with this key.
-    pub fn counted_against_quota(&self, quota_key: &str) -> Resources {
-        let parts = self.0.iter().map(|(gpu_type, used)| part_counted_against_quota(quota_key, gpu_type, *used));
-        parts.sum::<StandardResources>().into()
-    }
-
-    fn total_gpus(&self) -> i64 {
-        self.0.iter().map(|(_, resources)| resources.gpus()).sum()
-    }
-}
-
-/// The part of `resources` that counts against the quota with this key. GPUs of another type do not count.
-pub fn part_counted_against_quota<const EXTENDED: usize>(
-    quota_key: &str,
-    gpu_type: &str,
-    resources: Resources<EXTENDED>,
-) -> Resources<EXTENDED> {
-    if counts_against(quota_key, gpu_type) { resources } else { resources.without_gpus() }
-}
-
 /// What one VC holds, as the cycle's decisions so far leave it.
-#[derive(Default)]
 pub struct VcUsage<'a> {
     pub vc: VcId,
     /// The VC's policy. It is `None` only in the entry that stands for all unknown VCs.
     policy: Option<&'a VcPolicy>,
     /// What the VC's tasks hold or are promised: at index 0 its tasks within quota, and at 1 its preemptible tasks.
-    pub allocated: [UsageByGpuType<'a>; 2],
+    pub allocated: [UsageByGpuType; 2],
     /// The part of `allocated` that belongs to tasks which are stopping or about to end.
-    releasing: [UsageByGpuType<'a>; 2],
-    /// The VC's tasks, as indexes into the cycle's `admitted_tasks`.
-    pub admitted_tasks: SmallVec<[AdmittedTaskIndex; 12]>,
+    releasing: [UsageByGpuType; 2],
+    /// What the VC's live tasks held when the cycle began.
+    pub live: &'a VcLiveUsage,
+    /// The tasks that this cycle has given or promised resources, as indexes into the cycle's `admitted_tasks`.
+    pub new_tasks: Vec<AdmittedTaskIndex>,
     /// The lowest priority among the VC's tasks that could be preempted now.
     pub lowest_victim_priority: Option<i32>,
-    /// What each owner's admitted tasks add to that owner's fair-share usage. It is worked out when first needed.
-    pub live_usage_by_owner: OnceCell<BTreeMap<&'a str, f64>>,
+    /// What each owner's `new_tasks` add to that owner's fair-share usage.
+    pub new_usage_by_owner: BTreeMap<&'a str, LiveAttemptSums>,
     pub quota_reservations: Vec<QuotaReservation<'a>>,
 }
 
 impl<'a> VcUsage<'a> {
-    /// An empty usage for each VC index. Index 0 stands for every VC that has no policy.
+    /// The usage of the live tasks, for each VC index. Index 0 stands for every VC that has no policy.
     pub fn for_all_vcs(scheduler: &'a Scheduler) -> Vec<Self> {
-        let with_policy =
-            scheduler.vc_policies.iter().map(|policy| Self { vc: policy.vc, policy: Some(policy), ..Self::default() });
-        [Self::default()].into_iter().chain(with_policy).collect()
+        let policies = [None].into_iter().chain(scheduler.vc_policies.iter().map(Some));
+        let to_usage = |(policy, live): (Option<&'a VcPolicy>, &'a VcLiveUsage)| Self {
+            vc: policy.map(|policy| policy.vc).unwrap_or_default(),
+            policy,
+            allocated: live.allocated.clone(),
+            releasing: live.releasing.clone(),
+            live,
+            new_tasks: Vec::new(),
+            lowest_victim_priority: live.preemptible_tasks.first().map(|(priority, _)| *priority),
+            new_usage_by_owner: BTreeMap::new(),
+            quota_reservations: Vec::new(),
+        };
+        policies.zip(&scheduler.live_usage.vcs).map(to_usage).collect()
+    }
+
+    /// The VC's live tasks by submission order, and then its `new_tasks`, as indexes into the cycle's `admitted_tasks`.
+    pub fn task_indexes(&self) -> impl DoubleEndedIterator<Item = AdmittedTaskIndex> {
+        self.live.tasks.values().chain(&self.new_tasks).copied()
     }
 
     pub fn name(&self) -> &'a str {
@@ -102,27 +70,16 @@ impl<'a> VcUsage<'a> {
         self.policy.filter(|policy| !policy.is_drained).map(|policy| &policy.quota)
     }
 
-    /// Counts a task against the VC's limits. `task_index` is the task's index in the cycle's `admitted_tasks`.
-    pub fn add_admitted_task(
-        &mut self,
-        task_index: AdmittedTaskIndex,
-        task: &AdmittedTask<'a>,
-        is_preemptible_now: bool,
-    ) {
-        *self.allocated[usize::from(task.preemptible)].entry_for_type(task.gpu_type) += task.resources;
-        if task.is_releasing_resources() {
-            self.count_as_releasing(task);
-        } else if is_preemptible_now {
-            let priority = task.queue_key.priority.0;
-            self.lowest_victim_priority =
-                Some(self.lowest_victim_priority.map_or(priority, |lowest| lowest.min(priority)));
-        }
-        self.admitted_tasks.push(task_index);
+    /// Counts a task that this cycle has given or promised resources against the VC's limits. `task_index` is the
+    /// task's index in the cycle's `admitted_tasks`.
+    pub fn add_new_task(&mut self, task_index: AdmittedTaskIndex, task: &AdmittedTask) {
+        *self.allocated[usize::from(task.preemptible)].entry_for_type(&task.gpu_type) += task.resources;
+        self.new_tasks.push(task_index);
     }
 
     /// Records that a task which is already counted in `allocated` is stopping or about to end.
-    pub fn count_as_releasing(&mut self, task: &AdmittedTask<'a>) {
-        *self.releasing[usize::from(task.preemptible)].entry_for_type(task.gpu_type) += task.resources;
+    pub fn count_as_releasing(&mut self, task: &AdmittedTask) {
+        *self.releasing[usize::from(task.preemptible)].entry_for_type(&task.gpu_type) += task.resources;
     }
 
     /// The key of the GPU limit that a task counts against: its GPU type, or the key for any type.

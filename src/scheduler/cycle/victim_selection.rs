@@ -94,7 +94,7 @@ struct VictimSet<'a> {
     preempted_gpus_by_quota: BTreeMap<(VcIndex, &'a str), i64>,
 }
 
-impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
+impl<'a, 'b> VictimSearch<'a, '_, 'b> {
     /// Searches for the cheapest plan. `nodes_with_gpus` lists the nodes on which the preemptor may look for GPUs.
     pub fn find_cheapest_plan(&self, nodes_with_gpus: &[NodePosition]) -> Option<PreemptionPlan<'b>> {
         let node_index = self.cycle.node_index;
@@ -137,7 +137,7 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
 
     /// Whether the preemptor may preempt the task now, either because it outranks the task or to reclaim quota.
     pub fn is_eligible_victim(&self, task: &AdmittedTask) -> bool {
-        self.cycle.is_preemptible_now(task)
+        task.is_preemptible_at(self.cycle.now)
             && (may_preempt_by_priority(self.preemptor, task.vc_index, task.queue_key.priority.0)
                 || self.is_reclaimable_borrower(task))
     }
@@ -147,7 +147,7 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
         self.may_reclaim
             && task.vc_index != self.preemptor.vc_index
             && task.resources.gpus() > 0
-            && self.cycle.vc_usage[task.vc_index].borrowed_gpus(task.gpu_type, false) > 0
+            && self.cycle.vc_usage[task.vc_index].borrowed_gpus(&task.gpu_type, false) > 0
     }
 
     /// The cost of preempting a task, which is the GPU-milliseconds that it loses. A task that, once requeued, could in
@@ -159,7 +159,7 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
 
         let vc = &self.cycle.vc_usage[task.vc_index];
         let could_reclaim =
-            task.vc_index != self.preemptor.vc_index && gpus > 0 && vc.borrowed_gpus(task.gpu_type, false) <= 0;
+            task.vc_index != self.preemptor.vc_index && gpus > 0 && vc.borrowed_gpus(&task.gpu_type, false) <= 0;
         let outranks_another = vc.lowest_victim_priority.is_some_and(|lowest| lowest < task.queue_key.priority.0);
         let penalty = if could_reclaim || outranks_another { LAST_RESORT_COST } else { 0 };
         1 + lost_work.unsigned_abs().min(LAST_RESORT_COST / 2) + penalty
@@ -187,7 +187,7 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
             .filter(|other| self.vc_and_quota_key(other) == quota);
         let preempted_gpus = chosen.preempted_gpus_by_quota.get(&quota).unwrap_or(&0)
             + under_same_quota.map(|other| other.resources.gpus()).sum::<i64>();
-        let borrowed_gpus = self.cycle.vc_usage[task.vc_index].borrowed_gpus(task.gpu_type, false);
+        let borrowed_gpus = self.cycle.vc_usage[task.vc_index].borrowed_gpus(&task.gpu_type, false);
         if borrowed_gpus > preempted_gpus {
             Some(0)
         } else if self.may_reclaim {
@@ -200,8 +200,8 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
         }
     }
 
-    fn vc_and_quota_key(&self, task: &AdmittedTask<'a>) -> (VcIndex, &'a str) {
-        (task.vc_index, self.cycle.vc_usage[task.vc_index].quota_key(false, task.gpu_type))
+    fn vc_and_quota_key(&self, task: &'a AdmittedTask) -> (VcIndex, &'a str) {
+        (task.vc_index, self.cycle.vc_usage[task.vc_index].quota_key(false, &task.gpu_type))
     }
 
     /// Adds a task to the chosen victims, or removes it if it is among them.
@@ -415,7 +415,7 @@ impl<'a, 'b> VictimSearch<'_, 'a, 'b> {
     /// The cheapest further victims in the preemptor's own VC that hold at least `gpus` together, on any nodes.
     fn cheapest_victims_in_own_vc(&self, chosen: &VictimSet, gpus: u64) -> Option<Vec<VictimCandidate>> {
         let mut candidates = Vec::new();
-        for &task_index in &self.cycle.vc_usage[self.preemptor.vc_index].admitted_tasks {
+        for task_index in self.cycle.vc_usage[self.preemptor.vc_index].task_indexes() {
             let task = &self.cycle.admitted_tasks[task_index];
             if self.is_eligible_victim(task) && !chosen.victims.contains(&task_index) {
                 candidates.push(VictimCandidate {

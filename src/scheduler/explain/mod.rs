@@ -199,13 +199,9 @@ impl<'a> WaitExplainer<'_, 'a> {
     }
 
     /// The candidate as an admitted task, if this cycle has given or promised it resources.
-    fn allocation_in_this_cycle(&self, candidate: &Candidate) -> Option<&AdmittedTask<'a>> {
-        // The tasks that the cycle has added come last among those of their virtual cluster.
-        self.0
-            .admitted_tasks_of(candidate.vc_index)
-            .rev()
-            .take_while(|task| matches!(task.stage, AdmissionStage::JustAdmitted | AdmissionStage::AwaitingResources))
-            .find(|admitted| admitted.task == candidate.task)
+    fn allocation_in_this_cycle(&self, candidate: &Candidate) -> Option<&AdmittedTask> {
+        let new_tasks = self.0.vc_usage[candidate.vc_index].new_tasks.iter();
+        new_tasks.map(|index| &self.0.admitted_tasks[*index]).find(|admitted| admitted.task == candidate.task)
     }
 
     /// Explains a task that this cycle has given or promised resources.
@@ -218,8 +214,8 @@ impl<'a> WaitExplainer<'_, 'a> {
         // If no task on its nodes is stopping, the task waits for tasks on other nodes to release their part of the
         // virtual cluster's limit.
         if blocking_tasks.is_empty() {
-            let tasks_of_vc = cycle.vc_usage[task.vc_index].admitted_tasks.iter();
-            blocking_tasks.extend(tasks_of_vc.filter(|index| cycle.admitted_tasks[**index].is_releasing_resources()));
+            let tasks_of_vc = cycle.vc_usage[task.vc_index].task_indexes();
+            blocking_tasks.extend(tasks_of_vc.filter(|index| cycle.admitted_tasks[*index].is_releasing_resources()));
         }
         let summary = format!(
             "It starts once {} stopped; the freed resources are kept for it.",
@@ -337,7 +333,7 @@ impl<'a> WaitExplainer<'_, 'a> {
             describe(candidate.task, candidate.request, candidate.vc_index)
         };
         let describe_admitted = |admitted: &AdmittedTask| {
-            let (identity, blocker) = describe(admitted.task, admitted.request, admitted.vc_index);
+            let (identity, blocker) = describe(admitted.task, &admitted.request, admitted.vc_index);
             let queued = admitted.stage == AdmissionStage::AwaitingResources;
             let stopping = admitted.stage == AdmissionStage::Stopping;
             let latest_end_time =

@@ -105,7 +105,7 @@ impl<'a> WaitExplainer<'_, 'a> {
             let task = &cycle.admitted_tasks[*index];
             task.preemptible == demand.is_preemptible
                 && task.resources.to_amount().get(lacking) > 0
-                && (lacking != ResourceDimension::Gpus || counts_against(quota_key, task.gpu_type))
+                && (lacking != ResourceDimension::Gpus || counts_against(quota_key, &task.gpu_type))
         };
         let summary = format!(
             "It needs {}{}, and the {} of {} has {} left of {}.",
@@ -118,7 +118,7 @@ impl<'a> WaitExplainer<'_, 'a> {
         );
         Some(WaitDiagnosis {
             shortage: build_shortage(lacking, gpu_type, demand.requested.get(lacking), remaining.get(lacking), false),
-            blocking_tasks: vc.admitted_tasks.iter().copied().filter(holds_lacking_quota).collect(),
+            blocking_tasks: vc.task_indexes().filter(holds_lacking_quota).collect(),
             ..WaitDiagnosis::new(Wait::Quota, summary)
         })
     }

@@ -86,18 +86,19 @@ impl<'a> WaitExplainer<'_, 'a> {
         let shares_quota = |vc_index, is_preemptible| vc_index == candidate.vc_index && is_preemptible == preemptible;
 
         let mut free_by_node = Vec::from_iter(cycle.node_usage.iter().map(|usage| usage.subtract_promised(usage.free)));
-        let mut used_quota = vc.allocated[usize::from(preemptible)].clone_with_shorter_lifetime();
+        let mut used_quota = vc.allocated[usize::from(preemptible)].clone();
         let mut simulated = Vec::new();
         // Each release is a time and an index into `simulated`, with the earliest on top.
         let mut releases = BinaryHeap::new();
-        for task in &cycle.admitted_tasks {
+        for task in (0..cycle.vc_usage.len()).flat_map(|vc_index| cycle.admitted_tasks_of(vc_index)) {
             let end = if task.stage == AdmissionStage::AwaitingResources {
                 task.latest_end
             } else {
                 cycle.release_time(candidate, task)
             };
             releases.extend(end.map(|end| Reverse((end, simulated.len()))));
-            let quota_charge = shares_quota(task.vc_index, task.preemptible).then_some((task.gpu_type, task.resources));
+            let quota_charge =
+                shares_quota(task.vc_index, task.preemptible).then_some((&*task.gpu_type, task.resources));
             simulated.push(SimulatedAllocation { allocations: task.allocations[..].into(), quota_charge });
         }
 
