@@ -5,11 +5,13 @@ mod logs_0002_report_status;
 mod logs_0003_rungs;
 mod logs_0004_activity_and_usage;
 mod logs_0005_last_seen;
+mod logs_0006_bucket;
 mod tasks_0001_tables;
 mod tasks_0002_restores_and_scripts;
 mod tasks_0003_names_and_reruns;
 mod tasks_0004_deliveries;
 mod tasks_0005_usage_and_audit_retention;
+mod tasks_0006_replicas_and_staged_pages;
 
 use sea_orm_migration::prelude::*;
 
@@ -23,6 +25,7 @@ impl MigratorTrait for Tasks {
             Box::new(tasks_0003_names_and_reruns::Migration),
             Box::new(tasks_0004_deliveries::Migration),
             Box::new(tasks_0005_usage_and_audit_retention::Migration),
+            Box::new(tasks_0006_replicas_and_staged_pages::Migration),
         ]
     }
 
@@ -41,6 +44,7 @@ impl MigratorTrait for Logs {
             Box::new(logs_0003_rungs::Migration),
             Box::new(logs_0004_activity_and_usage::Migration),
             Box::new(logs_0005_last_seen::Migration),
+            Box::new(logs_0006_bucket::Migration),
         ]
     }
 

@@ -29,8 +29,11 @@ mod paused {
         static PAUSED_AT: Cell<Option<(Timestamp, Instant)>> = const { Cell::new(None) };
     }
 
-    /// Pauses the clock for the calling test, whose runtime must have only one thread.
+    /// Pauses the clock for the calling test, whose runtime must have only one thread. Later calls do nothing.
     pub fn pause() {
+        if is_paused() {
+            return;
+        }
         tokio::time::pause();
         PAUSED_AT.set(Some((Timestamp::now(), Instant::now())));
     }

@@ -84,12 +84,15 @@ pub fn describe_machine() {
     let model = model.map_or("no name", |(_, name)| name);
     println!("{} cores of {model}", std::thread::available_parallelism().unwrap());
 
-    let mut file = tempfile::tempfile().unwrap();
-    let mut syncs = Series::default();
-    for _ in 0..50 {
-        let started_at = Instant::now();
-        file.write_all(&[1; 4096]).and_then(|()| file.sync_all()).unwrap();
-        syncs.add(millis(started_at.elapsed()));
+    // The commit of one new job appends about 72 KiB to SQLite's write-ahead log: a page for each table and each index.
+    for kibibytes in [4, 72] {
+        let mut file = tempfile::tempfile().unwrap();
+        let mut syncs = Series::default();
+        for _ in 0..50 {
+            let started_at = Instant::now();
+            file.write_all(&vec![1; kibibytes << 10]).and_then(|()| file.sync_all()).unwrap();
+            syncs.add(millis(started_at.elapsed()));
+        }
+        print_figure(&format!("appending {kibibytes} KiB to a file and syncing it, p50"), syncs.median(), "ms");
     }
-    print_figure("appending 4 KiB to a file and syncing it, p50", syncs.median(), "ms");
 }

@@ -5,7 +5,7 @@ use std::time::Instant;
 use futures::{StreamExt, stream};
 use k8s_openapi::api::batch::v1::Job;
 use kube::Api;
-use marshalyard::proto::SubmitJobRequest;
+use marshalyard::proto::{SubmitJobRequest, WhoAmIRequest};
 use serde_json::{Value, json};
 
 use crate::{
@@ -55,6 +55,13 @@ async fn measure_yard(environment: &Environment, config: Value) -> Performance {
     measure(environment, environment.full_or_tiny(20_000, 100), submit).await
 }
 
+/// Measures `WhoAmI`, which is authenticated and logged like any call but does no other work. No call can be faster.
+async fn measure_empty_call(environment: &Environment) -> Performance {
+    let (_server, client, _) = start_with_busy_gpu(json!({})).await;
+    let call = async || drop(client.identity().who_am_i(WhoAmIRequest::default()).await.unwrap());
+    measure(environment, environment.full_or_tiny(20_000, 100), call).await
+}
+
 /// Measures the creation of suspended Jobs, for which Kubernetes starts no pods.
 pub async fn measure_kubernetes(environment: &Environment, cluster: &Cluster, namespace: &str) -> Performance {
     let template = json!({"spec": cluster.pod_spec(&["sleep", "86400"])});
@@ -68,11 +75,12 @@ pub async fn measure_kubernetes(environment: &Environment, cluster: &Cluster, na
     measure(environment, environment.full_or_tiny(1000, 10), create).await
 }
 
-/// Measures SQLite, PostgreSQL and Kubernetes in turn, and prints how they compare.
+/// Measures SQLite, PostgreSQL, a call that does no work and Kubernetes in turn, and prints how they compare.
 pub async fn run(environment: &Environment) {
     let sqlite = Some(measure_yard(environment, json!({})).await);
     let postgres =
         environment.with_database(async |url| measure_yard(environment, json!({"database_url": url})).await).await;
+    let empty_call = Some(measure_empty_call(environment).await);
 
     // Kubernetes goes last, because its controller keeps working on the Jobs long after they are created.
     let baseline = match &environment.cluster {
@@ -82,7 +90,12 @@ pub async fn run(environment: &Environment) {
         None => None,
     };
 
-    for (name, performance) in [("Kubernetes Jobs", &baseline), ("SQLite", &sqlite), ("PostgreSQL", &postgres)] {
+    for (name, performance) in [
+        ("Kubernetes Jobs", &baseline),
+        ("SQLite", &sqlite),
+        ("PostgreSQL", &postgres),
+        ("WhoAmI, as a bound", &empty_call),
+    ] {
         let Some(performance) = performance else {
             println!("  {name}: not measured, since none was given");
             continue;

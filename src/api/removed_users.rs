@@ -146,9 +146,11 @@ impl Api {
             ..TaskListQuery::default()
         };
 
+        let permit = caller.authorize_search();
+        self.store.wait_for_staged_sweeps(&permit).await?;
         let mut tasks = Vec::new();
         loop {
-            let page = self.store.list_tasks(&caller.authorize_search(), &query).await?;
+            let page = self.store.list_tasks(&permit, &query).await?;
             for task in page.tasks {
                 // A virtual cluster cannot be deleted while it has unfinished tasks.
                 let vc = caller.directory().vc(&task.virtual_cluster).map(|vc| vc.id()).unwrap_or_default();

@@ -38,6 +38,10 @@ impl From<Error> for Status {
                 tracing::warn!(%error, "a call failed");
                 Self::resource_exhausted(message)
             }
+            Error::BucketUnavailable(_) => {
+                tracing::warn!(%error, "a call failed");
+                Self::failed_precondition(message)
+            }
             Error::Throttled(delay) => {
                 Self::with_error_details(Code::ResourceExhausted, message, ErrorDetails::with_retry_info(Some(delay)))
             }

@@ -53,7 +53,8 @@ impl Controller {
         let restore_checks = self.check_restore(&directory).await?;
         let database_check = self.check_database().await?;
         let pod_checks = self.check_pods(&directory).await;
-        Ok([vec![database_check], restore_checks, launcher_checks, pod_checks, gpu_checks, replica_checks?].concat())
+        let storage_checks = [database_check].into_iter().chain(self.check_log_bucket().await?).collect();
+        Ok([storage_checks, restore_checks, launcher_checks, pod_checks, gpu_checks, replica_checks?].concat())
     }
 
     /// Makes a dry run of the simplest job in each virtual cluster, as a user who has no uid.
@@ -94,6 +95,25 @@ impl Controller {
                 "If no server leads within ten seconds, read the servers' logs.",
             )
         })
+    }
+
+    /// Reports whether the bucket for logs can be read, if one is configured.
+    async fn check_log_bucket(&self) -> Result<Option<Check>> {
+        let Some(bucket) = self.store.log_bucket() else { return Ok(None) };
+        Ok(Some(match self.store.probe_log_bucket(bucket).await {
+            Ok(true) => Check::fine("logs", "The bucket for logs answers."),
+            Ok(false) => Check::fault(
+                "logs",
+                "A log that has moved to the bucket is missing from it.",
+                "Check log_bucket.url, and that no rule of the bucket expires objects.",
+            ),
+            Err(Error::BucketUnavailable(why)) => Check::fault(
+                "logs",
+                format!("The bucket for logs cannot be read: {why}"),
+                "Check the section log_bucket, and the server's AWS credentials.",
+            ),
+            Err(error) => return Err(error),
+        }))
     }
 
     /// Reports what still needs a person's decision after the database was restored from a backup: tokens that nobody

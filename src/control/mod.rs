@@ -13,10 +13,12 @@ mod dry_runs;
 mod garbage_collector;
 mod gauges;
 mod group_expiry;
+mod log_mover;
 mod node_health;
 mod notifications;
 mod restore;
 mod retention;
+mod staged_sweeps;
 #[cfg(test)]
 mod tests;
 mod usage_monitor;
@@ -40,7 +42,7 @@ use crate::{
     metrics::METRICS,
     proto::TaskState,
     scheduler,
-    store::{LeaderTerm, SystemStore},
+    store::{LeaderTerm, Membership, SystemStore},
 };
 
 /// How often a loop that waits for space on a full disk checks again.
@@ -159,8 +161,17 @@ impl Controller {
     }
 
     /// Runs all control loops, and never returns. Dropping the future stops the loops, and leaves the tasks running.
-    pub async fn run(self, mut explain_queries: ExplainQueryReceiver) {
-        let mut membership = self.store.watch_membership();
+    pub async fn run(self, explain_queries: ExplainQueryReceiver) {
+        let membership = self.store.watch_membership();
+        self.run_as_member(membership, explain_queries).await
+    }
+
+    /// Does the work of `run`. `membership` tells whether this server leads.
+    async fn run_as_member(
+        self,
+        mut membership: watch::Receiver<Membership>,
+        mut explain_queries: ExplainQueryReceiver,
+    ) {
         // A term is one server's unbroken period as the leader. This variable holds the last term in which this server
         // completed `finish_restore_check`.
         let mut restore_checked_term = None;
@@ -224,6 +235,8 @@ impl Controller {
             garbage_collector::purge_deleted_tasks(self),
             garbage_collector::remove_expired_code(self),
             retention::run(self),
+            log_mover::run(self),
+            staged_sweeps::run(self),
             commands::run(self),
             dependencies::run(self),
             group_expiry::run(self),

@@ -84,6 +84,8 @@ pub async fn reconcile_restored_tasks(control: &Controller) {
 /// Makes one try of `reconcile_restored_tasks`. It does nothing unless a restore is still unfinished.
 async fn try_reconcile_restored_tasks(control: &Controller) -> Result<(), ControlLoopError> {
     let Some(last_backup_event) = control.store.restore_status().await?.last_backup_event else { return Ok(()) };
+    // The backup may have been made while a sweep was being created, and the rest of its jobs may have run since.
+    control.store.create_all_staged_jobs().await?;
     let states = [[TaskState::Paused, TaskState::Unapproved, TaskState::Queued], TaskState::LIVE].concat();
     let mut restored = Vec::new();
     control

@@ -258,6 +258,7 @@ fn error_response(error: Error) -> Response {
         Error::IssuerUnavailable(_)
         | Error::LauncherFailed(_)
         | Error::DiskFull(_)
+        | Error::BucketUnavailable(_)
         | Error::DatabaseUnavailable(_)
         | Error::Internal(_) => {
             tracing::warn!(%error, "a request to an endpoint failed");

@@ -27,7 +27,7 @@ use crate::{
     gateway,
     launcher::{kubernetes, local},
     messaging, scheduler,
-    store::Database,
+    store::{Database, LogBucketSettings},
 };
 
 /// The name of the SQLite database in the data folder.
@@ -113,6 +113,7 @@ pub struct ServerSettings {
     pub identity: auth::IdentitySettings,
     pub telemetry: telemetry::TelemetrySettings,
     pub retention: control::RetentionSettings,
+    pub log_bucket: Option<LogBucketSettings>,
     pub notifications: messaging::NotificationSettings,
     pub prices: Option<Prices>,
 }

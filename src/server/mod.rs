@@ -107,6 +107,9 @@ impl Server {
         let election = LeaderElection::join(&database, is_local).await?;
         let listeners = ServerListeners::bind(config)?;
         let store = Store::open_as_server(&election, &database, config.tasks.retry_policy()).await?;
+        if let Some(bucket) = &config.log_bucket {
+            store.use_log_bucket(bucket).map_err(|error| error.under_field("log_bucket"))?;
+        }
 
         let launcher: Arc<dyn Launcher> = match (given_launcher, config.launcher) {
             (Some(launcher), _) => launcher,

@@ -12,13 +12,13 @@ use std::{
     time::{Duration, Instant},
 };
 
-use sea_orm::{ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter};
+use sea_orm::{ColumnTrait, EntityTrait, QueryFilter};
 use tokio::sync::{Mutex, watch};
 
 use super::db::{
     entities::{directory_entry, installation},
-    pool::Transaction,
     restore_detector::RestoreDetector,
+    row_source::RowSource,
 };
 use crate::domain::{
     Result,
@@ -65,24 +65,18 @@ impl DirectoryCache {
 
     /// Brings the cache up to date. The last query reads every row that has changed, so the result is a consistent
     /// snapshot of the directory.
-    async fn load_changed_rows(&self, connection: &impl ConnectionTrait) -> Result<Arc<Directory>> {
+    async fn load_changed_rows(&self, connection: &impl RowSource) -> Result<Arc<Directory>> {
         let mut directory = Directory::clone(&self.cached());
         let mut rows = Vec::new();
         if directory.revision() == 0 {
             // The first load skips deleted entries, which are the rows with no body. The second query then reads only
             // the changes, including deletions, that are newer than every row found here.
-            rows = directory_entry::Entity::find()
-                .filter(directory_entry::Column::Body.is_not_null())
-                .all(connection)
-                .await?;
+            let entries = directory_entry::Entity::find().filter(directory_entry::Column::Body.is_not_null());
+            rows = connection.models(entries).await?;
         }
         let loaded_revision = rows.iter().map(|row| row.revision).fold(directory.revision(), i64::max);
-        rows.extend(
-            directory_entry::Entity::find()
-                .filter(directory_entry::Column::Revision.gt(loaded_revision))
-                .all(connection)
-                .await?,
-        );
+        let changes = directory_entry::Entity::find().filter(directory_entry::Column::Revision.gt(loaded_revision));
+        rows.extend(connection.models(changes).await?);
 
         for directory_entry::Model { kind, key, revision, body } in rows {
             let row = DirectoryRow { kind, key, body };
@@ -97,7 +91,7 @@ impl DirectoryCache {
     /// this call. If the last refresh failed, its error is returned until `max_age` after the failure.
     pub async fn refresh_if_older_than(
         &self,
-        connection: &impl ConnectionTrait,
+        connection: &impl RowSource,
         max_age: Duration,
     ) -> Result<Arc<Directory>> {
         let called_at = Instant::now();
@@ -117,7 +111,7 @@ impl DirectoryCache {
 
     /// Takes the store's write lock, which is the lock on the `installation` row. Returns that row and the directory.
     /// No other transaction can change either of them until `transaction` ends.
-    pub async fn take_write_lock(&self, transaction: &Transaction) -> Result<(installation::Model, Arc<Directory>)> {
+    pub async fn take_write_lock(&self, transaction: &impl RowSource) -> Result<(installation::Model, Arc<Directory>)> {
         self.read_installation_and_directory(transaction, true).await
     }
 
@@ -125,7 +119,7 @@ impl DirectoryCache {
     /// the write lock.
     async fn read_installation_and_directory(
         &self,
-        connection: &impl ConnectionTrait,
+        connection: &impl RowSource,
         take_lock: bool,
     ) -> Result<(installation::Model, Arc<Directory>)> {
         let installation_row = self.restore_detector.read_installation_row(connection, take_lock).await?;

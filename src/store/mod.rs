@@ -13,6 +13,7 @@
 //!
 //! - `writer/mod.rs`: how writes are batched and committed.
 //! - `tasks/events.rs`: why an event stream has no gaps.
+//! - `tasks/staged_sweeps.rs`: how a large sweep appears whole without holding up other writes.
 //! - `tasks/visibility.rs`: how a search reads only the tasks that its caller may see.
 //! - `ha/leader_election.rs`: how a leader is elected.
 
@@ -34,12 +35,14 @@ use std::sync::Arc;
 
 pub use artifacts::{
     code::CodeArchiveStream,
-    logs::{DecodedLogChunk, LogCollectionState, LogFilter, LogOffset},
+    logs::{DecodedLogChunk, LogAppend, LogBucket, LogBucketSettings, LogFilter, LogOffset, ReplicaLogWriter},
     metric_summaries::ReportedMetrics,
     metrics::MetricCursor,
     replica_log_id::ReplicaLogId,
 };
 pub use db::connect::Database;
+#[cfg(test)]
+pub use db::simulated_faults;
 pub use ha::{
     copy_to_postgres::CopyOutcome,
     leader_election::{LeaderElection, LeaderTerm, Membership},
@@ -70,7 +73,7 @@ pub use writer::submission::{SweepRequest, SweepSubmission, TaskSubmission};
 
 use self::{
     artifacts::logs::LogDatabase,
-    db::{connect::READERS_PER_POOL, entities::installation, pool::DatabasePool},
+    db::{connect::READERS_PER_POOL, entities::installation, pool::DatabasePool, writer_connection::WriterConnection},
     directory_cache::DirectoryCache,
     ha::notification_relay::NotificationRelay,
     notifications::StoreNotifications,
@@ -100,6 +103,8 @@ struct StoreInner {
     /// wait for each other, but never take a connection from `readers`.
     list_readers: DatabasePool,
     writer: TaskWriter,
+    /// Lets only one caller at a time on this server create the staged jobs of sweeps.
+    staged_jobs_lock: tokio::sync::Mutex<()>,
     notifications: Arc<StoreNotifications>,
     /// The in-memory copy of the directory: users, groups, tokens, virtual clusters and the like.
     directory_cache: Arc<DirectoryCache>,
@@ -170,6 +175,13 @@ impl Store {
         });
 
         let installation_row = installation::Entity::find().require_one(&task_pools.readers).await?;
+        let writer = TaskWriter::start(
+            WriterConnection::open(database, &task_pools.writer)?,
+            task_pools.writer,
+            notifications.clone(),
+            directory_cache.clone(),
+            retry_policy,
+        )?;
         let inner = StoreInner {
             installation_id: installation_row.id,
             keys: InstallationKeys { secret_key: installation_row.secret_key },
@@ -178,10 +190,11 @@ impl Store {
             membership,
             readers: task_pools.readers,
             list_readers: database.open_pool(READERS_PER_POOL, pool_context).await?,
-            writer: TaskWriter::start(task_pools.writer, notifications.clone(), directory_cache.clone(), retry_policy)?,
+            writer,
+            staged_jobs_lock: Default::default(),
+            logs: LogDatabase::new(database.connect_log_database(pool_context).await?, notifications.clone()),
             notifications,
             directory_cache,
-            logs: LogDatabase::new(database.connect_log_database(pool_context).await?),
         };
         Ok(Self { inner: Arc::new(inner) })
     }

@@ -17,9 +17,11 @@ use super::{
         entities::{attempt, deleted_task, event, task},
         padded_list::in_padded_list,
         pool::Transaction,
+        row_source::RowSource,
     },
     ha::leader_election::{LeaderTerm, Membership},
     notifications::{change_signal::ChangeSignal, task_activity::TaskActivity},
+    rows::task_status::EncodedStatus,
     tasks::{
         summary,
         summary::{SUMMARIES_PER_PAGE, TaskSummary},
@@ -169,12 +171,11 @@ impl SystemStore {
 
     /// Returns each task in `state` without its spec, with the task's id and virtual cluster.
     pub async fn task_statuses_in(&self, state: TaskState) -> Result<Vec<(TaskId, VcId, Task)>> {
-        let query =
-            task::Entity::find().select_only().columns([task::Column::Id, task::Column::Vc, task::Column::Status]);
-        let rows: Vec<(Uuid, i64, Vec<u8>)> =
-            query.filter(task::Column::State.eq(state)).into_tuple().all(&self.store.inner.readers).await?;
-        let decode = |(id, vc, status): (_, _, Vec<u8>)| Some((TaskId(id), VcId(vc), Task::decode(&status[..]).ok()?));
-        Ok(rows.into_iter().filter_map(decode).collect())
+        let readers = &self.store.inner.readers;
+        let query = task::Entity::find().select_only().columns([task::Column::Id, task::Column::Vc]);
+        let query = EncodedStatus::select(query.filter(task::Column::State.eq(state)), readers.backend());
+        let rows = readers.rows(query, |row| Ok((row.column()?, row.column()?, EncodedStatus::read(row)?))).await?;
+        Ok(rows.into_iter().filter_map(|(id, vc, status)| Some((TaskId(id), VcId(vc), status.decode()?))).collect())
     }
 
     /// Returns the number of the newest event.

@@ -2,7 +2,8 @@
 //!
 //! Three servers share one PostgreSQL. Six clients submit, kill and follow jobs, and three more watch all events.
 //! Meanwhile servers are killed and frozen, PostgreSQL crashes, and the Kubernetes API server is paused. `YARD_FAULTS`
-//! sets the number of faults, and `YARD_SEED` their order.
+//! sets the number of faults, and `YARD_SEED` their order. A second test runs the jobs on three more nodes, and cuts
+//! those nodes off too.
 
 use std::{
     cell::{Cell, RefCell},
@@ -23,6 +24,7 @@ use crate::{
     servers::is_leader,
     site::{Site, start_recording_spec, test_cluster_command},
     support::*,
+    workers::WorkerNodes,
 };
 
 /// Another server must take over from a killed or frozen leader within this time.
@@ -41,10 +43,13 @@ enum Fault {
     CrashPostgres,
     PauseApi,
     KillLeaderWhileApiIsPaused,
+    /// A node is cut off for too short a time to count as lost, so its jobs must not notice.
+    CutOffNode,
 }
 
 use Fault::*;
 
+/// The faults that need no worker nodes.
 const FAULTS: [Fault; 6] =
     [KillAnyServer, KillLeader, FreezeLeader, CrashPostgres, PauseApi, KillLeaderWhileApiIsPaused];
 
@@ -52,6 +57,8 @@ const FAULTS: [Fault; 6] =
 struct Installation {
     servers: [Server; 3],
     postgres: Postgres,
+    /// The nodes that run the jobs, if the test has booted any.
+    workers: Option<WorkerNodes>,
     /// For each kind of fault, how long each change of leader took.
     handovers: BTreeMap<Fault, Vec<Duration>>,
 }
@@ -133,6 +140,13 @@ impl Installation {
                 })
                 .await;
             }
+            CutOffNode => {
+                let workers = self.workers.as_ref().unwrap();
+                let node = rng.choice(workers.names()).unwrap();
+                workers.unplug(&node).await;
+                sleep(Duration::from_millis(rng.u64(..10_000))).await;
+                workers.plug_in(&node).await;
+            }
             PauseApi => {
                 let _paused = ApiServerPause::begin().await;
                 outage.await;
@@ -195,11 +209,13 @@ impl<'a> RetryingClient<'a> {
     }
 
     /// Submits a job and follows its log to the end. One job in four needs a retry, and one in six is killed.
-    async fn run_job(&mut self) -> Job {
+    async fn run_job(&mut self, is_on_workers: bool) -> Job {
         let attempts = 1 + usize::from(self.rng.u8(..4) == 0);
         let is_killed = self.rng.u8(..6) == 0;
         let mut spec = start_recording_spec(&format!("{JOB_SCRIPT}; [ $YARD_ATTEMPT = {attempts} ]"));
-        spec["resources"] = json!({"gpus": self.rng.u8(1..3)});
+        // Worker nodes have no GPUs. Each has room for two jobs, so the six clients' jobs need all three nodes.
+        let cpu = format!("{}m", std::thread::available_parallelism().unwrap().get() * 400);
+        spec["resources"] = if is_on_workers { json!({"cpu": cpu}) } else { json!({"gpus": self.rng.u8(1..3)}) };
         spec["maxRetries"] = json!(1);
 
         let request = json!({"spec": spec, "requestId": self.rng.u64(..).to_string()});
@@ -253,6 +269,16 @@ impl Job {
 
 #[tokio::test]
 async fn no_fault_loses_or_repeats_work() {
+    run_chaos(false).await;
+}
+
+#[tokio::test]
+#[ignore = "it takes too long for the suite; docs/reference/testing.md has its command"]
+async fn no_fault_on_three_nodes_loses_or_repeats_work() {
+    run_chaos(true).await;
+}
+
+async fn run_chaos(is_on_workers: bool) {
     let setting = |name, default: u64| std::env::var(name).map_or(default, |text| text.parse().unwrap());
     let seed = setting("YARD_SEED", 7);
     let faults = setting("YARD_FAULTS", 12) as usize;
@@ -269,7 +295,8 @@ async fn no_fault_loses_or_repeats_work() {
     let mut servers = [(); 3].map(|()| site.server.new_peer_server().with_metrics_port());
     let clients = join_all(servers.iter_mut().map(Server::start)).await;
     let admin = &clients[0];
-    let mut installation = Installation { servers, postgres, handovers: BTreeMap::new() };
+    let workers = if is_on_workers { Some(WorkerNodes::boot(&site, admin, 3, &[]).await) } else { None };
+    let mut installation = Installation { servers, postgres, workers, handovers: BTreeMap::new() };
     site.add_start_record_storage(admin).await;
     admin.update_vc(json!({"name": "default", "quota": {"gpus": {"any": 6}}}), "").await;
 
@@ -281,7 +308,7 @@ async fn no_fault_loses_or_repeats_work() {
     let submitters = join_all([(); 6].map(|()| client()).map(async |mut client| {
         let mut jobs = Vec::new();
         while !faults_are_over.get() {
-            jobs.push(client.run_job().await);
+            jobs.push(client.run_job(is_on_workers).await);
         }
         jobs
     }));
@@ -290,7 +317,8 @@ async fn no_fault_loses_or_repeats_work() {
     let mut watchers =
         join_all(watchers.map(async |(mut client, received)| client.follow("WatchEvents", json!({}), received).await));
 
-    let mut order = Vec::from_iter(FAULTS.into_iter().cycle().take(faults));
+    let kinds = FAULTS.into_iter().chain(is_on_workers.then_some(CutOffNode));
+    let mut order = Vec::from_iter(kinds.cycle().take(faults));
     rng.shuffle(&mut order);
     let inject_faults = async {
         for fault in order {
@@ -329,6 +357,9 @@ async fn no_fault_loses_or_repeats_work() {
     wait_until("every object to go", async || site.task_object_names().await.is_empty()).await;
     let usage = admin.call("GetVirtualCluster", json!({"name": "default"})).await["usage"]["gpus"][0].take();
     assert_eq!((usage.get("used"), &usage["available"]), (None, &json!("6")));
+
+    let nodes = log.iter().filter_map(|message| message["event"]["node"].as_str());
+    assert!(!is_on_workers || std::collections::BTreeSet::from_iter(nodes).len() == 3, "a node has run no job");
 
     let jobs = jobs.len();
     let events = log.len();

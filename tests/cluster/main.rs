@@ -30,6 +30,7 @@ mod healing;
 mod helm;
 mod homes;
 mod hostile;
+mod log_bucket;
 mod log_faults;
 mod mailpit;
 mod managed_clusters;

@@ -6,7 +6,7 @@ use marshalyard::{
         base::id::{AttemptId, TaskId},
         tenancy::access::Permit,
     },
-    store::{DecodedLogChunk, LogCollectionState, LogFilter, ReplicaLogId, Store},
+    store::{DecodedLogChunk, LogAppend, LogFilter, ReplicaLogId, ReplicaLogWriter, Store},
 };
 
 use crate::{site::Site, support::*};
@@ -31,12 +31,16 @@ impl TestLog {
         Self { permit: read_permit(&store, TASK).await, store, size_limit }
     }
 
+    async fn open(&self, source: &ReplicaLogId) -> ReplicaLogWriter {
+        self.store.system().open_replica_log(source, self.size_limit).await.unwrap()
+    }
+
     /// Appends one chunk, made of pieces of text with their timestamps.
     async fn append(&self, source: &ReplicaLogId, pieces: &[(i64, &str)]) {
         let mut text = LogText::default();
         pieces.iter().for_each(|(time, piece)| text.push(*time, piece.as_bytes()));
-        let state = LogCollectionState { resume_position: text.data().to_vec(), is_complete: false };
-        self.store.system().append_log(source, LogText::default(), text, state, self.size_limit).await.unwrap();
+        let append = LogAppend { resume_position: text.data().to_vec(), text, ..LogAppend::default() };
+        self.open(source).await.append(append).await.unwrap();
     }
 
     /// Reads every chunk that follows `after_offset`.
@@ -74,11 +78,11 @@ async fn a_log_is_read_by_attempt_replica_time_and_cursor() {
         (Ok(Some(4)), Ok(None))
     );
     assert_eq!(log.text(&no_filter, log.chunks(&no_filter, 0).await[0].end_offset).await, "c\nd\n");
-    assert_eq!(log.store.system().log_collection_state(&source(1, "main-1")).await.unwrap().resume_position, b"c\n");
+    assert_eq!(log.open(&source(1, "main-1")).await.resume_position(), b"c\n");
 
     log.store.system().purge_deleted_tasks(&[TASK]).await.unwrap();
     assert_eq!(log.text(&no_filter, 0).await, "");
-    assert_eq!(log.store.system().log_collection_state(&source(1, "main-1")).await, Ok(LogCollectionState::default()));
+    assert_eq!(log.open(&source(1, "main-1")).await.resume_position(), b"");
 }
 
 #[tokio::test]
@@ -118,4 +122,29 @@ async fn past_its_limit_a_log_keeps_its_head_and_its_newest_part_with_a_marker_b
     // A reader whose offset lies in the dropped part gets the marker too.
     assert_eq!(log.text(&no_filter, 100).await, [marker, &lines(24..30)].concat());
     assert_eq!(log.chunks(&no_filter, 0).await.iter().filter(|chunk| chunk.is_gap).count(), 1);
+}
+
+#[tokio::test]
+async fn appends_that_share_a_commit_are_all_stored_and_output_that_two_collectors_send_is_stored_once() {
+    let site = Site::new().await;
+    let log = TestLog::new(&site, 1 << 20).await;
+    let line = |number: usize| {
+        let mut text = LogText::default();
+        text.push(1, format!("{number:03}\n").as_bytes());
+        LogAppend { text, resume_position: vec![4], ..LogAppend::default() }
+    };
+
+    // Each of 150 replicas has two collectors, which both start from the beginning of its output.
+    let mut writers = Vec::new();
+    for number in (0..150).chain(0..150) {
+        writers.push((number, log.open(&source(1, &format!("main-{number}"))).await));
+    }
+    let appends = writers.iter_mut().map(|(number, writer)| writer.append(line(*number)));
+    assert_eq!(futures::future::join_all(appends).await.iter().flatten().count(), 150);
+
+    let chunks = log.chunks(&LogFilter::default(), 0).await;
+    assert!(chunks.iter().map(|chunk| chunk.end_offset).eq((1..=150).map(|count| 4 * count)));
+    let mut lines = Vec::from_iter(chunks.into_iter().map(|chunk| chunk.data));
+    lines.sort();
+    assert!(lines.into_iter().eq((0..150).map(|number| line(number).text.data().to_vec())));
 }

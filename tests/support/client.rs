@@ -3,7 +3,10 @@
 //! A method whose name starts with `try_` returns the error of a failed call. Most others panic.
 
 use futures::TryStreamExt;
-use marshalyard::proto::{job_service_client::JobServiceClient, task_service_client::TaskServiceClient, *};
+use marshalyard::proto::{
+    identity_service_client::IdentityServiceClient, job_service_client::JobServiceClient,
+    task_service_client::TaskServiceClient, *,
+};
 use serde_json::Value;
 use tonic::{
     Request, Response, Status, Streaming,
@@ -52,6 +55,10 @@ impl Client {
 
     pub fn jobs(&self) -> JobServiceClient<InterceptedService<Channel, BearerInterceptor>> {
         JobServiceClient::with_interceptor(self.channel.clone(), self.bearer.clone())
+    }
+
+    pub fn identity(&self) -> IdentityServiceClient<InterceptedService<Channel, BearerInterceptor>> {
+        IdentityServiceClient::with_interceptor(self.channel.clone(), self.bearer.clone())
     }
 
     pub fn tasks(&self) -> TaskServiceClient<InterceptedService<Channel, BearerInterceptor>> {

@@ -29,32 +29,17 @@ use crate::{
 };
 
 impl Api {
-    /// Returns a page of the sweep's jobs, newest first, and the cursor of the next page.
-    async fn sweep_jobs_page(
-        &self,
-        caller: &Caller,
-        sweep: TaskId,
-        before: Option<i64>,
-    ) -> Result<(Vec<Task>, Option<i64>)> {
-        let query = TaskListQuery {
-            sweep: Some(sweep),
-            before_seq: before,
-            max_rows: 1000,
-            max_bytes: 16 << 20,
-            ..TaskListQuery::default()
-        };
-        self.store.list_tasks(&caller.authorize_search(), &query).await.map(|page| (page.tasks, page.next_cursor))
-    }
-
     /// Returns all of the sweep's jobs, newest first.
     async fn all_sweep_jobs(&self, caller: &Caller, sweep: TaskId) -> Result<Vec<Task>> {
         let mut jobs = Vec::new();
-        let mut before = None;
+        let permit = caller.authorize_search();
+        let mut query =
+            TaskListQuery { sweep: Some(sweep), max_rows: 1000, max_bytes: 16 << 20, ..TaskListQuery::default() };
         loop {
-            let (page, next_cursor) = self.sweep_jobs_page(caller, sweep, before).await?;
-            jobs.extend(page);
-            before = next_cursor;
-            if before.is_none() {
+            let page = self.store.list_tasks(&permit, &query).await?;
+            jobs.extend(page.tasks);
+            query.before_seq = page.next_cursor;
+            if page.next_cursor.is_none() {
                 return Ok(jobs);
             }
         }

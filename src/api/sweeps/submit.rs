@@ -29,8 +29,8 @@ use crate::{
     store::{SweepRequest, SweepSubmission},
 };
 
-/// The maximum number of labels and dependencies, summed over all jobs of a sweep. Each label or dependency is a row in
-/// the sweep's single commit, and all other writes wait for that commit.
+/// The maximum number of labels and dependencies, summed over all jobs of a sweep. Each label or dependency is a row of
+/// its own in the database.
 const MAX_LABEL_AND_DEPENDENCY_ROWS: usize = 500_000;
 
 /// One spec of a request, with its jobs' parameters split off.
@@ -52,6 +52,14 @@ fn move_error_under(request_field: &str) -> impl Fn(Error) -> Error {
         }
         other => other,
     }
+}
+
+/// Returns ids for a sweep's jobs, in order. The jobs that one commit creates then share a few pages of the database's
+/// index of ids, where they would otherwise each change a page of their own.
+fn sorted_random_ids(count: u64) -> impl Iterator<Item = TaskId> {
+    let mut ids = Vec::from_iter((0..count).map(|_| Uuid::new_v4()));
+    ids.sort_unstable();
+    ids.into_iter().map(TaskId)
 }
 
 fn check_total_spec_size(total_bytes: u64) -> Result<()> {
@@ -125,6 +133,7 @@ impl Api {
         request: &SweepRequest,
     ) -> Result<SweepSubmission> {
         let now = Timestamp::now();
+        let mut ids = sorted_random_ids(sweep_specs.iter().map(|spec| spec.parameters.job_count()).sum());
         let mut submission = None::<SweepSubmission>;
         let mut total_bytes = 0;
         let mut row_count = 0;
@@ -134,7 +143,7 @@ impl Api {
                 let mut submitted_spec = spec.clone();
                 submitted_spec.env.extend(parameters.clone());
                 let proposal = ProposedTask {
-                    id: (!request.validate_only).then(|| TaskId(Uuid::new_v4())),
+                    id: ids.next().filter(|_| !request.validate_only),
                     kind: TaskKind::Job,
                     sent_spec: &submitted_spec,
                     referenced_tasks,
@@ -158,7 +167,7 @@ impl Api {
 
                 match &mut submission {
                     Some(submission) => submission.add_job(&job)?,
-                    None => submission = Some(SweepSubmission::new(sweep, job, request.clone())),
+                    None => submission = Some(SweepSubmission::new(sweep, job, request.clone())?),
                 }
             }
         }

@@ -37,6 +37,7 @@ use crate::{
             time,
         },
         cluster::node::ClusterCapacity,
+        tenancy::directory::Directory,
     },
     metrics::METRICS,
     proto::{Reason, TaskState},
@@ -66,6 +67,13 @@ struct AdmissionState {
     /// The virtual clusters that have no GPU quota while others have one. Their tasks only borrow GPUs, so their GPU
     /// tasks are all given to the scheduler as preemptible.
     borrowing_vcs: BTreeSet<VcId>,
+    /// The virtual clusters that limit each user's GPUs. To save memory, `approvals` is told what a task counts against
+    /// its owner's quota only in these.
+    vcs_with_user_quota: BTreeSet<VcId>,
+}
+
+fn vcs_with_user_quota(directory: &Directory) -> BTreeSet<VcId> {
+    directory.all_vcs().filter(|vc| vc.quota.gpus_per_user.is_some()).map(|vc| vc.id()).collect()
 }
 
 impl AdmissionState {
@@ -127,14 +135,15 @@ impl AdmissionLoop<'_> {
     /// Builds the state from all waiting and live tasks in the store. The reconcilers of tasks that are still live keep
     /// running.
     async fn load_state(&mut self) -> Result<AdmissionState> {
-        let borrowing_vcs = self.control.store.directory().await?.borrowing_vcs();
+        let directory = self.control.store.directory().await?;
         let mut state = AdmissionState {
             scheduler: Scheduler::new(self.control.scheduler_settings.clone()),
             approvals: ApprovalTracker::default(),
             sweeps: SweepLimiter::default(),
             not_allowed_tasks: HashSet::new(),
             tasks_to_recheck: HashSet::new(),
-            borrowing_vcs,
+            borrowing_vcs: directory.borrowing_vcs(),
+            vcs_with_user_quota: vcs_with_user_quota(&directory),
         };
         let mut earlier_reconcilers = std::mem::take(&mut self.reconcilers);
         self.namespace_quota_waits.clear();
@@ -150,7 +159,7 @@ impl AdmissionLoop<'_> {
     }
 
     /// Loads the state, and then schedules after every change. Returns when the state must be rebuilt: after an error,
-    /// because it is then unknown what was committed, and when the set of `borrowing_vcs` changes.
+    /// because it is then unknown what was committed, and when `borrowing_vcs` or `vcs_with_user_quota` changes.
     async fn schedule_until_rebuild(&mut self) -> Result<()> {
         let control = self.control.clone();
         let store = self.control.store.clone();
@@ -188,7 +197,9 @@ impl AdmissionLoop<'_> {
                 launcher_capacity.map(|nodes| capacity_cache.apply(nodes, directory.node_restrictions().collect()));
             if directory_revision != Some(directory.revision()) {
                 directory_revision = Some(directory.revision());
-                if state.borrowing_vcs != directory.borrowing_vcs() {
+                if state.borrowing_vcs != directory.borrowing_vcs()
+                    || state.vcs_with_user_quota != vcs_with_user_quota(&directory)
+                {
                     return Ok(());
                 }
                 state.tasks_to_recheck.clone_from(&state.not_allowed_tasks);
@@ -267,7 +278,10 @@ impl AdmissionLoop<'_> {
             state.not_allowed_tasks.remove(&id);
             state.tasks_to_recheck.remove(&id);
         }
-        state.approvals.set_task_charge(id, summary.and_then(user_quota_charge));
+        let affects_approvals = |task: &&TaskSummary| {
+            task.state == TaskState::Unapproved || state.vcs_with_user_quota.contains(&task.request.demand.vc)
+        };
+        state.approvals.set_task_charge(id, summary.filter(affects_approvals).and_then(user_quota_charge));
 
         if queued_reason.is_some_and(Reason::waits_for_namespace_quota) && self.is_leader {
             self.namespace_quota_waits.entry(id).or_insert_with(|| {

@@ -15,8 +15,8 @@
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use futures::StreamExt;
+use parking_lot::Mutex;
 use tokio::{
-    sync::Mutex,
     task::JoinSet,
     time::{Instant, sleep, timeout_at},
 };
@@ -33,7 +33,7 @@ use crate::{
     launcher::{MAX_OUTPUT_BYTES, ReplicaHandle},
     metrics::METRICS,
     proto::TaskState,
-    store::{LogCollectionState, ReplicaLogId},
+    store::{LogAppend, ReplicaLogId},
 };
 
 /// How long a chunk waits for more output after its first output has arrived.
@@ -46,15 +46,8 @@ const DISK_FULL_MESSAGE: &str = "the rest of this log is missing: the server's d
 pub struct LogCollectors {
     started_replicas: HashSet<ReplicaHandle>,
     running: JoinSet<()>,
-    log: Arc<AttemptLog>,
-}
-
-/// What the collectors of one attempt share, since they append to one log.
-#[derive(Default)]
-struct AttemptLog {
-    /// Lets only one collector at a time append to the log.
-    append_lock: Mutex<()>,
-    last_stored_at: parking_lot::Mutex<Option<Instant>>,
+    /// When any of the collectors last stored output.
+    last_stored_at: Arc<Mutex<Option<Instant>>>,
 }
 
 impl LogCollectors {
@@ -65,10 +58,10 @@ impl LogCollectors {
             return;
         }
         let control = control.clone();
-        let log = self.log.clone();
+        let last_stored_at = self.last_stored_at.clone();
         let collector = async move {
             let mut retry = RetryBackoff::default();
-            while let Err(error) = collect_replica_log(&control, &replica, &log).await {
+            while let Err(error) = collect_replica_log(&control, &replica, &last_stored_at).await {
                 sleep(retry.delay_after_failure("store a log", &error)).await;
             }
         };
@@ -77,7 +70,7 @@ impl LogCollectors {
 
     /// When some of the attempt's output was last stored.
     pub fn last_stored_at(&self) -> Option<Instant> {
-        *self.log.last_stored_at.lock()
+        *self.last_stored_at.lock()
     }
 
     /// Returns when the last running collector finishes. It never returns while none is running.
@@ -102,14 +95,20 @@ impl LogCollectors {
 
 /// Stores a replica's output until the output ends. Reading starts from the stored position, so nothing is stored twice
 /// after an error or a restart.
-async fn collect_replica_log(control: &Controller, replica: &ReplicaHandle, log: &AttemptLog) -> Result<()> {
+async fn collect_replica_log(
+    control: &Controller,
+    replica: &ReplicaHandle,
+    last_stored_at: &Mutex<Option<Instant>>,
+) -> Result<()> {
+    // A collector spends its life waiting for output. Its calls to the store are boxed, so that their large futures
+    // take no memory meanwhile.
     let log_id = ReplicaLogId { attempt: replica.attempt, replica: replica.replica.clone() };
-    let LogCollectionState { resume_position: mut position, mut is_complete } =
-        control.store.log_collection_state(&log_id).await?;
-    if is_complete {
+    let mut log = Box::pin(control.store.open_replica_log(&log_id, control.log_limit_bytes)).await?;
+    if log.is_complete() {
         return Ok(());
     }
 
+    let mut position = log.resume_position().to_vec();
     let mut outputs = control.launcher.stream_output(replica, &position).fuse();
     // A gap notice can only stand before a chunk, so an output that follows a gap is kept here to open the next chunk.
     let mut output_after_gap = None;
@@ -117,7 +116,7 @@ async fn collect_replica_log(control: &Controller, replica: &ReplicaHandle, log:
     let mut kept_notice_scanner = KeptNoticeScanner::default();
     // A log that exceeds its limit loses whole chunks, so a small limit needs small chunks.
     let full_chunk_bytes = MAX_OUTPUT_BYTES.min(control.log_limit_bytes as usize / 16);
-    while !is_complete {
+    while !log.is_complete() {
         // Gather one chunk, until it is full, its time is up, a gap comes, or the output ends.
         let mut gap_notice = LogText::default();
         let mut chunk = LogText::default();
@@ -137,9 +136,9 @@ async fn collect_replica_log(control: &Controller, replica: &ReplicaHandle, log:
                 next = timeout_at(flush_at, outputs.next()).await.unwrap_or_default();
             }
         }
-        is_complete = outputs.is_done();
+        let mut is_complete = outputs.is_done();
 
-        if !chunk.data().is_empty() && !wait_for_disk_space(control, &log_id).await? {
+        if !chunk.data().is_empty() && !Box::pin(wait_for_disk_space(control, &log_id)).await? {
             gap_notice = LogText::gap_notice(clock::now().as_millisecond(), DISK_FULL_MESSAGE);
             chunk = LogText::default();
             // The rest is read and dropped, because a launcher keeps a replica until its last output is acknowledged.
@@ -154,15 +153,13 @@ async fn collect_replica_log(control: &Controller, replica: &ReplicaHandle, log:
         if let Some(exit_code) = kept_notice_scanner.find_exit_code(chunk.data()) {
             let attempt = replica.attempt.number;
             let change = TaskChange::KeepFailedReplica { attempt, replica: replica.replica.clone(), exit_code };
-            control.store.apply_change(replica.attempt.task, change).await?;
+            Box::pin(control.store.apply_change(replica.attempt.task, change)).await?;
         }
 
-        let state = LogCollectionState { resume_position: position.clone(), is_complete };
         let first_write_millis = chunk.times().next().map(|(_, millis)| millis);
-        let append_guard = log.append_lock.lock().await;
-        let mut warnings = control.store.append_log(&log_id, gap_notice, chunk, state, control.log_limit_bytes).await?;
-        drop(append_guard);
-        *log.last_stored_at.lock() = Some(Instant::now());
+        let append = LogAppend { gap_notice, text: chunk, resume_position: position.clone(), is_complete };
+        let mut warnings = Box::pin(log.append(append)).await?;
+        *last_stored_at.lock() = Some(Instant::now());
         if let Some(written_at) = first_write_millis {
             METRICS.log_lags.observe((clock::now().as_millisecond() - written_at).max(0) as f64 / 1000.0);
         }
@@ -172,7 +169,7 @@ async fn collect_replica_log(control: &Controller, replica: &ReplicaHandle, log:
             recorded_warnings.len() < MAX_WARNINGS_PER_REPLICA && recorded_warnings.insert(warning.clone())
         });
         if !warnings.is_empty() {
-            control.record_warnings(log_id.attempt, &log_id.replica, warnings).await?;
+            Box::pin(control.record_warnings(log_id.attempt, &log_id.replica, warnings)).await?;
         }
         control.launcher.acknowledge_stored_output(replica, &position).await;
     }

@@ -81,34 +81,15 @@ pub async fn run(control: Arc<Controller>, id: TaskId) {
 /// Reconciles the task's live attempt, if it has one, until that attempt is no longer live.
 async fn reconcile_live_attempt(control: &Arc<Controller>, id: TaskId) -> Result<(), Error> {
     let mut task_changes = control.store.subscribe_to_task_changes(Some(id));
-    let task = control.store.get_task(id).await?;
-    let Some(attempt) = task.attempts.last().filter(|_| task.state().is_live()) else { return Ok(()) };
-    let mut reconciler = AttemptReconciler {
-        control: control.clone(),
-        id: AttemptId { task: id, number: attempt.number },
-        handles: ReplicaHandle::all_in_attempt(id, attempt),
-        removed_positions: HashSet::new(),
-        spec: ParsedSpec::parse_partial(task.spec.clone().unwrap_or_default()).ok(),
-        log_collectors: LogCollectors::default(),
-        admitted_attempt: None,
-        delivery_loop: None,
-        probe_loop: None,
-        port_exposure_loop: None,
-        early_stopping_loop: None,
-        stall_loop: None,
-        phase: ReconcilerPhase::BeforeStop,
-        phase_started_at: Instant::now(),
-        unplaceable_since: None,
-        chief_succeeded_at: None,
-        has_recorded_outcome: false,
-        task,
-    };
+    // A reconciler spends its life waiting in this function. The steps are boxed, so that their large futures take no
+    // memory meanwhile.
+    let Some(mut reconciler) = Box::pin(AttemptReconciler::for_live_attempt(control, id)).await? else { return Ok(()) };
     let mut replica_changes = control.launcher.notifications().attempt_changes.subscribe(reconciler.id);
     let mut retry = RetryBackoff::default();
     let mut node_changes = control.launcher.capacity();
 
     while reconciler.task.is_live_attempt(reconciler.id.number) {
-        let wait = match reconciler.reconcile_once().await {
+        let wait = match Box::pin(reconciler.reconcile_once()).await {
             Ok(wait) => {
                 retry = RetryBackoff::default();
                 wait
@@ -119,18 +100,18 @@ async fn reconcile_live_attempt(control: &Arc<Controller>, id: TaskId) -> Result
                 let retry_at = Instant::now() + retry.delay_after_failure("reconcile a task's attempt", &error);
                 let state = reconciler.task.state();
                 while reconciler.task.state() == state && timeout_at(retry_at, task_changes.notified()).await.is_ok() {
-                    reconciler.reload_task().await;
+                    Box::pin(reconciler.reload_task()).await;
                 }
                 Duration::ZERO
             }
         };
         tokio::select! {
             biased;
-            () = task_changes.notified() => reconciler.reload_task().await,
+            () = task_changes.notified() => Box::pin(reconciler.reload_task()).await,
             () = replica_changes.notified() => {}
             Ok(()) = node_changes.changed(), if reconciler.task.state() == TaskState::Stopping => {}
             () = reconciler.log_collectors.wait_for_all_to_finish() => {}
-            () = sleep(wait) => reconciler.reload_task().await,
+            () = sleep(wait) => Box::pin(reconciler.reload_task()).await,
         }
     }
     Ok(())
@@ -198,6 +179,32 @@ impl Drop for AttemptReconciler {
 }
 
 impl AttemptReconciler {
+    /// Reads the task, and returns a reconciler for its live attempt. Returns `None` if the task has no live attempt.
+    async fn for_live_attempt(control: &Arc<Controller>, id: TaskId) -> Result<Option<Box<Self>>, Error> {
+        let task = control.store.get_task(id).await?;
+        let Some(attempt) = task.attempts.last().filter(|_| task.state().is_live()) else { return Ok(None) };
+        Ok(Some(Box::new(Self {
+            control: control.clone(),
+            id: AttemptId { task: id, number: attempt.number },
+            handles: ReplicaHandle::all_in_attempt(id, attempt),
+            removed_positions: HashSet::new(),
+            spec: ParsedSpec::parse_partial(task.spec.clone().unwrap_or_default()).ok(),
+            log_collectors: LogCollectors::default(),
+            admitted_attempt: None,
+            delivery_loop: None,
+            probe_loop: None,
+            port_exposure_loop: None,
+            early_stopping_loop: None,
+            stall_loop: None,
+            phase: ReconcilerPhase::BeforeStop,
+            phase_started_at: Instant::now(),
+            unplaceable_since: None,
+            chief_succeeded_at: None,
+            has_recorded_outcome: false,
+            task,
+        })))
+    }
+
     /// Reads the task again. It retries instead of failing, so that the log collectors keep running meanwhile.
     async fn reload_task(&mut self) {
         let mut retry = RetryBackoff::default();

@@ -199,9 +199,14 @@ impl DeliveryBatch<'_> {
 /// unless it has written none.
 async fn log_tail(control: &Controller, task: &Task, id: AttemptId) -> Result<String> {
     let failed_replica = control.store.failed_replica(task, id).await?;
-    let mut output = control.store.last_output(id, failed_replica.as_deref()).await?;
+    // A bucket that is down must not hold up this notification and all later ones.
+    let last_output = async |replica| match control.store.last_output(id, replica).await {
+        Err(Error::BucketUnavailable(_)) => Ok(Vec::new()),
+        outcome => outcome,
+    };
+    let mut output = last_output(failed_replica.as_deref()).await?;
     if output.is_empty() && failed_replica.is_some() {
-        output = control.store.last_output(id, None).await?;
+        output = last_output(None).await?;
     }
     Ok(content::log_tail(&output))
 }

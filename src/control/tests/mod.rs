@@ -3,10 +3,12 @@
 //! The clock jumps ahead whenever nothing is left to do. So the tests can use the server's default timeouts, and can
 //! span weeks of simulated time.
 
+mod chaos;
 mod child_tasks;
 mod crashes;
 mod deadlines;
 mod failures;
 mod notifications;
 mod simulated_server;
+mod staged_sweeps;
 mod stalls;

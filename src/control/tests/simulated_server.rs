@@ -3,18 +3,23 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
+use parking_lot::Mutex;
 use prost_reflect::DynamicMessage;
 use serde_json::Value;
-use tokio::time::{sleep, timeout};
+use tokio::{
+    sync::watch,
+    time::{sleep, timeout},
+};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::{
     clock,
     control::{Controller, ExplainQuerySender, TaskControlSettings},
     domain::{
+        Result,
         base::{id::TaskId, limits::Limits, time},
         spec::update::SpecUpdate,
-        submit::{ProposedTask, ReferencedTask},
+        submit::{NewTask, ProposedTask, ReferencedTask, SweepMember},
         tenancy::{
             access::{Caller, Permit, TaskIdentity, TaskOperation, TaskOperationAccess},
             edit::{ADMIN_USER, DirectoryEditor},
@@ -22,7 +27,10 @@ use crate::{
     },
     launcher::fake::{FakeLauncher, ReplicaScript},
     proto::{Event, Task, TaskKind, TaskSpec, TaskState, descriptor},
-    store::{Database, LeaderElection, LogFilter, Store, TaskSubmission},
+    store::{
+        Database, LeaderElection, LeaderTerm, LogFilter, Membership, Store, SweepRequest, SweepSubmission,
+        TaskSubmission, simulated_faults::newest_term,
+    },
 };
 
 pub const SECOND: Duration = Duration::from_secs(1);
@@ -38,15 +46,18 @@ const DOWNTIME: Duration = Duration::from_secs(5);
 pub struct SimulatedServer {
     pub launcher: Arc<FakeLauncher>,
     pub store: Store,
-    _control_loops: AbortOnDropHandle<()>,
+    control: Controller,
+    control_loops: Mutex<AbortOnDropHandle<()>>,
     _election: LeaderElection,
-    _folder: tempfile::TempDir,
+    folder: tempfile::TempDir,
 }
 
-/// Runs the control loops. When the launcher's `crash_countdown` runs out, the loops are dropped, as in a crash, and
-/// start afresh after `DOWNTIME`.
-async fn run_control_loops(control: Controller, launcher: Arc<FakeLauncher>) {
+/// Runs the control loops as the leader of `term`. When the launcher's `crash_countdown` runs out, the loops are
+/// dropped, as in a crash, and start afresh after `DOWNTIME`.
+async fn run_control_loops(control: Controller, launcher: Arc<FakeLauncher>, term: LeaderTerm) {
+    let (_election, membership) = watch::channel(Membership { term: Some(term), ..Membership::default() });
     loop {
+        launcher.report_all_replicas();
         let mut commits = control.store.subscribe_to_task_changes(None);
         let count_commits = async {
             loop {
@@ -59,10 +70,48 @@ async fn run_control_loops(control: Controller, launcher: Arc<FakeLauncher>) {
             biased;
             () = launcher.crash_countdown.wait_for_crash() => {}
             () = count_commits => {}
-            () = control.clone().run(explain_queries) => {}
+            () = control.clone().run_as_member(membership.clone(), explain_queries) => {}
         }
         sleep(DOWNTIME).await;
     }
+}
+
+/// The control loops of a server that has lost its term and does not know. Dropping this value stops them.
+pub struct FormerLeader {
+    _control_loops: AbortOnDropHandle<()>,
+    launcher: Arc<FakeLauncher>,
+}
+
+impl Drop for FormerLeader {
+    /// Real servers each have a launcher of their own. Here the former leader may have taken reports of orphaned
+    /// replicas that were meant for the new leader.
+    fn drop(&mut self) {
+        self.launcher.report_all_replicas();
+    }
+}
+
+/// Authorizes a job with a new id. `spec` is the job's spec as JSON, without a command. Also returns the spec as sent.
+fn authorize_job(
+    caller: &Caller,
+    mut spec: Value,
+    referenced_tasks: &BTreeMap<String, ReferencedTask>,
+    sweep_member: Option<SweepMember>,
+) -> (Permit<NewTask>, TaskSpec) {
+    spec["command"] = serde_json::json!(["train"]);
+    let sent_spec = message_from_json::<TaskSpec>(spec);
+    let proposal = ProposedTask {
+        id: Some(TaskId(uuid::Uuid::new_v4())),
+        kind: TaskKind::Job,
+        sent_spec: &sent_spec,
+        referenced_tasks,
+        images: &Default::default(),
+        ssh_public_key: "",
+        now: clock::now(),
+        sweep_member,
+        rerun: None,
+        notices: &[],
+    };
+    (caller.authorize_submit(&proposal).unwrap(), sent_spec)
 }
 
 fn message_from_json<M: prost::Name + Default>(fields: Value) -> M {
@@ -78,9 +127,12 @@ pub fn seconds_between(start: Option<prost_types::Timestamp>, end: Option<prost_
 impl SimulatedServer {
     /// Pauses the clock, and starts a server with the default settings on a cluster of `node_count` nodes.
     pub async fn start(node_count: usize) -> Self {
+        Self::start_with_settings(node_count, TaskControlSettings::default()).await
+    }
+
+    pub async fn start_with_settings(node_count: usize, settings: TaskControlSettings) -> Self {
         clock::pause();
         let _clock_guard = clock::hold_still();
-        let settings = TaskControlSettings::default();
         let folder = tempfile::tempdir().unwrap();
         let database = Database::Sqlite(folder.path().join("yard.db"));
         let election = LeaderElection::join(&database, true).await.unwrap();
@@ -105,11 +157,29 @@ impl SimulatedServer {
             sick_nodes: Default::default(),
             free_gpus: Default::default(),
         };
-        let control_loops = AbortOnDropHandle::new(tokio::spawn(run_control_loops(control, launcher.clone())));
-        Self { launcher, store, _control_loops: control_loops, _election: election, _folder: folder }
+        let control_loops =
+            tokio::spawn(run_control_loops(control.clone(), launcher.clone(), LeaderTerm(newest_term())));
+        let control_loops = Mutex::new(AbortOnDropHandle::new(control_loops));
+        Self { launcher, store, control, control_loops, _election: election, folder }
     }
 
-    async fn admin(&self) -> Caller {
+    /// Starts new control loops in a new term. The old loops run on until the result is dropped.
+    pub async fn elect_new_leader(&self) -> Result<FormerLeader> {
+        let _clock_guard = clock::hold_still();
+        let term = self.store.system().begin_next_term().await?;
+        let new_loops = tokio::spawn(run_control_loops(self.control.clone(), self.launcher.clone(), term));
+        let old_loops = std::mem::replace(&mut *self.control_loops.lock(), AbortOnDropHandle::new(new_loops));
+        Ok(FormerLeader { _control_loops: old_loops, launcher: self.launcher.clone() })
+    }
+
+    /// Runs a statement on the task database from outside the store.
+    pub async fn execute_sql(&self, sql: &'static str) {
+        let file = self.folder.path().join("yard.db");
+        let execute = move || rusqlite::Connection::open(file)?.execute_batch(sql);
+        tokio::task::spawn_blocking(execute).await.unwrap().unwrap();
+    }
+
+    pub async fn admin(&self) -> Caller {
         Caller::from_user_name(self.store.directory().await.unwrap(), ADMIN_USER).unwrap()
     }
 
@@ -117,7 +187,7 @@ impl SimulatedServer {
         self.store.find_tasks_by_prefix(&id.to_string().parse().unwrap(), None).await.unwrap().remove(0)
     }
 
-    async fn read_permit(&self, id: TaskId) -> Permit<TaskId> {
+    pub async fn read_permit(&self, id: TaskId) -> Permit<TaskId> {
         self.admin().await.authorize_read(&self.identity(id).await).unwrap()
     }
 
@@ -139,34 +209,44 @@ impl SimulatedServer {
     /// Does all that `submit` does, except that it stores nothing.
     pub async fn prepare_submission(
         &self,
-        mut spec: Value,
+        spec: Value,
         script: impl Fn(i32, &str) -> ReplicaScript + Send + 'static,
     ) -> TaskSubmission {
-        let id = TaskId(uuid::Uuid::new_v4());
-        self.launcher.script_task(id, script);
+        let referenced_tasks = self.load_parent(&spec).await;
+        self.build_submission(&self.admin().await, spec, &referenced_tasks, "", script)
+    }
 
-        let mut referenced_tasks = BTreeMap::new();
-        if let Some(parent) = spec["parent"].as_str() {
-            let identity = self.identity(parent.parse().unwrap()).await;
-            referenced_tasks.insert(parent.to_owned(), ReferencedTask::new(identity, Task::default()));
-        }
+    /// Works as `prepare_submission` does, but without reading the store.
+    pub fn build_submission(
+        &self,
+        caller: &Caller,
+        spec: Value,
+        referenced_tasks: &BTreeMap<String, ReferencedTask>,
+        request_id: &str,
+        script: impl Fn(i32, &str) -> ReplicaScript + Send + 'static,
+    ) -> TaskSubmission {
+        let (permit, sent_spec) = authorize_job(caller, spec, referenced_tasks, None);
+        self.launcher.script_task(permit.subject().id, script);
+        TaskSubmission::new(permit, request_id, &sent_spec)
+    }
 
-        spec["command"] = serde_json::json!(["train"]);
-        let sent_spec = message_from_json::<TaskSpec>(spec);
-        let proposal = ProposedTask {
-            id: Some(id),
-            kind: TaskKind::Job,
-            sent_spec: &sent_spec,
-            referenced_tasks: &referenced_tasks,
-            images: &Default::default(),
-            ssh_public_key: "",
-            now: clock::now(),
-            sweep_member: None,
-            rerun: None,
-            notices: &[],
-        };
-        let permit = self.admin().await.authorize_submit(&proposal).unwrap();
-        TaskSubmission::new(permit, "", &sent_spec)
+    /// Builds a sweep of `job_count` equal jobs, without storing it. Also returns the sweep's id.
+    pub async fn prepare_sweep(&self, spec: Value, job_count: usize) -> (TaskId, SweepSubmission) {
+        let sweep = TaskId(uuid::Uuid::new_v4());
+        let admin = self.admin().await;
+        let referenced_tasks = self.load_parent(&spec).await;
+        let parameters = &BTreeMap::new();
+        let job = || authorize_job(&admin, spec.clone(), &referenced_tasks, Some(SweepMember { sweep, parameters })).0;
+        let mut submission = SweepSubmission::new(sweep, job(), SweepRequest::for_specs(&Default::default())).unwrap();
+        (1..job_count).for_each(|_| submission.add_job(&job()).unwrap());
+        (sweep, submission)
+    }
+
+    /// Returns the task that `spec` names as its parent, if it names one.
+    async fn load_parent(&self, spec: &Value) -> BTreeMap<String, ReferencedTask> {
+        let Some(parent) = spec["parent"].as_str() else { return BTreeMap::new() };
+        let identity = self.identity(parent.parse().unwrap()).await;
+        [(parent.to_owned(), ReferencedTask::new(identity, Task::default()))].into()
     }
 
     pub async fn authorize(&self, id: TaskId, operation: TaskOperation) -> Permit<TaskOperationAccess> {

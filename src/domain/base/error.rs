@@ -50,6 +50,9 @@ pub enum Error {
     /// The database could not be used. The detail is for the log, not for clients.
     #[error("the database is unavailable: {0}")]
     DatabaseUnavailable(String),
+    /// The bucket that holds the logs of ended attempts could not be used. The detail is for the log, not for clients.
+    #[error("the bucket for logs is unavailable: {0}")]
+    BucketUnavailable(String),
     /// The store has noticed that the database went back in time, as it does when a backup is restored. The store must
     /// be opened again.
     #[error("the database was restored, and the server is starting again; call again")]
@@ -108,7 +111,8 @@ impl Error {
             Self::PermissionDenied(_) => "PERMISSION_DENIED",
             Self::NotFound(_) => "NOT_FOUND",
             Self::AlreadyExists(_) => "ALREADY_EXISTS",
-            Self::Refused { .. } => "FAILED_PRECONDITION",
+            // Clients resume a stream by themselves after UNAVAILABLE, and so would never show that the bucket is down.
+            Self::Refused { .. } | Self::BucketUnavailable(_) => "FAILED_PRECONDITION",
             Self::StaleEtag(_) => "ABORTED",
             Self::OutOfRange(_) => "OUT_OF_RANGE",
             Self::ResourceExhausted(_) | Self::Throttled(_) | Self::DiskFull(_) => "RESOURCE_EXHAUSTED",
@@ -124,7 +128,8 @@ impl Error {
 
     /// Whether the server decided against the request, as opposed to being unable to answer it.
     pub fn is_refusal(&self) -> bool {
-        !matches!(self.grpc_code_name(), "UNAVAILABLE" | "INTERNAL") && !matches!(self, Self::DiskFull(_))
+        !matches!(self.grpc_code_name(), "UNAVAILABLE" | "INTERNAL")
+            && !matches!(self, Self::DiskFull(_) | Self::BucketUnavailable(_))
     }
 
     /// Returns the message for a client, without the detail that is only for the log.
@@ -134,6 +139,9 @@ impl Error {
                 "the launcher is unavailable, or its request was refused; the server's log has the details".into()
             }
             Self::DatabaseUnavailable(_) => "the database is unavailable; call again".into(),
+            Self::BucketUnavailable(_) => {
+                "this log is in a bucket that the server cannot read now; try again later, or tell an admin".into()
+            }
             Self::IssuerUnavailable(_) => {
                 "the identity provider is out of reach; the server's log has the details".into()
             }

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use futures::{StreamExt, stream::BoxStream};
 use tokio::sync::watch;
 
-use super::{FakeLauncher, replica::FakeReplica};
+use super::{FakeLauncher, ReplicaEvent, replica::FakeReplica};
 use crate::{
     clock,
     domain::{
@@ -63,16 +63,22 @@ impl ReplicaRunner for FakeLauncher {
     }
 
     async fn create_peer_service(&self, replica: &ReplicaHandle) -> Result<(), LaunchError> {
-        self.change_cluster(|cluster| cluster.peer_services.insert(replica.attempt)).await;
-        Ok(())
+        self.change_cluster(|cluster| cluster.peer_services.insert(replica.attempt)).await.map(drop)
     }
 
     async fn delete_peer_service(&self, replica: &ReplicaHandle) -> Result<(), LaunchError> {
-        self.change_cluster(|cluster| cluster.peer_services.remove(&replica.attempt)).await;
-        Ok(())
+        self.change_cluster(|cluster| cluster.peer_services.remove(&replica.attempt)).await.map(drop)
     }
 
-    async fn start_replica(&self, handle: &ReplicaHandle, node: &str, _: &StartParameters) -> Result<(), LaunchError> {
+    async fn start_replica(
+        &self,
+        handle: &ReplicaHandle,
+        node: &str,
+        parameters: &StartParameters,
+    ) -> Result<(), LaunchError> {
+        if let Some(leadership_check) = &parameters.leadership_check {
+            leadership_check.confirm_still_leader().await?;
+        }
         self.change_cluster(|cluster| {
             if cluster.replicas.contains_key(handle) {
                 return Ok(());
@@ -85,12 +91,14 @@ impl ReplicaRunner for FakeLauncher {
             let Some(script) = own_script.or_else(|| cluster.default_script.clone()) else {
                 return unsupported("script for this task");
             };
-            let replica = FakeReplica::create(handle.clone(), node.to_owned(), script, self.notifications.clone());
+            let is_cut_off = cluster.cut_off_nodes.entry(node.to_owned()).or_default().subscribe();
+            let notifications = self.notifications.clone();
+            let replica = FakeReplica::create(handle.clone(), node.to_owned(), script, is_cut_off, notifications);
             cluster.replicas.insert(handle.clone(), replica);
-            cluster.created_replicas.push(handle.clone());
+            cluster.history.push(ReplicaEvent::Created { handle: handle.clone(), node: node.to_owned() });
             Ok(())
         })
-        .await
+        .await?
     }
 
     async fn awaited_delivery(&self, _replica: &ReplicaHandle) -> Result<Option<AwaitedDelivery>, LaunchError> {
@@ -112,24 +120,27 @@ impl ReplicaRunner for FakeLauncher {
         replica: &ReplicaHandle,
         _options: ObserveOptions,
     ) -> Result<Option<ReplicaObservation>, LaunchError> {
-        Ok(self.cluster.lock().replicas.get(replica).map(FakeReplica::observation))
+        let cluster = self.cluster.lock();
+        cluster.check_api_is_up()?;
+        Ok(cluster.replicas.get(replica).map(FakeReplica::observation))
     }
 
     async fn stop_replica(&self, handle: &ReplicaHandle) -> Result<(), LaunchError> {
-        self.change_cluster(|cluster| cluster.replicas.get(handle).map(|replica| replica.sigterm.cancel())).await;
+        self.change_cluster(|cluster| cluster.replicas.get(handle).map(|replica| replica.sigterm.cancel())).await?;
         Ok(())
     }
 
     async fn remove_replica(&self, handle: &ReplicaHandle, force: bool) -> Result<bool, LaunchError> {
         self.change_cluster(|cluster| {
-            let Some(replica) = cluster.replicas.get(handle) else { return Ok(true) };
+            let Some(replica) = cluster.replicas.get(handle) else { return true };
             if !force && replica.observation().state != ReplicaState::Exited {
                 replica.sigterm.cancel();
-                return Ok(false);
+                return false;
             }
             cluster.replicas.remove(handle);
+            cluster.history.push(ReplicaEvent::Removed(handle.clone()));
             self.notifications.attempt_changes.notify(&handle.attempt);
-            Ok(true)
+            true
         })
         .await
     }

@@ -45,6 +45,13 @@ pub struct FakeLauncher {
     pub crash_countdown: CrashCountdown,
 }
 
+/// Something that has happened to a replica.
+#[derive(Debug, Clone)]
+pub enum ReplicaEvent {
+    Created { handle: ReplicaHandle, node: String },
+    Removed(ReplicaHandle),
+}
+
 #[derive(Default)]
 struct FakeCluster {
     scripts: HashMap<TaskId, JobScript>,
@@ -53,8 +60,13 @@ struct FakeCluster {
     replicas: HashMap<ReplicaHandle, FakeReplica>,
     /// The attempts that have a peer service, which lets an attempt's replicas find each other by name.
     peer_services: HashSet<AttemptId>,
-    /// Every replica that was ever created. A replica that was created twice is listed twice.
-    created_replicas: Vec<ReplicaHandle>,
+    /// Every creation and removal of a replica, in order.
+    history: Vec<ReplicaEvent>,
+    /// Whether each node is cut off from the rest of the cluster.
+    cut_off_nodes: HashMap<String, watch::Sender<bool>>,
+    is_api_down: bool,
+    /// Whether the latest change that failed because the API was down has taken effect anyway.
+    has_applied_failed_change: bool,
     /// If set, the error with which every creation of a replica and every dry run fails.
     create_error: Option<LaunchError>,
     high_water_mark: HighWaterMark,
@@ -110,15 +122,49 @@ impl FakeLauncher {
         self.for_each_replica_on(node, FakeReplica::cut_power);
     }
 
+    /// Cuts `node` off from the rest of the cluster. Its programs run on, but no program starts or is seen to end
+    /// until `reconnect` is called.
+    pub fn cut_off(&self, node: &str) {
+        self.cluster.lock().cut_off_nodes.entry(node.to_owned()).or_default().send_replace(true);
+    }
+
     /// Marks `node` as not ready and taints it as unreachable, as Kubernetes does once a node has missed its
     /// heartbeats.
     pub fn mark_unreachable(&self, node: &str) {
+        self.change_node(node, |node| {
+            node.is_ready = false;
+            node.taints.push(Taint { key: UNREACHABLE_TAINT.into(), value: String::new(), effect: "NoExecute".into() });
+        });
+    }
+
+    /// Makes `node` ready again. The node reports the programs that a power cut has ended as lost.
+    pub fn reconnect(&self, node: &str) {
+        self.cluster.lock().cut_off_nodes.entry(node.to_owned()).or_default().send_replace(false);
+        self.for_each_replica_on(node, FakeReplica::report_power_cut);
+        self.change_node(node, |node| {
+            node.is_ready = true;
+            node.taints.clear();
+        });
+    }
+
+    fn change_node(&self, name: &str, change: impl Fn(&mut ClusterNode)) {
         let mut nodes = self.capacity.borrow().as_ref().map(|capacity| capacity.nodes().to_vec()).unwrap_or_default();
-        for lost in nodes.iter_mut().filter(|candidate| candidate.name == node) {
-            lost.is_ready = false;
-            lost.taints.push(Taint { key: UNREACHABLE_TAINT.into(), value: String::new(), effect: "NoExecute".into() });
-        }
+        nodes.iter_mut().filter(|node| node.name == name).for_each(change);
         self.capacity.send_replace(Some(ClusterCapacity::from_nodes(nodes)));
+    }
+
+    /// Makes the calls that change or observe replicas fail, or succeed again.
+    pub fn set_api_down(&self, is_down: bool) {
+        self.cluster.lock().is_api_down = is_down;
+    }
+
+    /// Reports every replica to the garbage collector, as a real launcher does when a server starts.
+    pub fn report_all_replicas(&self) {
+        self.cluster.lock().replicas.keys().for_each(|handle| self.notifications.possible_orphans.add(handle.clone()));
+    }
+
+    pub fn history(&self) -> Vec<ReplicaEvent> {
+        self.cluster.lock().history.clone()
     }
 
     /// Whether no replica and no peer service exists.
@@ -130,8 +176,12 @@ impl FakeLauncher {
     /// Returns how often each of the task's replicas was created. The keys have the form `ATTEMPT/REPLICA`.
     pub fn creation_counts(&self, task: TaskId) -> BTreeMap<String, usize> {
         let mut counts = BTreeMap::new();
-        for handle in self.cluster.lock().created_replicas.iter().filter(|handle| handle.attempt.task == task) {
-            *counts.entry(format!("{}/{}", handle.attempt.number, handle.replica)).or_default() += 1;
+        for event in &self.cluster.lock().history {
+            if let ReplicaEvent::Created { handle, .. } = event
+                && handle.attempt.task == task
+            {
+                *counts.entry(format!("{}/{}", handle.attempt.number, handle.replica)).or_default() += 1;
+            }
         }
         counts
     }
@@ -140,11 +190,30 @@ impl FakeLauncher {
         self.cluster.lock().replicas.values().filter(|replica| replica.observation().node == node).for_each(action);
     }
 
-    /// Applies `change` to the cluster. A planned crash may come just before or just after the change.
-    async fn change_cluster<T>(&self, change: impl FnOnce(&mut FakeCluster) -> T) -> T {
+    /// Applies `change` to the cluster. A planned crash may come just before or just after the change. While the API is
+    /// down, every call fails, and every second change takes effect anyway, as after a timeout.
+    async fn change_cluster<T>(&self, change: impl FnOnce(&mut FakeCluster) -> T) -> Result<T, LaunchError> {
         self.crash_countdown.count_step().await;
-        let outcome = change(&mut self.cluster.lock());
+        let outcome = {
+            let mut cluster = self.cluster.lock();
+            match cluster.check_api_is_up() {
+                Ok(()) => Ok(change(&mut cluster)),
+                Err(error) => {
+                    cluster.has_applied_failed_change ^= true;
+                    if cluster.has_applied_failed_change {
+                        change(&mut cluster);
+                    }
+                    Err(error)
+                }
+            }
+        };
         self.crash_countdown.count_step().await;
         outcome
+    }
+}
+
+impl FakeCluster {
+    fn check_api_is_up(&self) -> Result<(), LaunchError> {
+        if self.is_api_down { Err(LaunchError::Transient("the fake cluster's API is down".into())) } else { Ok(()) }
     }
 }

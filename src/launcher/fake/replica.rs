@@ -53,6 +53,8 @@ pub struct FakeReplica {
 pub struct ReplicaRecorder {
     handle: ReplicaHandle,
     pub record: watch::Sender<ReplicaRecord>,
+    /// Whether the replica's node is cut off from the rest of the cluster.
+    is_cut_off: watch::Receiver<bool>,
     notifications: Arc<LauncherNotifications>,
 }
 
@@ -60,6 +62,12 @@ impl ReplicaRecorder {
     pub fn update(&self, change: impl FnOnce(&mut ReplicaRecord)) {
         self.record.send_modify(change);
         self.notifications.notify_replica_changed(self.handle.clone());
+    }
+
+    /// Waits until the replica's node is not cut off.
+    async fn wait_for_connection(&mut self) {
+        // The sender is dropped only with the whole cluster.
+        let _ = self.is_cut_off.wait_for(|is_cut_off| !is_cut_off).await;
     }
 
     /// Records the replica's exit. A cause that was recorded earlier, such as an eviction, takes precedence.
@@ -80,11 +88,12 @@ impl FakeReplica {
         handle: ReplicaHandle,
         node: String,
         script: ReplicaScript,
+        is_cut_off: watch::Receiver<bool>,
         notifications: Arc<LauncherNotifications>,
     ) -> Self {
         let observation = ReplicaObservation { state: ReplicaState::Placed, node, ..ReplicaObservation::default() };
         let record = watch::Sender::new(ReplicaRecord { observation, output: String::new() });
-        let recorder = ReplicaRecorder { handle, record, notifications };
+        let recorder = ReplicaRecorder { handle, record, is_cut_off, notifications };
         let sigterm = CancellationToken::new();
         let program = AbortOnDropHandle::new(tokio::spawn(run_script(script, recorder.clone(), sigterm.clone())));
         Self { recorder, sigterm, program }
@@ -98,9 +107,17 @@ impl FakeReplica {
     pub fn cut_power(&self) {
         self.program.abort();
     }
+
+    /// Records the replica as lost if a power cut has ended its program, as a node does once it has booted again.
+    pub fn report_power_cut(&self) {
+        if self.program.is_finished() && self.observation().state != ReplicaState::Exited {
+            self.recorder.record_exit("", None, Cause::new(Reason::ReplicaLost, "was lost when its node restarted"));
+        }
+    }
 }
 
-async fn run_script(script: ReplicaScript, recorder: ReplicaRecorder, sigterm: CancellationToken) {
+async fn run_script(script: ReplicaScript, mut recorder: ReplicaRecorder, sigterm: CancellationToken) {
+    recorder.wait_for_connection().await;
     let stopped = Cause::new(Reason::Stopped, "was stopped");
     if let ReplicaScript::NeverStart(obstacle) = script {
         recorder.update(|record| record.observation.start_obstacle = Some(obstacle));
@@ -123,10 +140,12 @@ async fn run_script(script: ReplicaScript, recorder: ReplicaRecorder, sigterm: C
         ReplicaScript::Exit { after, code } if sigterm.run_until_cancelled(sleep(after)).await.is_some() => {
             let reason = if code == 0 { Reason::Completed } else { Reason::NonzeroExit };
             let cause = Cause::new(reason, format!("exited with code {code}"));
+            recorder.wait_for_connection().await;
             return recorder.record_exit("finished\n", Some(code), cause);
         }
         _ => sigterm.cancelled().await,
     }
     sleep(SAVE_TIME).await;
+    recorder.wait_for_connection().await;
     recorder.record_exit("saved\n", Some(0), stopped);
 }

@@ -115,6 +115,10 @@ impl ReplicaFolder {
     pub fn write_status(&self, status: &SupervisorStatus) -> io::Result<()> {
         let path = self.0.join("status.json");
         let json = serde_json::to_vec(status)?;
+        if let SupervisorStatus::Running { .. } = status {
+            // This status needs no sync. After a power cut, an old or damaged status reads as "may have started".
+            return private_file::replace_without_sync(&path, &json);
+        }
         match private_file::replace(&path, &json) {
             Err(error)
                 if error.kind() == ErrorKind::StorageFull && matches!(status, SupervisorStatus::Exited { .. }) =>

@@ -9,7 +9,7 @@ use sea_orm::{
 };
 use uuid::Uuid;
 
-use super::metrics::{MAX_POINTS_TO_DOWNSAMPLE, point_to_proto};
+use super::metrics::{MAX_POINTS_TO_DOWNSAMPLE, summarized_point};
 use crate::{
     domain::{Result, base::id::TaskId, tenancy::access::Permit},
     proto::MetricPoint,
@@ -41,22 +41,18 @@ fn series_with_points(jobs: &[Permit<TaskId>]) -> sea_orm::Select<metric_series:
 }
 
 impl Store {
-    /// Finds the first of `jobs` that has reported any metric, and returns what that job has reported.
+    /// Finds the first of `jobs` that has reported any metric, and returns what that job has reported. One query reads
+    /// them all, so pass at most one page of a sweep's jobs.
     pub async fn metric_names_of_first_reporting_job(
         &self,
         jobs: &[Permit<TaskId>],
     ) -> Result<Option<ReportedMetrics>> {
         use metric_series::Column::{Name, TaskId};
-        for jobs in jobs.chunks(JOBS_PER_QUERY) {
-            let query = series_with_points(jobs).exprs([Name.count(), ColumnTrait::min(&Name)]).group_by(TaskId);
-            let rows: Vec<(Uuid, i64, String)> = query.into_tuple().all(self.inner.logs.readers()).await?;
-            let mut names_by_job: HashMap<_, _> =
-                rows.into_iter().map(|(id, count, name)| (id, (count, name))).collect();
-            if let Some((count, name)) = jobs.iter().find_map(|job| names_by_job.remove(&job.subject().0)) {
-                return Ok(Some(if count == 1 { ReportedMetrics::One(name) } else { ReportedMetrics::Several }));
-            }
-        }
-        Ok(None)
+        let query = series_with_points(jobs).exprs([Name.count(), ColumnTrait::min(&Name)]).group_by(TaskId);
+        let rows: Vec<(Uuid, i64, String)> = query.into_tuple().all(self.inner.logs.readers()).await?;
+        let mut names_by_job: HashMap<_, _> = rows.into_iter().map(|(id, count, name)| (id, (count, name))).collect();
+        let first = jobs.iter().find_map(|job| names_by_job.remove(&job.subject().0));
+        Ok(first.map(|(count, name)| if count == 1 { ReportedMetrics::One(name) } else { ReportedMetrics::Several }))
     }
 
     /// Returns the last point of the metric `name` for each of `jobs` that has reported the metric. The point's `low`,
@@ -116,14 +112,8 @@ impl Store {
         let mut last_points = Vec::new();
         for row in self.inner.logs.readers().query_all(&query).await? {
             let last = metric_point::Model::from_query_result(&row, "")?;
-            let id = TaskId(last.task_id);
-            let point = MetricPoint {
-                low: row.try_get::<Option<f64>>("", "low")?.unwrap_or(f64::NAN),
-                high: row.try_get::<Option<f64>>("", "high")?.unwrap_or(f64::NAN),
-                has_nan: row.try_get::<i64>("", "nan_count")? > 0,
-                ..point_to_proto(last)
-            };
-            last_points.push((id, point));
+            let summary = (row.try_get("", "low")?, row.try_get("", "high")?, row.try_get("", "nan_count")?);
+            last_points.push((TaskId(last.task_id), summarized_point(last, summary)));
         }
         Ok(last_points)
     }

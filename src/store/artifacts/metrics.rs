@@ -29,7 +29,17 @@ pub(super) const MAX_POINTS_TO_DOWNSAMPLE: i64 = 1_000_000;
 /// Where a page starts: a metric's name, and the first step of that metric that has not been returned yet.
 pub type MetricCursor = (String, i64);
 
-pub(super) fn point_to_proto(row: metric_point::Model) -> MetricPoint {
+/// Converts a point that stands for several. Those points have the lowest value `low` and the highest value `high`, and
+/// `nan_count` of them are NaN.
+pub(super) fn summarized_point(
+    row: metric_point::Model,
+    (low, high, nan_count): (Option<f64>, Option<f64>, i64),
+) -> MetricPoint {
+    let [low, high] = [low, high].map(|value| value.unwrap_or(f64::NAN));
+    MetricPoint { low, high, has_nan: nan_count > 0, ..point_to_proto(row) }
+}
+
+fn point_to_proto(row: metric_point::Model) -> MetricPoint {
     let value = row.value.unwrap_or(f64::NAN);
     let time = Timestamp::from_millisecond(row.time).ok().map(time::to_proto);
     MetricPoint {
@@ -136,7 +146,7 @@ impl Store {
             .all(readers)
             .await?;
         let ranges: HashMap<_, _> =
-            ranges.into_iter().map(|(step, low, high, nan_count)| (step, (low, high, nan_count > 0))).collect();
+            ranges.into_iter().map(|(step, low, high, nan_count)| (step, (low, high, nan_count))).collect();
 
         let last_points = all_points()
             .filter(Column::Step.is_in(ranges.keys().copied()))
@@ -144,8 +154,8 @@ impl Store {
             .all(readers)
             .await?;
         let point = |row: metric_point::Model| {
-            let (low, high, has_nan) = ranges[&row.step];
-            MetricPoint { low: low.unwrap_or(f64::NAN), high: high.unwrap_or(f64::NAN), has_nan, ..point_to_proto(row) }
+            let summary = ranges[&row.step];
+            summarized_point(row, summary)
         };
         Ok(last_points.into_iter().map(point).collect())
     }

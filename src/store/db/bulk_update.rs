@@ -16,11 +16,9 @@ use sea_orm::{
     sea_query::{Alias, Expr, ExprTrait, IntoIden, Query, TableRef, ValueTuple},
 };
 
-use super::pool::Transaction;
+use super::{bulk_insert::ROWS_PER_STATEMENT, pool::Transaction};
 use crate::domain::Result;
 
-/// Keeps a statement well below both databases' limits on parameters.
-const MAX_ROWS_PER_UPDATE: usize = 256;
 /// The name of the list of values in a statement.
 const VALUES_ALIAS: &str = "new_values";
 
@@ -32,7 +30,7 @@ pub struct RowUpdate<A> {
 }
 
 /// Returns the columns that are set in `model`.
-fn set_columns<A: ActiveModelTrait>(model: &A) -> impl Iterator<Item = <A::Entity as EntityTrait>::Column> {
+pub(super) fn set_columns<A: ActiveModelTrait>(model: &A) -> impl Iterator<Item = <A::Entity as EntityTrait>::Column> {
     <A::Entity as EntityTrait>::Column::iter().filter(|column| model.get(*column).is_set())
 }
 
@@ -58,20 +56,24 @@ fn update_statement<A: ActiveModelTrait>(backend: DbBackend, updates: &[RowUpdat
     backend.build(&statement)
 }
 
-/// Builds the statements for `updates`. Updates share a statement if they set the same columns. The number of rows in
-/// each statement is a power of two, so that a connection can usually reuse a prepared statement.
-fn update_statements<A: ActiveModelTrait>(backend: DbBackend, updates: Vec<RowUpdate<A>>) -> Vec<Statement> {
+/// Puts the updates that set the same columns together, since they can share a statement. No group is empty.
+pub(super) fn group_by_columns<A: ActiveModelTrait>(updates: Vec<RowUpdate<A>>) -> Vec<Vec<RowUpdate<A>>> {
     let mut updates_by_columns = BTreeMap::<_, Vec<_>>::new();
     for update in updates {
         let is_set = |column| (update.expected.get(column).is_set(), update.changes.get(column).is_set());
         let columns = Vec::from_iter(<A::Entity as EntityTrait>::Column::iter().map(is_set));
         updates_by_columns.entry(columns).or_default().push(update);
     }
+    updates_by_columns.into_values().collect()
+}
 
+/// Builds the statements for `updates`. The number of rows in each statement is a power of two, so that a connection
+/// can usually reuse a prepared statement.
+fn update_statements<A: ActiveModelTrait>(backend: DbBackend, updates: Vec<RowUpdate<A>>) -> Vec<Statement> {
     let mut statements = Vec::new();
-    for updates in updates_by_columns.values() {
+    for updates in group_by_columns(updates) {
         let mut remaining = updates.as_slice();
-        while let Some(exponent) = Ord::min(remaining.len(), MAX_ROWS_PER_UPDATE).checked_ilog2() {
+        while let Some(exponent) = Ord::min(remaining.len(), ROWS_PER_STATEMENT).checked_ilog2() {
             let (next, rest) = remaining.split_at(1 << exponent);
             statements.push(update_statement(backend, next));
             remaining = rest;

@@ -16,6 +16,7 @@ use super::{
     pool::{ConnectionResetter, DatabasePool},
     postgres_hosts::{connect_to_primary, parse_hosts},
     sqlite_files::{LOGS_EXTENSION, log_database_path, resolve_database_path},
+    sqlite_library::configure_sqlite,
 };
 use crate::{
     domain::{Error, Result, base::id::ServerId},
@@ -25,9 +26,9 @@ use crate::{
 /// Lets one process migrate at a time. The other advisory locks are in `ha::leader_election`.
 const TAKE_MIGRATION_LOCK: &str = "SELECT pg_advisory_xact_lock(2036429412, 1)";
 
-/// How many prepared statements a connection keeps. The task writer needs many, because its statements differ with the
-/// number of rows.
-const STATEMENT_CACHE_CAPACITY: usize = 256;
+/// How many prepared statements a connection keeps. Many are needed, because a statement for several rows differs with
+/// their number.
+pub(super) const STATEMENT_CACHE_CAPACITY: usize = 256;
 /// How many connections a pool of readers opens at most.
 pub(in crate::store) const READERS_PER_POOL: u32 = 4;
 /// How many rows SQLite may read ahead of the code that consumes them.
@@ -121,7 +122,7 @@ impl Database {
         server: Option<&ServerPoolContext>,
     ) -> Result<ConnectionPools> {
         let writer = self.open_pool(writers, server).await?;
-        let writer = writer.with_disk_reserve(server.and_then(|server| server.disk_reserve.clone()));
+        let writer = writer.for_writes(server.and_then(|server| server.disk_reserve.clone()));
         let transaction = writer.begin_write().await?;
         if writer.get_database_backend() == DbBackend::Postgres {
             transaction.execute_unprepared(TAKE_MIGRATION_LOCK).await?;
@@ -142,7 +143,7 @@ impl Database {
         Ok(ConnectionPools { writer, readers: self.open_pool(READERS_PER_POOL, server).await? })
     }
 
-    /// Opens a pool of `size` connections. On SQLite, a pool of one connection is tuned as the writer.
+    /// Opens a pool of `size` connections. On SQLite, a pool of one connection is the pool for writes.
     pub(in crate::store) async fn open_pool(
         &self,
         size: u32,
@@ -159,6 +160,7 @@ impl Database {
                 options
             }
             Self::Sqlite(file) => {
+                configure_sqlite();
                 let file = file.clone();
                 // `auto_vacuum` has an effect only on a new file. On an existing file, setting it would take SQLite's
                 // write lock for nothing.
@@ -174,8 +176,7 @@ impl Database {
                     // A checkpoint runs only after 32 MiB of write-ahead log, so a page that changes often is copied to
                     // the database file less often.
                     let options = options.pragma("temp_store", "memory").pragma("wal_autocheckpoint", "8192");
-                    // The writer's cache is larger, because inserting new tasks touches pages all over the indexes.
-                    let options = options.pragma("cache_size", if size == 1 { "-32768" } else { "-4096" });
+                    let options = options.pragma("cache_size", "-4096");
                     let options =
                         if is_new_logs_file { options.auto_vacuum(SqliteAutoVacuum::Incremental) } else { options };
                     options.journal_mode(SqliteJournalMode::Wal).synchronous(SqliteSynchronous::Full)

@@ -45,6 +45,10 @@ struct DiskReserveState {
 }
 
 fn free_bytes(file: &File) -> u64 {
+    #[cfg(test)]
+    if super::simulated_faults::is_disk_full() {
+        return 0;
+    }
     // If the file system does not report its free space, the disk counts as having room. A write to a full disk then
     // fails with the database's own error.
     fstatvfs(file).map_or(u64::MAX, |disk| disk.blocks_available().saturating_mul(disk.fragment_size()))
@@ -86,10 +90,11 @@ impl DiskReserve {
         Ok(reserve)
     }
 
-    /// Fails while the disk has no room for more tasks, logs or uploads. If there is room, it refills the reserve.
-    pub fn check_space(&self) -> Result<()> {
+    /// Fails unless the disk has room for `extra_bytes`, and then for more tasks, logs or uploads. If there is room, it
+    /// refills the reserve.
+    pub fn check_space(&self, extra_bytes: u64) -> Result<()> {
         let DiskReserveState { file, length, wal_extended_at } = &mut *self.state.lock();
-        let needed = MIN_FREE_BYTES + RESERVE_BYTES.saturating_sub(*length);
+        let needed = MIN_FREE_BYTES + RESERVE_BYTES.saturating_sub(*length) + extra_bytes;
         let free = free_bytes(file);
         if free < needed {
             let folder = self.database_path.parent().unwrap_or(&self.database_path).display();

@@ -4,11 +4,13 @@
 //! modules may not depend on SeaORM, and because it fails a whole query for one unknown number. Here an unknown number
 //! reads as a fixed value, so that one damaged row harms no other task.
 
+use rusqlite::types::{FromSqlResult, ValueRef};
 use sea_orm::{
     ColIdx, QueryResult, TryGetError, TryGetable, Value,
     sea_query::{ArrayType, ColumnType, Nullable, ValueType, ValueTypeErr},
 };
 
+use super::row_source::ColumnValue;
 use crate::{
     domain::{artifacts::report::Reduction, spec::dependency::DependencyOutcome},
     proto::{CommandState, EventType, Reason, TaskKind, TaskState},
@@ -26,6 +28,12 @@ macro_rules! store_as_number {
         impl TryGetable for $name {
             fn try_get_by<I: ColIdx>(row: &QueryResult, index: I) -> Result<Self, TryGetError> {
                 i32::try_get_by(row, index).map($from_number)
+            }
+        }
+
+        impl ColumnValue for $name {
+            fn from_sqlite(value: ValueRef) -> FromSqlResult<Self> {
+                i32::from_sqlite(value).map($from_number)
             }
         }
 

@@ -23,6 +23,17 @@ pub fn database_error_code(error: &DbErr) -> Option<Cow<'_, str>> {
     cause.as_database_error()?.code()
 }
 
+impl From<rusqlite::Error> for Error {
+    fn from(error: rusqlite::Error) -> Self {
+        let code = error.sqlite_extended_error_code().map(|code| code.to_string());
+        if code.is_some_and(|code| DISK_FULL_CODES.contains(&&*code)) {
+            Self::DiskFull(error.to_string())
+        } else {
+            Self::internal(error)
+        }
+    }
+}
+
 impl From<DbErr> for Error {
     fn from(error: DbErr) -> Self {
         if database_error_code(&error).is_some_and(|code| DISK_FULL_CODES.contains(&&*code)) {

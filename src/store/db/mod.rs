@@ -13,5 +13,10 @@ pub(in crate::store) mod planner_statistics;
 pub(in crate::store) mod pool;
 pub(in crate::store) mod postgres_hosts;
 pub(in crate::store) mod restore_detector;
+pub(in crate::store) mod row_source;
+#[cfg(test)]
+pub mod simulated_faults;
 pub(in crate::store) mod sqlite_files;
+mod sqlite_library;
 pub(in crate::store) mod text_search;
+pub(in crate::store) mod writer_connection;

@@ -11,6 +11,7 @@ use sea_orm::{
     ConnectionTrait, DatabaseConnection, DatabaseTransaction, DbBackend, DbErr, ExecResult, QueryResult, RuntimeErr,
     SqliteTransactionMode, Statement, TransactionOptions, TransactionTrait, sqlx::postgres::PgConnectOptions,
 };
+use tokio::sync::OwnedMutexGuard;
 use tokio_util::sync::CancellationToken;
 
 use super::{
@@ -58,7 +59,7 @@ impl ConnectionResetter {
     }
 
     fn make_cancellable<C>(&self, inner: C) -> CancellableConnection<C> {
-        CancellableConnection { inner, cancellation: self.cancellation.lock().child_token() }
+        CancellableConnection { inner, cancellation: self.cancellation.lock().child_token(), _write_guard: None }
     }
 }
 
@@ -67,7 +68,12 @@ impl ConnectionResetter {
 pub struct CancellableConnection<C> {
     pub inner: C,
     cancellation: CancellationToken,
+    _write_guard: SqliteWriteGuard,
 }
+
+/// While this value exists, nothing else in this process writes to the SQLite file. It is `None` on PostgreSQL, and for
+/// a pool that only reads.
+pub type SqliteWriteGuard = Option<Arc<OwnedMutexGuard<()>>>;
 
 /// A transaction whose statements fail as soon as its pool is reset.
 pub type Transaction = CancellableConnection<DatabaseTransaction>;
@@ -80,6 +86,8 @@ async fn run_unless_cancelled<T>(
 ) -> Result<T, DbErr> {
     #[cfg(test)]
     let _clock_guard = crate::clock::hold_still();
+    #[cfg(test)]
+    super::simulated_faults::check_is_up()?;
     let lost = || Err(DbErr::Conn(RuntimeErr::Internal("the session with PostgreSQL was lost".into())));
     let outcome = cancellation.run_until_cancelled(work).await.unwrap_or_else(lost);
     if outcome.as_ref().err().and_then(database_error_code).is_some_and(|code| code == READ_ONLY_CODE) {
@@ -90,7 +98,10 @@ async fn run_unless_cancelled<T>(
 
 impl Transaction {
     pub async fn commit(self) -> Result<(), DbErr> {
-        run_unless_cancelled(&self.cancellation, self.inner.commit()).await
+        run_unless_cancelled(&self.cancellation, self.inner.commit()).await?;
+        #[cfg(test)]
+        super::simulated_faults::count_commit()?;
+        Ok(())
     }
 }
 
@@ -101,30 +112,47 @@ pub struct DatabasePool {
     current: Arc<Mutex<CancellableConnection<DatabaseConnection>>>,
     /// For a pool that writes to SQLite, the reserve that gives a write space when the disk is full.
     disk_reserve: Option<Arc<DiskReserve>>,
+    /// For a pool that writes to SQLite, the lock that lets the pool and the task writer's own connection take turns.
+    /// SQLite does not queue the writers that wait for its own lock, so one connection could starve the other.
+    write_lock: Option<Arc<tokio::sync::Mutex<()>>>,
 }
 
 impl DatabasePool {
     /// Wraps `connection`. For SQLite, `resetter` must never be used, because only PostgreSQL's connections can be
     /// replaced.
     pub fn new(connection: DatabaseConnection, resetter: ConnectionResetter) -> Self {
-        Self { current: Arc::new(resetter.make_cancellable(connection).into()), resetter, disk_reserve: None }
+        let current = Arc::new(resetter.make_cancellable(connection).into());
+        Self { current, resetter, disk_reserve: None, write_lock: None }
     }
 
-    pub fn with_disk_reserve(self, disk_reserve: Option<Arc<DiskReserve>>) -> Self {
-        Self { disk_reserve, ..self }
+    /// Makes this the pool through which the database is written to.
+    pub fn for_writes(self, disk_reserve: Option<Arc<DiskReserve>>) -> Self {
+        let write_lock = (self.get_database_backend() == DbBackend::Sqlite).then(Arc::default);
+        Self { disk_reserve, write_lock, ..self }
     }
 
     /// Fails while the disk has no room for more tasks, logs or uploads.
     pub fn check_disk_space(&self) -> crate::domain::Result<()> {
-        self.disk_reserve.as_deref().map_or(Ok(()), DiskReserve::check_space)
+        self.check_disk_space_for(0)
     }
 
-    /// Returns the connections for a write, after releasing some of the disk reserve if the disk is nearly full.
-    fn connections_for_write(&self) -> CancellableConnection<DatabaseConnection> {
+    /// Fails if the disk would have no room for more tasks, logs or uploads once `bytes` more were stored.
+    pub fn check_disk_space_for(&self, bytes: u64) -> crate::domain::Result<()> {
+        self.disk_reserve.as_deref().map_or(Ok(()), |reserve| reserve.check_space(bytes))
+    }
+
+    /// Waits until the earlier writes to SQLite are done. Releases some of the disk reserve if the disk is nearly full.
+    pub async fn take_sqlite_write_lock(&self) -> SqliteWriteGuard {
+        let guard = self.write_lock.clone()?.lock_owned().await;
         if let Some(reserve) = &self.disk_reserve {
             reserve.release_space_if_low();
         }
-        self.current()
+        Some(guard.into())
+    }
+
+    /// Returns the connections for one statement or one transaction.
+    async fn connections_with_write_lock(&self) -> CancellableConnection<DatabaseConnection> {
+        CancellableConnection { _write_guard: self.take_sqlite_write_lock().await, ..self.current() }
     }
 
     /// Returns the underlying pool, which is first replaced if it has been reset.
@@ -141,13 +169,10 @@ impl DatabasePool {
         self.resetter.redirect_to_primary(options)
     }
 
-    /// Returns a pool for a thread with its own runtime. A socket is watched by the runtime that opened it, so
-    /// PostgreSQL gets new connections. SQLite allows only one writer, so its connection is shared.
+    /// Returns a PostgreSQL pool with new connections, for a thread with its own runtime. A socket is watched by the
+    /// runtime that opened it.
     pub fn for_own_thread(&self) -> Self {
-        match self.get_database_backend() {
-            DbBackend::Postgres => Self::new(self.resetter.new_pool_like(&self.current().inner), self.resetter.clone()),
-            _ => self.clone(),
-        }
+        Self::new(self.resetter.new_pool_like(&self.current().inner), self.resetter.clone())
     }
 
     /// Begins a transaction that will write. On SQLite it takes the file's write lock at once. By default SQLite would
@@ -158,10 +183,11 @@ impl DatabasePool {
     }
 
     pub async fn begin_with_options(&self, options: TransactionOptions) -> Result<Transaction, DbErr> {
-        let CancellableConnection { inner, cancellation } = self.connections_for_write();
+        let CancellableConnection { inner, cancellation, _write_guard } = self.connections_with_write_lock().await;
         Ok(CancellableConnection {
             inner: run_unless_cancelled(&cancellation, inner.begin_with_options(options)).await?,
             cancellation,
+            _write_guard,
         })
     }
 }
@@ -196,18 +222,18 @@ impl ConnectionTrait for DatabasePool {
     }
 
     async fn execute_raw(&self, statement: Statement) -> Result<ExecResult, DbErr> {
-        self.connections_for_write().execute_raw(statement).await
+        self.connections_with_write_lock().await.execute_raw(statement).await
     }
 
     async fn execute_unprepared(&self, statement: &str) -> Result<ExecResult, DbErr> {
-        self.connections_for_write().execute_unprepared(statement).await
+        self.connections_with_write_lock().await.execute_unprepared(statement).await
     }
 
     async fn query_one_raw(&self, statement: Statement) -> Result<Option<QueryResult>, DbErr> {
-        self.current().query_one_raw(statement).await
+        self.connections_with_write_lock().await.query_one_raw(statement).await
     }
 
     async fn query_all_raw(&self, statement: Statement) -> Result<Vec<QueryResult>, DbErr> {
-        self.current().query_all_raw(statement).await
+        self.connections_with_write_lock().await.query_all_raw(statement).await
     }
 }

@@ -5,10 +5,10 @@
 //! record.
 
 use parking_lot::Mutex;
-use sea_orm::{ConnectionTrait, EntityTrait, QuerySelect};
+use sea_orm::{EntityTrait, QuerySelect};
 use tokio_util::sync::CancellationToken;
 
-use super::entities::installation;
+use super::{entities::installation, row_source::RowSource};
 use crate::domain::{Error, Result, base::high_water_mark::HighWaterMark};
 
 impl installation::Model {
@@ -38,7 +38,7 @@ impl RestoreDetector {
     /// the row, and that lock is the store's write lock.
     pub async fn read_installation_row(
         &self,
-        connection: &impl ConnectionTrait,
+        connection: &impl RowSource,
         take_lock: bool,
     ) -> Result<installation::Model> {
         // The progress is copied before the row is read. Otherwise a concurrent commit could raise the mark after the
@@ -46,7 +46,11 @@ impl RestoreDetector {
         let before = *self.seen.lock();
         let query = installation::Entity::find();
         let query = if take_lock { query.lock_exclusive() } else { query };
-        let row = query.require_one(connection).await?;
+        let row = connection
+            .models(query)
+            .await?
+            .pop()
+            .ok_or_else(|| Error::internal("the installation's row is missing"))?;
 
         let another_server_handled_a_restore = before.restore_time.is_some_and(|seen| seen != row.restore_time)
             && self.seen.lock().restore_time != Some(row.restore_time);

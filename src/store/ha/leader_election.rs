@@ -27,7 +27,7 @@ use std::{
 };
 
 use sea_orm::{
-    ConnectionTrait, DbBackend, EntityTrait, QuerySelect, sqlx,
+    DbBackend, EntityTrait, QuerySelect, sqlx,
     sqlx::{PgConnection, postgres::PgConnectOptions},
 };
 use tokio::{
@@ -47,6 +47,7 @@ use crate::{
                 check_has_own_session, check_writable, connect_to_primary, describe_failure, parse_hosts,
                 with_query_timeout,
             },
+            row_source::RowSource,
             sqlite_files::companion_file_path,
         },
         spawn_on_own_thread,
@@ -337,13 +338,40 @@ impl MembershipSession {
     }
 }
 
+#[cfg(test)]
+impl crate::store::SystemStore {
+    /// Begins the next term and returns it. As an election on PostgreSQL does, it waits for the open transactions.
+    pub async fn begin_next_term(&self) -> Result<LeaderTerm> {
+        use crate::store::db::simulated_faults::{newest_term, set_newest_term};
+        let _transactions = (self.begin_task_transaction().await?, self.begin_log_transaction().await?);
+        set_newest_term(newest_term() + 1);
+        Ok(LeaderTerm(newest_term()))
+    }
+}
+
 impl LeaderTerm {
     /// Reads the newest term. Inside a transaction, no later term can begin until that transaction ends.
-    pub(in crate::store) async fn read_newest(connection: &impl ConnectionTrait) -> Result<Self> {
-        if connection.get_database_backend() == DbBackend::Sqlite {
+    pub(in crate::store) async fn read_newest(connection: &impl RowSource) -> Result<Self> {
+        if connection.backend() == DbBackend::Sqlite {
+            #[cfg(test)]
+            return Ok(Self(crate::store::db::simulated_faults::newest_term()));
+            #[cfg(not(test))]
             return Ok(Self(1));
         }
-        Ok(Self(leadership::Entity::find().lock_shared().one(connection).await?.map_or(0, |row| row.term)))
+        let term = leadership::Entity::find().select_only().column(leadership::Column::Term).lock_shared();
+        Ok(Self(connection.values(term).await?.pop().unwrap_or(0)))
+    }
+
+    /// Reads the newest term as `read_newest` does, unless none of a batch's writes has a term to compare with it.
+    pub(in crate::store) async fn read_newest_for(
+        connection: &impl RowSource,
+        terms_of_writes: &[Option<Self>],
+    ) -> Result<Self> {
+        if terms_of_writes.iter().any(Option::is_some) {
+            Self::read_newest(connection).await
+        } else {
+            Ok(Self::default())
+        }
     }
 
     /// Fails if this term is not `newest`, because a later election has then ended this term.

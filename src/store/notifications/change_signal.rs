@@ -16,6 +16,8 @@ pub enum ChangeSignal {
     CommandAdded,
     /// The outcome of a job or sweep that another job waits for has been recorded.
     DependencyResolved,
+    /// A large sweep has been stored, and its jobs have yet to be created.
+    SweepStaged,
     /// The directory (users, tokens, virtual clusters and the like) has been edited.
     DirectoryChanged,
     /// Wakes every subscriber. It stands in for signals that were lost or were too many to send.
@@ -29,13 +31,14 @@ pub type SignalOutbox = Option<Arc<PendingSet<ChangeSignal>>>;
 type SignalEncoding = (char, fn(TaskId) -> ChangeSignal);
 
 impl ChangeSignal {
-    const ENCODINGS: [SignalEncoding; 8] = [
+    const ENCODINGS: [SignalEncoding; 9] = [
         ('t', Self::TaskChanged),
         ('l', Self::LogAppended),
         ('u', Self::TaskUsed),
         ('x', |_| Self::TaskDeleted),
         ('c', |_| Self::CommandAdded),
         ('f', |_| Self::DependencyResolved),
+        ('s', |_| Self::SweepStaged),
         ('d', |_| Self::DirectoryChanged),
         ('*', |_| Self::AnythingChanged),
     ];

@@ -13,7 +13,9 @@ use crate::{
     proto::TaskState,
     store::db::{
         entities::{pending_dependency, pending_dependency::Column, sweep, task},
-        pool::Transaction,
+        padded_list::in_padded_list,
+        row_source::RowSource,
+        writer_connection::WriterTransaction,
     },
 };
 
@@ -30,18 +32,18 @@ pub struct ResolvedDependency {
 /// Returns two outcomes of the job or sweep `id`: the first for waiting jobs that need it to succeed, and the second
 /// for all other waiting jobs. `None` means that the outcome is not decided yet.
 async fn dependency_outcomes(
-    transaction: &Transaction,
+    transaction: &WriterTransaction<'_>,
     id: Uuid,
     ended_tasks: &HashMap<TaskId, TaskState>,
 ) -> Result<[Option<DependencyOutcome>; 2]> {
     if let Some(state) = ended_tasks.get(&TaskId(id)) {
         return Ok([DependencyOutcome::from_job_state(*state); 2]);
     }
-    if let Some(sweep) = sweep::Entity::find_by_id(id).one(transaction).await? {
+    if let Some(sweep) = transaction.models(sweep::Entity::find_by_id(id)).await?.pop() {
         return Ok([false, true].map(|any_end| DependencyOutcome::from_sweep(&sweep.to_proto(), any_end)));
     }
     let state = task::Entity::find().select_only().column(task::Column::State).filter(task::Column::Id.eq(id));
-    let outcome = match state.into_tuple().one(transaction).await? {
+    let outcome = match transaction.values(state).await?.pop() {
         Some(state) => DependencyOutcome::from_job_state(state),
         None => Some(DependencyOutcome::Deleted),
     };
@@ -52,7 +54,7 @@ async fn dependency_outcomes(
 /// decided. Returns whether any outcome was recorded. `ended_tasks` holds the tasks that have ended in this
 /// transaction.
 pub async fn record_dependency_outcomes(
-    transaction: &Transaction,
+    transaction: &WriterTransaction<'_>,
     candidate_ids: HashSet<Uuid>,
     ended_tasks: &HashMap<TaskId, TaskState>,
 ) -> Result<bool> {
@@ -63,8 +65,8 @@ pub async fn record_dependency_outcomes(
             .column(Column::Awaited)
             .distinct()
             .filter(Column::Outcome.is_null())
-            .filter(Column::Awaited.is_in(candidate_ids.to_vec()));
-        for id in undecided.into_tuple::<Uuid>().all(transaction).await? {
+            .filter(in_padded_list(Column::Awaited, candidate_ids));
+        for id in transaction.values(undecided).await? {
             let outcomes = dependency_outcomes(transaction, id, ended_tasks).await?;
             for (any_end, outcome) in [false, true].into_iter().zip(outcomes) {
                 let Some(outcome) = outcome else { continue };
@@ -74,7 +76,7 @@ pub async fn record_dependency_outcomes(
                     .filter(Column::Awaited.eq(id))
                     .filter(Column::AnyEnd.eq(any_end))
                     .filter(Column::Outcome.is_null());
-                has_recorded |= update.exec(transaction).await?.rows_affected > 0;
+                has_recorded |= transaction.execute(update).await? > 0;
             }
         }
     }

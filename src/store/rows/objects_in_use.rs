@@ -3,7 +3,11 @@
 use prost::Message;
 use sea_orm::{ColumnTrait, ConnectionTrait, QueryFilter, QueryOrder, QuerySelect};
 
-use super::quota_usage::{active_tasks_query, count_active_tasks};
+use super::{
+    quota_usage::{active_tasks_query, count_active_tasks},
+    staged_jobs::count_staged_jobs,
+    stored_task::StoredTask,
+};
 use crate::{
     domain::{
         Error, Result,
@@ -19,7 +23,7 @@ const TASKS_PER_PAGE: u64 = 500;
 pub async fn check_deletions(connection: &impl ConnectionTrait, edit: &DirectoryEdit) -> Result<()> {
     let directory = edit.directory();
     for vc in edit.deleted_vcs().iter().filter_map(|id| directory.vc_by_id(*id)) {
-        if let active @ 1.. = count_active_tasks(connection, vc.id()).await? {
+        if let active @ 1.. = count_active_tasks(connection, vc.id(), None).await? {
             return Err(Error::refused(format!(
                 "virtual cluster {} cannot be deleted, because it still has tasks that have not ended ({active})",
                 vc.name()
@@ -38,6 +42,11 @@ pub async fn check_deletions(connection: &impl ConnectionTrait, edit: &Directory
 
 /// Reads every unfinished task of `vc`, and fails at the first that uses one of `storages`.
 async fn check_storages_are_unused(connection: &impl ConnectionTrait, vc: &Vc, storages: &[&Storage]) -> Result<()> {
+    if count_staged_jobs(connection, vc.id(), None).await? > 0 {
+        let vc = vc.name();
+        return Err(Error::refused(format!("a sweep is being submitted to {vc}, and may use a storage; try again")));
+    }
+
     let mut after_seq = 0;
     loop {
         let page = active_tasks_query(vc.id())
@@ -50,7 +59,8 @@ async fn check_storages_are_unused(connection: &impl ConnectionTrait, vc: &Vc, s
         after_seq = *last_seq;
 
         for (_, status, spec) in rows {
-            let task = Task { spec: TaskSpec::decode(&spec[..]).ok(), ..Task::decode(&status[..]).unwrap_or_default() };
+            let status = StoredTask::decode(&status[..]).unwrap_or_default();
+            let task = Task { spec: TaskSpec::decode(&spec[..]).ok(), ..status.into() };
             if let Some(storage) = storages.iter().find(|storage| vc.task_uses_storage(&task, &storage.name)) {
                 return Err(Error::refused(format!("{} is in use by task {}", storage.describe(), task.id)));
             }

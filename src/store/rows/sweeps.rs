@@ -3,7 +3,7 @@
 
 use jiff::Timestamp;
 use sea_orm::{
-    ColumnTrait, ConnectionTrait, EntityTrait, QueryFilter,
+    ColumnTrait, EntityTrait, QueryFilter,
     sea_query::{Expr, ExprTrait},
 };
 use uuid::Uuid;
@@ -20,7 +20,8 @@ use crate::{
     proto::{Reason, Sweep, TaskKind, TaskState},
     store::db::{
         entities::{sweep, sweep::Column},
-        pool::Transaction,
+        row_source::RowSource,
+        writer_connection::WriterTransaction,
     },
 };
 
@@ -50,12 +51,9 @@ impl sweep::Model {
 }
 
 /// Finds the sweep that was created with `key`, which is a hash of a user and a request id. With no key, finds nothing.
-pub async fn find_sweep_by_request_key(
-    connection: &impl ConnectionTrait,
-    key: Option<Uuid>,
-) -> Result<Option<sweep::Model>> {
+pub async fn find_sweep_by_request_key(connection: &impl RowSource, key: Option<Uuid>) -> Result<Option<sweep::Model>> {
     let Some(key) = key else { return Ok(None) };
-    Ok(sweep::Entity::find().filter(ColumnTrait::eq(&Column::RequestKey, key)).one(connection).await?)
+    Ok(connection.models(sweep::Entity::find().filter(ColumnTrait::eq(&Column::RequestKey, key))).await?.pop())
 }
 
 /// What one commit adds to a sweep's counts of jobs.
@@ -79,7 +77,7 @@ impl SweepCountDelta {
     }
 }
 
-pub async fn add_to_sweep_counts(transaction: &Transaction, id: Uuid, delta: &SweepCountDelta) -> Result<()> {
+pub async fn add_to_sweep_counts(transaction: &WriterTransaction<'_>, id: Uuid, delta: &SweepCountDelta) -> Result<()> {
     let columns = [
         (Column::Succeeded, delta.succeeded),
         (Column::Failed, delta.failed),
@@ -91,12 +89,12 @@ pub async fn add_to_sweep_counts(transaction: &Transaction, id: Uuid, delta: &Sw
     for (column, increment) in columns {
         update = update.col_expr(column, Expr::col(column).add(increment));
     }
-    Ok(update.exec(transaction).await.map(drop)?)
+    transaction.execute(update).await.map(drop)
 }
 
 /// Deletes the sweep's row if all of its jobs have been deleted.
-pub async fn delete_sweep_if_empty(transaction: &Transaction, id: Uuid) -> Result<()> {
+pub async fn delete_sweep_if_empty(transaction: &WriterTransaction<'_>, id: Uuid) -> Result<()> {
     let is_empty = Expr::col(Column::Deleted).eq(Expr::col(Column::Count));
-    sweep::Entity::delete_many().filter(ColumnTrait::eq(&Column::Id, id)).filter(is_empty).exec(transaction).await?;
-    Ok(())
+    let delete = sweep::Entity::delete_many().filter(ColumnTrait::eq(&Column::Id, id)).filter(is_empty);
+    transaction.execute(delete).await.map(drop)
 }

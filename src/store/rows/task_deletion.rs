@@ -5,13 +5,14 @@ use std::collections::HashMap;
 use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QuerySelect, Set};
 use uuid::Uuid;
 
+use super::replicas::delete_replica_rows;
 use crate::{
     domain::Result,
     store::db::{
-        bulk_insert::insert_rows,
         entities::{attempt, deleted_task, job_command, label, task},
         padded_list::in_padded_list,
-        pool::Transaction,
+        row_source::RowSource,
+        writer_connection::WriterTransaction,
     },
 };
 
@@ -34,28 +35,31 @@ impl ParentsOfDeletedTasks {
 /// Deletes the rows of the tasks that have these `seq`s, and lists the tasks in `deleted_tasks` for garbage collection.
 /// A deleted task's children become children of its nearest remaining ancestor. Its events stay, so that no event
 /// stream has a gap.
-pub async fn delete_task_rows(transaction: &Transaction, seqs: &[i64]) -> Result<ParentsOfDeletedTasks> {
+pub async fn delete_task_rows(transaction: &WriterTransaction<'_>, seqs: &[i64]) -> Result<ParentsOfDeletedTasks> {
     use task::Column::{Id, Parent, Seq};
     let mut parents = ParentsOfDeletedTasks::default();
     for seqs in seqs.chunks(TASKS_PER_STATEMENT) {
         let query = task::Entity::find().select_only().columns([Id, Parent]).filter(in_padded_list(Seq, seqs));
-        parents.0.extend(query.into_tuple::<(Uuid, Option<Uuid>)>().all(transaction).await?);
-        task::Entity::delete_many().filter(in_padded_list(Seq, seqs)).exec(transaction).await?;
-        label::Entity::delete_many().filter(in_padded_list(label::Column::TaskSeq, seqs)).exec(transaction).await?;
+        parents.0.extend(transaction.rows(query, |row| Ok((row.column::<Uuid>()?, row.column()?))).await?);
+        transaction.execute(task::Entity::delete_many().filter(in_padded_list(Seq, seqs))).await?;
+        transaction.execute(label::Entity::delete_many().filter(in_padded_list(label::Column::TaskSeq, seqs))).await?;
+        // Only a damaged task can have ended and still have such rows.
+        delete_replica_rows(transaction, seqs).await?;
     }
 
     for ids in Vec::from_iter(parents.0.keys().copied()).chunks(TASKS_PER_STATEMENT) {
         let commands = in_padded_list(job_command::Column::TaskId, ids);
-        job_command::Entity::delete_many().filter(commands).exec(transaction).await?;
-        attempt::Entity::delete_many().filter(in_padded_list(attempt::Column::TaskId, ids)).exec(transaction).await?;
-        insert_rows(transaction, ids.iter().map(|&id| deleted_task::Model { id }).collect()).await?;
+        transaction.execute(job_command::Entity::delete_many().filter(commands)).await?;
+        let attempts = in_padded_list(attempt::Column::TaskId, ids);
+        transaction.execute(attempt::Entity::delete_many().filter(attempts)).await?;
+        transaction.insert_rows(ids.iter().map(|&id| deleted_task::Model { id }).collect()).await?;
 
         // Few deleted tasks have children, so one UPDATE for each such parent is cheap enough.
         let with_children = task::Entity::find().select_only().column(Parent).filter(in_padded_list(Parent, ids));
-        for id in with_children.distinct().into_tuple::<Uuid>().all(transaction).await? {
+        for id in transaction.values(with_children.distinct()).await? {
             let new_parent =
                 task::ActiveModel { parent: Set(parents.nearest_remaining_task(id)), ..Default::default() };
-            task::Entity::update_many().set(new_parent).filter(Parent.eq(id)).exec(transaction).await?;
+            transaction.execute(task::Entity::update_many().set(new_parent).filter(Parent.eq(id))).await?;
         }
     }
     Ok(parents)

@@ -1,21 +1,21 @@
 //! Converts between a task's row and its `Task` message. A damaged row reads as a failed task, never as an error.
 
 use prost::Message;
-use sea_orm::DerivePartialModel;
+use sea_orm::{EntityTrait, QueryFilter, QuerySelect, sea_query::Expr};
 use uuid::Uuid;
 
+use super::task_status::{EncodedStatus, ReplicaStorage};
 use crate::{
     domain::{
+        Result,
         base::id::{TaskId, VcId},
         tenancy::quota::gpus_charged_to_owner,
     },
     proto::{Reason, Task, TaskKind, TaskSpec, TaskState},
-    store::db::entities::task,
+    store::db::{entities::task, row_source::RowSource},
 };
 
 /// The columns that a `TaskRecord` is made from.
-#[derive(DerivePartialModel)]
-#[sea_orm(entity = "task::Entity")]
 pub struct TaskRecordRow {
     pub seq: i64,
     pub id: Uuid,
@@ -27,15 +27,45 @@ pub struct TaskRecordRow {
     preemptible: bool,
     gpus: i64,
     sweep: Option<Uuid>,
-    status: Vec<u8>,
     spec: Vec<u8>,
+    status: EncodedStatus,
+}
+
+impl TaskRecordRow {
+    /// Reads the rows of the tasks that meet `condition`.
+    pub async fn load(source: &impl RowSource, condition: Expr) -> Result<Vec<Self>> {
+        use task::Column::{Gpus, Id, Kind, Owner, Preemptible, Seq, Spec, State, Sweep, Vc, Version};
+        let columns = [Seq, Id, Kind, Vc, Owner, State, Version, Preemptible, Gpus, Sweep, Spec];
+        let query = task::Entity::find().select_only().columns(columns).filter(condition);
+        let rows = source.rows(EncodedStatus::select(query, source.backend()), |row| {
+            Ok(Self {
+                seq: row.column()?,
+                id: row.column()?,
+                kind: row.column()?,
+                vc: row.column()?,
+                owner: row.column()?,
+                state: row.column()?,
+                version: row.column()?,
+                preemptible: row.column()?,
+                gpus: row.column()?,
+                sweep: row.column()?,
+                spec: row.column()?,
+                status: EncodedStatus::read(row)?,
+            })
+        });
+        rows.await
+    }
+
+    pub fn replica_storage(&self) -> ReplicaStorage {
+        self.status.replica_storage()
+    }
 }
 
 /// A decoded task, with the columns of its row that the `Task` message does not carry.
 pub struct TaskRecord {
     pub id: TaskId,
     pub task: Task,
-    /// The number of the task's first event. It is the primary key of the task's row.
+    /// The task's number in the order of submission. It is the primary key of the task's row.
     pub seq: i64,
     /// The sweep (a set of jobs submitted together) that the task belongs to, if any.
     pub sweep: Option<Uuid>,
@@ -70,7 +100,7 @@ impl From<TaskRecordRow> for TaskRecord {
         // Damaged bytes may still decode, so the spec must also have a name, and the status must match the row's id and
         // state.
         let spec = TaskSpec::decode(row.spec.as_slice()).ok().filter(|spec| spec.name.is_some());
-        let status = Task::decode(row.status.as_slice()).ok().filter(|task| task.id == id && task.state() == row.state);
+        let status = row.status.decode().filter(|task| task.id == id && task.state() == row.state);
         let (status, spec) = match (status, spec) {
             (Some(status), Some(spec)) if status.state() != TaskState::Unspecified => {
                 let mut task = Task { spec: Some(spec), version: row.version, ..status };
@@ -98,12 +128,4 @@ impl From<TaskRecordRow> for TaskRecord {
         };
         Self { id: TaskId(row.id), task, seq, sweep, vc, quota_gpus, is_newly_damaged: end_state.is_none() }
     }
-}
-
-/// Encodes the `status` column, which is the task without its spec. `task` is left as it was.
-pub fn encode_status(task: &mut Task) -> Vec<u8> {
-    let spec = task.spec.take();
-    let status = task.encode_to_vec();
-    task.spec = spec;
-    status
 }

@@ -6,7 +6,10 @@ use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QuerySelect, Set};
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use super::task_record::{TaskRecord, encode_status};
+use super::{
+    task_record::TaskRecord,
+    task_status::{ReplicaStorage, encode_status},
+};
 use crate::{
     clock,
     domain::{
@@ -17,10 +20,10 @@ use crate::{
     },
     proto::TaskSpec,
     store::db::{
-        bulk_insert::insert_rows,
         bulk_update::RowUpdate,
         entities::{label, pending_dependency, task},
-        pool::Transaction,
+        row_source::RowSource,
+        writer_connection::WriterTransaction,
     },
 };
 
@@ -50,15 +53,27 @@ fn max_run_millis(spec: &TaskSpec) -> Option<i64> {
     spec.max_run_time.as_deref().and_then(|text| time::parse_duration(text).ok()).map(|limit| limit.as_millis() as i64)
 }
 
-/// Builds the row of a new task, without a request key. It moves `submitted_spec` out of the record's task.
-pub fn new_task_row(record: &mut TaskRecord, gpus: u64, now: Timestamp) -> task::Model {
-    // Only Get calls show the submitted spec, so it is kept out of the status, which is rewritten on every change.
-    let submitted_spec = record.task.submitted_spec.take().map(|spec| spec.encode_to_vec());
-    let status = encode_status(&mut record.task);
+/// The columns of a new task's row that follow from its spec alone. A staged page stores them in this form, so the
+/// field numbers are a part of the stored format.
+#[derive(Clone, prost::Message)]
+pub struct SpecColumns {
+    #[prost(bytes = "vec", tag = "1")]
+    pub spec: Vec<u8>,
+    #[prost(bytes = "vec", tag = "2")]
+    pub submitted_spec: Vec<u8>,
+    #[prost(bytes = "vec", tag = "3")]
+    pub shape: Vec<u8>,
+    #[prost(uint64, tag = "4")]
+    pub gpus: u64,
+}
+
+/// Builds the row of a new task, without a request key.
+pub fn new_task_row(record: &TaskRecord, columns: SpecColumns, now: Timestamp) -> task::Model {
+    let SpecColumns { spec, submitted_spec, shape, gpus } = columns;
     let task = &record.task;
+    let status = encode_status(task, ReplicaStorage::InStatus);
     let empty_spec = TaskSpec::default();
     let task_spec = task.spec.as_ref().unwrap_or(&empty_spec);
-    let spec = task_spec.encode_to_vec();
 
     task::Model {
         seq: record.seq,
@@ -78,7 +93,7 @@ pub fn new_task_row(record: &mut TaskRecord, gpus: u64, now: Timestamp) -> task:
         end_time: None,
         log_end_time: None,
         max_run_time: max_run_millis(task_spec),
-        shape: TaskShape::encode(task),
+        shape,
         sweep: record.sweep,
         max_parallel: task_spec.max_parallel,
         code: task_spec.code.clone(),
@@ -88,7 +103,7 @@ pub fn new_task_row(record: &mut TaskRecord, gpus: u64, now: Timestamp) -> task:
         request_digest: Vec::new(),
         status,
         spec,
-        submitted_spec,
+        submitted_spec: Some(submitted_spec),
         name: task.name.clone(),
         parameters: task.parameters.iter().map(parameter_entry).collect(),
         start_time: None,
@@ -119,15 +134,15 @@ pub fn dependency_rows(record: &TaskRecord) -> impl Iterator<Item = pending_depe
     })
 }
 
-/// Builds the update of a changed task's row, which must still be at `stored_version`. Without `include_status`, the
-/// update writes only the columns which say that the task has ended.
+/// Builds the update of a changed task's row, which must still be at `stored_version`. Without `replica_storage`, the
+/// update leaves the status out, and writes only the columns which say that the task has ended.
 pub fn task_row_update(
-    record: &mut TaskRecord,
+    record: &TaskRecord,
     stored_version: i64,
-    include_status: bool,
+    replica_storage: Option<ReplicaStorage>,
 ) -> RowUpdate<task::ActiveModel> {
     let charged_gpus = Set(record.charged_gpus().map(|gpus| gpus as i64));
-    let task = &mut record.task;
+    let task = &record.task;
     let mut row =
         task::ActiveModel { state: Set(task.state()), version: Set(task.version), charged_gpus, ..Default::default() };
     if task.state().has_ended() {
@@ -136,7 +151,7 @@ pub fn task_row_update(
         row.end_time = Set(end);
         row.log_end_time = Set(end);
     }
-    if include_status {
+    if let Some(replica_storage) = replica_storage {
         if task.is_awaiting_scheduler() {
             row.shape = Set(TaskShape::encode(task));
         }
@@ -148,7 +163,7 @@ pub fn task_row_update(
         row.run_time = Set(task.run_time(running_since.unwrap_or_default()).map(|time| time.as_millis() as i64));
         row.running_since = Set(running_since.map(Timestamp::as_millisecond));
         row.size = Set(task.encoded_len() as i64);
-        row.status = Set(encode_status(task));
+        row.status = Set(encode_status(task, replica_storage));
     }
 
     let expected = task::ActiveModel { seq: Set(record.seq), version: Set(stored_version), ..Default::default() };
@@ -157,9 +172,13 @@ pub fn task_row_update(
 
 /// Writes the spec of a task that has had `updates`, and all that repeats parts of the spec. The submitted spec gets
 /// the same updates, so that a rerun of the task has them too.
-pub async fn update_spec_rows(transaction: &Transaction, record: &TaskRecord, updates: &[SpecUpdate]) -> Result<()> {
+pub async fn update_spec_rows(
+    transaction: &WriterTransaction<'_>,
+    record: &TaskRecord,
+    updates: &[SpecUpdate],
+) -> Result<()> {
     let submitted_query = task::Entity::find_by_id(record.seq).select_only().column(task::Column::SubmittedSpec);
-    let stored: Option<Vec<u8>> = submitted_query.into_tuple().one(transaction).await?.flatten();
+    let stored: Option<Vec<u8>> = transaction.values(submitted_query).await?.pop().flatten();
     let submitted_spec = stored
         .and_then(|bytes| TaskSpec::decode(bytes.as_slice()).ok())
         .map(|spec| updates.iter().try_fold(spec, |spec, update| update.applied_to(&spec)))
@@ -173,7 +192,7 @@ pub async fn update_spec_rows(transaction: &Transaction, record: &TaskRecord, up
         submitted_spec: Set(submitted_spec.map(|spec| spec.encode_to_vec())),
         ..Default::default()
     };
-    task::Entity::update_many().set(row).filter(task::Column::Seq.eq(record.seq)).exec(transaction).await?;
-    label::Entity::delete_many().filter(label::Column::TaskSeq.eq(record.seq)).exec(transaction).await?;
-    insert_rows(transaction, label_rows(record).collect()).await
+    transaction.execute(task::Entity::update_many().set(row).filter(task::Column::Seq.eq(record.seq))).await?;
+    transaction.execute(label::Entity::delete_many().filter(label::Column::TaskSeq.eq(record.seq))).await?;
+    transaction.insert_rows(label_rows(record).collect()).await
 }

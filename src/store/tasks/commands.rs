@@ -69,11 +69,7 @@ impl Store {
             return if is_same_request { Ok(earlier) } else { Err(Error::AlreadyExists(conflict())) };
         }
 
-        let row = task::Entity::find()
-            .filter(task::Column::Id.eq(id.0))
-            .into_partial_model::<TaskRecordRow>()
-            .one(&transaction)
-            .await?;
+        let row = TaskRecordRow::load(&transaction, task::Column::Id.eq(id.0)).await?.pop();
         let job = TaskRecord::from(row.ok_or_else(|| Error::task_not_found(id))?).task;
         if job.state() != TaskState::Running {
             return Err(wrong_state_error(&job, "only a RUNNING job takes commands"));

@@ -32,8 +32,7 @@ impl Store {
             // A task can be in several partitions, so the database cannot do the counting.
             let mut found = HashSet::<i64>::new();
             for partition in &partitions {
-                let scan =
-                    IndexScan { query, partition, state: Some(state), first_seq: seqs.start, before_seq: seqs.end };
+                let scan = IndexScan::new(query, partition, Some(state), &seqs);
                 for row in self.inner.list_readers.query_all(&scan.matching_keys_query(None)).await? {
                     found.insert(row.try_get_by_index(0)?);
                 }

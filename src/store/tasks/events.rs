@@ -20,7 +20,7 @@
 //!   when it may have missed events for that reason.
 //!
 //! The numbers that one reader sees need not be consecutive: the reader skips the events of tasks outside its scope,
-//! and restoring a backup skips numbers.
+//! and both staging a large sweep and restoring a backup skip numbers.
 
 use std::collections::BTreeMap;
 
@@ -62,7 +62,7 @@ pub struct EventPage {
 /// Identifies a task in the event log, even after the task is deleted.
 pub struct EventTaskKey {
     id: TaskId,
-    /// The number of the task's first event, which every event of the task has as its `task_seq`.
+    /// The task's number in the order of submission, which every event of the task has as its `task_seq`.
     seq: i64,
 }
 

@@ -10,7 +10,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    ops::Range,
+    ops::{Range, RangeInclusive},
     time::{Duration, Instant},
 };
 
@@ -36,6 +36,7 @@ use crate::{
             text_search::{contains, contains_ignoring_case},
         },
         rows::{
+            staged_jobs::hidden_seq_ranges,
             task_record::TaskRecordRow,
             tasks::{parameter_entry, unix_nanos},
         },
@@ -96,6 +97,13 @@ pub struct TaskPage {
     pub last_seq: Option<i64>,
 }
 
+/// The `seq`s in which a list looks for tasks.
+pub(super) struct SearchedSeqs {
+    pub range: Range<i64>,
+    /// The parts of `range` to leave out, because they belong to sweeps that are not whole yet.
+    pub hidden: Vec<RangeInclusive<i64>>,
+}
+
 impl Store {
     /// Returns one page of the tasks that match `query` and that the caller may see, newest first.
     pub async fn list_tasks(&self, permit: &Permit<VisibleTasks>, query: &TaskListQuery) -> Result<TaskPage> {
@@ -103,11 +111,11 @@ impl Store {
         let mut seqs = self.seqs_to_search(query).await?;
         let mut sizes = BTreeMap::new();
         let lowest_examined = loop {
-            let lowest_examined = self.search_seq_range(permit, query, seqs.clone(), &mut sizes).await?;
+            let lowest_examined = self.search_seq_range(permit, query, &seqs, &mut sizes).await?;
             let is_full = sizes.len() as u64 >= query.max_rows || sizes.values().sum::<u64>() >= query.max_bytes;
             match lowest_examined {
                 Some(lowest_examined) if !is_full && started.elapsed() < SEARCH_TIME_LIMIT => {
-                    seqs.end = lowest_examined
+                    seqs.range.end = lowest_examined
                 }
                 lowest_examined => break lowest_examined,
             }
@@ -115,8 +123,8 @@ impl Store {
         self.load_task_page(query, &sizes, lowest_examined).await
     }
 
-    /// Returns the range of `seq`s that holds every task which the query's times, sweep and cursor allow.
-    pub(super) async fn seqs_to_search(&self, query: &TaskListQuery) -> Result<Range<i64>> {
+    /// Returns the `seq`s of every task which the query's times, sweep and cursor allow.
+    pub(super) async fn seqs_to_search(&self, query: &TaskListQuery) -> Result<SearchedSeqs> {
         let mut seqs = 0..query.before_seq.unwrap_or(i64::MAX);
         if query.created_since.is_some() || query.created_before.is_some() {
             let lag = installation::Entity::find().require_one(&self.inner.list_readers).await?.clock_lag_nanos;
@@ -133,7 +141,7 @@ impl Store {
             let sweep_seqs = sweep.map_or(0..0, |sweep| sweep.first_seq..sweep.last_seq + 1);
             seqs = Ord::max(seqs.start, sweep_seqs.start)..Ord::min(seqs.end, sweep_seqs.end);
         }
-        Ok(seqs)
+        Ok(SearchedSeqs { range: seqs, hidden: hidden_seq_ranges(&self.inner.list_readers).await? })
     }
 
     /// Finds the newest matching tasks in a range of `seq`s, and adds each task's `seq` and size in bytes to `found`.
@@ -144,14 +152,14 @@ impl Store {
         &self,
         permit: &Permit<VisibleTasks>,
         query: &TaskListQuery,
-        Range { start: first_seq, end: before_seq }: Range<i64>,
+        seqs: &SearchedSeqs,
         found: &mut BTreeMap<i64, u64>,
     ) -> Result<Option<i64>> {
         let mut sizes = BTreeMap::new();
         let mut lowest_examined = None;
         for partition in &visible_partitions(permit, query.owner.as_deref(), query.vc) {
             for state in query.states_to_scan() {
-                let scan = IndexScan { query, partition, state, first_seq, before_seq };
+                let scan = IndexScan::new(query, partition, state, seqs);
                 if scan.has_unindexed_filter() {
                     let (mut candidates, _) = scan.candidate_query();
                     let last_candidate = candidates.offset(MAX_EXAMINED_ROWS - 1).limit(1).take();
@@ -187,9 +195,8 @@ impl Store {
 
     /// Reads the tasks that have these `seq`s, and that still exist in one of the query's states.
     pub(super) async fn load_listed_tasks(&self, query: &TaskListQuery, seqs: &[i64]) -> Result<BTreeMap<i64, Task>> {
-        let rows = task::Entity::find().filter(in_padded_list(task::Column::Seq, seqs));
         let mut tasks = BTreeMap::new();
-        for row in rows.into_partial_model::<TaskRecordRow>().all(&self.inner.list_readers).await? {
+        for row in TaskRecordRow::load(&self.inner.list_readers, in_padded_list(task::Column::Seq, seqs)).await? {
             let seq = row.seq;
             match self.decode_or_fail_task(row).await {
                 // The task's state may have changed since the index was scanned.
@@ -240,11 +247,12 @@ impl Store {
 
 /// One scan of one index, newest task first, over the `seq`s from `first_seq` up to but not including `before_seq`.
 pub(super) struct IndexScan<'a> {
-    pub query: &'a TaskListQuery,
-    pub partition: &'a VisibilityPartition,
-    pub state: Option<TaskState>,
-    pub first_seq: i64,
-    pub before_seq: i64,
+    query: &'a TaskListQuery,
+    partition: &'a VisibilityPartition,
+    state: Option<TaskState>,
+    first_seq: i64,
+    before_seq: i64,
+    hidden_seqs: &'a [RangeInclusive<i64>],
 }
 
 pub(super) fn task_column(column: task::Column) -> Expr {
@@ -259,7 +267,23 @@ fn label_condition((key, value): (&String, &String)) -> Expr {
     label::Column::Key.eq(key).and(label::Column::Value.eq(value))
 }
 
-impl IndexScan<'_> {
+impl<'a> IndexScan<'a> {
+    pub fn new(
+        query: &'a TaskListQuery,
+        partition: &'a VisibilityPartition,
+        state: Option<TaskState>,
+        seqs: &'a SearchedSeqs,
+    ) -> Self {
+        Self {
+            query,
+            partition,
+            state,
+            first_seq: seqs.range.start,
+            before_seq: seqs.range.end,
+            hidden_seqs: &seqs.hidden,
+        }
+    }
+
     /// Returns the label whose index the scan uses, if any. Ended tasks accumulate, so a scan that may include them is
     /// faster by the label's index than by the state's index. The other states have few tasks, so the state's index is
     /// enough for them.
@@ -301,6 +325,10 @@ impl IndexScan<'_> {
             select.and_where_option(self.state.map(|state| task::Column::State.eq(state)));
         }
         select.expr(seq.clone()).and_where(seq.clone().gte(self.first_seq)).and_where(seq.clone().lt(self.before_seq));
+        for hidden in self.hidden_seqs {
+            // Adding 0 keeps the query planner from splitting the scan in two.
+            select.and_where(seq.clone().add(0).not_between(*hidden.start(), *hidden.end()));
+        }
         (select.order_by_expr(seq.clone(), Order::Desc).take(), seq)
     }
 
@@ -411,7 +439,8 @@ mod tests {
                     let kind = Some(TaskKind::Job);
                     let created_since = Some(Timestamp::UNIX_EPOCH);
                     let query = TaskListQuery { labels, kind, created_since, max_rows: 9, ..TaskListQuery::default() };
-                    let scan = IndexScan { query: &query, partition: &partition, state, first_seq: 0, before_seq: 9 };
+                    let seqs = SearchedSeqs { range: 0..9, hidden: vec![2..=3, 8..=i64::MAX] };
+                    let scan = IndexScan::new(&query, &partition, state, &seqs);
                     let mut statement = DbBackend::Sqlite.build(&scan.matching_keys_query(Some(1)));
                     statement.sql.insert_str(0, "EXPLAIN QUERY PLAN ");
                     let steps = database.query_all_raw(statement).await.unwrap();

@@ -9,6 +9,7 @@ pub(in crate::store) mod list;
 pub(in crate::store) mod names;
 pub(in crate::store) mod retention;
 mod sorted_list;
+mod staged_sweeps;
 pub(in crate::store) mod summary;
 pub(in crate::store) mod sweeps;
 pub(in crate::store) mod visibility;
@@ -207,11 +208,7 @@ impl Store {
 
     /// Reads the task with only its latest attempt. It checks no permit.
     pub(super) async fn load_task(&self, id: TaskId) -> Result<Task> {
-        let row = task::Entity::find()
-            .filter(task::Column::Id.eq(id.0))
-            .into_partial_model()
-            .one(&self.inner.readers)
-            .await?;
+        let row = TaskRecordRow::load(&self.inner.readers, task::Column::Id.eq(id.0)).await?.pop();
         self.decode_or_fail_task(row.ok_or_else(|| Error::task_not_found(id))?).await
     }
 
@@ -227,6 +224,6 @@ impl Store {
         // The task writer marks every damaged task that it loads as failed. This change does nothing but make the
         // writer load the task.
         let change = TaskChange::SetWaitReason(None);
-        self.inner.writer.write_one_task(WriteOperation::ApplyChange { id, change }).await
+        Box::pin(self.inner.writer.write_one_task(WriteOperation::ApplyChange { id, change })).await
     }
 }

@@ -60,7 +60,7 @@ impl Store {
         Ok(matches)
     }
 
-    /// Finds the newest of the caller's sweeps that have this name.
+    /// Finds the newest of the caller's sweeps that have this name, and waits until they are whole.
     pub async fn find_sweeps_by_name(&self, caller: &Caller, name: &str) -> Result<Vec<NameMatch>> {
         use sweep::Column::{Count, Failed, FirstSeq, Killed, Name, Owner, Succeeded};
         let ended_jobs = || Expr::col(Succeeded).add(Expr::col(Failed)).add(Expr::col(Killed));
@@ -73,6 +73,7 @@ impl Store {
                 sweep::Entity::find().filter(Expr::col(Name).eq(name)).filter(Expr::col(Owner).eq(caller.user()));
             let newest = with_name.filter(is_in_state).order_by_desc(FirstSeq).limit(2);
             for row in newest.all(&self.inner.readers).await? {
+                self.create_staged_jobs(Some(row.id)).await?;
                 // A sweep counts as newer than its own jobs, which may have the same name.
                 matches.push(NameMatch { identity: row.to_task_identity(), has_ended, submission_order: row.last_seq });
             }

@@ -95,7 +95,7 @@ impl Store {
         let mut sizes = BTreeMap::new();
         for partition in &visible_partitions(permit, query.owner.as_deref(), query.vc) {
             for state in query.states_to_scan() {
-                let scan = IndexScan { query, partition, state, first_seq: seqs.start, before_seq: seqs.end };
+                let scan = IndexScan::new(query, partition, state, &seqs);
                 let mut select = scan.matching_keys_query(None);
                 let direction = if number.is_some() { Order::Desc } else { Order::Asc };
                 select.expr_as(number.clone().unwrap_or_else(|| name.clone()), "sort_key").clear_order_by();

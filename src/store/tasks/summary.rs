@@ -4,7 +4,6 @@
 use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use prost::Message;
 use sea_orm::{
     ConnectionTrait, DerivePartialModel, EntityTrait, FromQueryResult, PartialModelTrait, QueryFilter, QueryResult,
     QuerySelect, QueryTrait, Select,
@@ -22,7 +21,13 @@ use crate::{
     },
     proto::{Reason, Task, TaskKind, TaskState},
     scheduler::{LastDecision, LiveAttempt, QueueRank, SchedulingRequest, SchedulingState, SweepLimit, WaitingTask},
-    store::db::{connect::SQLITE_ROW_BUFFER_SIZE, entities::task, padded_list::in_padded_list, pool::DatabasePool},
+    store::{
+        db::{
+            connect::SQLITE_ROW_BUFFER_SIZE, entities::task, padded_list::in_padded_list, pool::DatabasePool,
+            row_source::RowSource,
+        },
+        rows::task_status::EncodedStatus,
+    },
 };
 
 /// The most rows that one query reads.
@@ -141,15 +146,16 @@ async fn decode_summaries(connection: &DatabasePool, rows: Vec<QueryResult>) -> 
             .map(|summary| summary.rank.submission_order),
     );
     if !assigned_seqs.is_empty() {
-        let query = task::Entity::find().select_only().columns([task::Column::Seq, task::Column::Status]);
-        let rows: Vec<(i64, Vec<u8>)> =
-            query.filter(in_padded_list(task::Column::Seq, &assigned_seqs)).into_tuple().all(connection).await?;
-        let mut statuses: HashMap<_, _> =
-            rows.into_iter().filter_map(|(seq, status)| Some((seq, Task::decode(&status[..]).ok()?))).collect();
+        let query = task::Entity::find().select_only().column(task::Column::Seq);
+        let query = query.filter(in_padded_list(task::Column::Seq, &assigned_seqs));
+        let query = EncodedStatus::select(query, connection.backend());
+        let rows = connection.rows(query, |row| Ok((row.column::<i64>()?, EncodedStatus::read(row)?))).await?;
+        let mut statuses: HashMap<_, _> = rows.into_iter().collect();
         // A status is read by this second query, so it may be newer than the rest of its summary. The change in between
         // then has an event, which makes the caller read the task again.
         for summary in &mut summaries {
-            summary.status = statuses.remove(&summary.rank.submission_order).map(Box::new);
+            summary.status =
+                statuses.remove(&summary.rank.submission_order).and_then(|status| status.decode()).map(Box::new);
         }
     }
     Ok(summaries)

@@ -1,6 +1,6 @@
-//! Submits, finds and lists sweeps. A sweep is a set of jobs that were submitted together.
+//! Finds and lists sweeps. A sweep is a set of jobs that were submitted together. `staged_sweeps.rs` submits them.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
 use futures::Stream;
 use sea_orm::{ColumnTrait, Condition, EntityTrait, Order, QueryFilter, QueryOrder, QuerySelect, sea_query::Expr};
@@ -22,11 +22,8 @@ use crate::{
             entities::{sweep, sweep::Column, task},
             text_search::contains_ignoring_case,
         },
-        rows::{sweeps::find_sweep_by_request_key, tasks::request_key},
-        writer::{
-            batch::WriteOperation,
-            submission::{SweepRequest, SweepSubmission},
-        },
+        rows::{staged_jobs::no_staged_jobs_condition, sweeps::find_sweep_by_request_key, tasks::request_key},
+        writer::submission::SweepRequest,
     },
 };
 
@@ -48,11 +45,6 @@ pub struct SweepJob {
 }
 
 impl Store {
-    /// Creates a sweep with all its jobs in one commit. Does nothing if its request id has created a sweep already.
-    pub async fn submit_sweep(&self, submission: SweepSubmission) -> Result<()> {
-        self.inner.writer.write_tasks(WriteOperation::SubmitSweep(Arc::new(submission))).await.map(drop)
-    }
-
     /// Finds the sweep that the caller has created under this request id. Fails if that sweep was created by a request
     /// that asked for something else.
     pub async fn find_repeated_sweep(&self, caller: &Caller, request: &SweepRequest) -> Result<Option<TaskIdentity>> {
@@ -62,18 +54,27 @@ impl Store {
                 "request_id {} has made a sweep from other specs; use a new request_id",
                 quoted(request_id)
             ))),
-            earlier => Ok(earlier.map(|sweep| sweep.to_task_identity())),
+            Some(earlier) => {
+                self.create_staged_jobs(Some(earlier.id)).await?;
+                Ok(Some(earlier.to_task_identity()))
+            }
+            None => Ok(None),
         }
     }
 
-    /// Finds the sweeps whose ids start with `prefix`, so that the caller's rights to them can be checked.
+    /// Finds the sweeps whose ids start with `prefix`, so that the caller's rights to them can be checked. It waits
+    /// until each of those sweeps is whole.
     pub async fn find_sweeps_by_prefix(&self, prefix: &IdPrefix) -> Result<Vec<TaskIdentity>> {
         let query = sweep::Entity::find().filter(ColumnTrait::between(
             &Column::Id,
             *prefix.id_range().start(),
             *prefix.id_range().end(),
         ));
-        Ok(query.all(&self.inner.readers).await?.iter().map(sweep::Model::to_task_identity).collect())
+        let sweeps = query.all(&self.inner.readers).await?;
+        for sweep in &sweeps {
+            self.create_staged_jobs(Some(sweep.id)).await?;
+        }
+        Ok(sweeps.iter().map(sweep::Model::to_task_identity).collect())
     }
 
     pub async fn get_sweep(&self, permit: &Permit<TaskId>) -> Result<Sweep> {
@@ -124,7 +125,8 @@ impl Store {
         let sweep = self.get_sweep(permit).await?;
         let first = sweep.rerun_of.parse().unwrap_or(permit.subject().0);
         let is_related = Condition::any().add(Column::Id.eq(first)).add(Column::RerunOf.eq(first));
-        let related = sweep::Entity::find().filter(is_related).order_by_desc(Column::FirstSeq);
+        let related =
+            sweep::Entity::find().filter(is_related).filter(no_staged_jobs_condition()).order_by_desc(Column::FirstSeq);
         Ok(related.all(&self.inner.readers).await?.iter().map(|row| TaskId(row.id)).collect())
     }
 
@@ -141,6 +143,7 @@ impl Store {
         for partition in partitions.iter().filter(|partition| partition.task_ids.is_none()) {
             let conditions = [
                 partition.indexed_condition("sweeps"),
+                Some(no_staged_jobs_condition()),
                 query.before_seq.map(|seq| Column::FirstSeq.lt(seq)),
                 query.created_since.map(|since| Column::CreateTime.gte(since.as_millisecond())),
                 query.created_before.map(|until| Column::CreateTime.lt(until.as_millisecond())),

@@ -24,7 +24,7 @@ use crate::{
     store::{
         Store, SystemStore,
         db::{
-            bulk_insert::{ROWS_PER_INSERT, insert_rows},
+            bulk_insert::{ROWS_PER_STATEMENT, insert_rows},
             entities::{directory_entry, installation},
         },
         notifications::change_signal::ChangeSignal,
@@ -158,7 +158,7 @@ impl Store {
         let replace_existing = OnConflict::columns([directory_entry::Column::Kind, directory_entry::Column::Key])
             .update_columns([directory_entry::Column::Revision, directory_entry::Column::Body])
             .to_owned();
-        for rows in rows.chunks(ROWS_PER_INSERT) {
+        for rows in rows.chunks(ROWS_PER_STATEMENT) {
             let revision = installation_row.revision;
             let to_model = |DirectoryRow { kind, key, body }| directory_entry::Model { kind, key, revision, body };
             let models = rows.iter().cloned().map(|row| to_model(row).into_active_model());

@@ -2,7 +2,6 @@
 
 use std::collections::HashSet;
 
-use prost::Message;
 use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QuerySelect, QueryTrait};
 
 use crate::{
@@ -13,18 +12,21 @@ use crate::{
         submit::NewTask,
         tenancy::{access::Permit, quota::TaskDemand, vc::Vc},
     },
-    proto::{Task, TaskState},
+    proto::TaskState,
     store::{
         Store,
-        db::entities::task,
-        rows::quota_usage::{count_active_tasks, load_user_quota_usage},
+        db::{entities::task, row_source::RowSource},
+        rows::{
+            quota_usage::{count_active_tasks, load_user_quota_usage},
+            task_status::EncodedStatus,
+        },
     },
 };
 
 impl Store {
     /// Counts the virtual cluster's tasks that have not ended.
     pub async fn count_active_tasks(&self, permit: &Permit<VcId>) -> Result<u64> {
-        count_active_tasks(&self.inner.readers, *permit.subject()).await
+        count_active_tasks(&self.inner.readers, *permit.subject(), None).await
     }
 
     /// Returns how many GPUs already count towards the quota of the user who submits a new task. Returns 0 if `vc` has
@@ -38,20 +40,22 @@ impl Store {
     pub async fn live_gpu_tasks(&self, permits: &[Permit<VcId>]) -> Result<Vec<GpuHolder>> {
         use task::Column::*;
         let vcs: HashSet<_> = permits.iter().map(|permit| permit.subject().0).collect();
-        let rows: Vec<(i64, String, i64, bool, Vec<u8>)> = task::Entity::find()
+        let readers = &self.inner.readers;
+        let live = task::Entity::find()
             .select_only()
-            .columns([Vc, Owner, Gpus, Preemptible, Status])
+            .columns([Vc, Owner, Gpus, Preemptible])
             .filter(State.is_in(TaskState::LIVE))
             .filter(ColumnTrait::gt(&Gpus, 0))
             .apply_if(permits.first().filter(|_| permits.len() == 1), |query, only| {
                 query.filter(ColumnTrait::eq(&Vc, only.subject().0))
-            })
-            .into_tuple()
-            .all(&self.inner.readers)
-            .await?;
+            });
+        let rows = readers.rows(EncodedStatus::select(live, readers.backend()), |row| {
+            Ok((row.column()?, row.column()?, row.column()?, row.column()?, EncodedStatus::read(row)?))
+        });
+        let rows = rows.await?;
 
-        let to_gpu_holder = |(vc, owner, gpus, preemptible, status): (_, _, i64, _, Vec<u8>)| {
-            let attempt = Task::decode(status.as_slice()).unwrap_or_default().attempts.pop().unwrap_or_default();
+        let to_gpu_holder = |(vc, owner, gpus, preemptible, status): (_, _, i64, _, EncodedStatus)| {
+            let attempt = status.decode().unwrap_or_default().attempts.pop().unwrap_or_default();
             let requested = ResourceAmount { gpus: gpus.unsigned_abs(), ..ResourceAmount::default() };
             let gpus_by_node = attempt
                 .replicas

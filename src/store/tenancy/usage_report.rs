@@ -27,8 +27,9 @@ use crate::{
         db::{
             entities::{task, usage_span},
             pool::Transaction,
+            row_source::RowSource,
         },
-        rows::gpu_usage::usage_row,
+        rows::{gpu_usage::usage_row, task_status::EncodedStatus},
     },
 };
 
@@ -163,21 +164,22 @@ async fn sum_ended_attempts(
 /// Returns one sum for each live attempt that overlaps the query's period, as if the attempt ended now.
 async fn sum_live_attempts(snapshot: &Transaction, vcs: Option<Vec<i64>>, query: &UsageQuery) -> Result<Vec<UsageSum>> {
     let min_gpus = if query.includes_tasks_without_gpus { 0 } else { 1 };
-    let live: Vec<(i64, bool, Vec<u8>, Vec<u8>)> = task::Entity::find()
+    let live = task::Entity::find()
         .select_only()
-        .columns([task::Column::Vc, task::Column::Preemptible, task::Column::Status, task::Column::Spec])
+        .columns([task::Column::Vc, task::Column::Preemptible, task::Column::Spec])
         .filter(ColumnTrait::is_in(&task::Column::State, TaskState::LIVE))
         .filter(ColumnTrait::gte(&task::Column::Gpus, min_gpus))
         .apply_if(vcs, |select, vcs| select.filter(ColumnTrait::is_in(&task::Column::Vc, vcs)))
-        .apply_if(query.user.as_deref(), |select, user| select.filter(ColumnTrait::eq(&task::Column::Owner, user)))
-        .into_tuple()
-        .all(snapshot)
-        .await?;
+        .apply_if(query.user.as_deref(), |select, user| select.filter(ColumnTrait::eq(&task::Column::Owner, user)));
+    let live = snapshot.rows(EncodedStatus::select(live, snapshot.backend()), |row| {
+        Ok((row.column()?, row.column()?, row.column()?, EncodedStatus::read(row)?))
+    });
+    let live = live.await?;
 
     let periods = query.periods();
     let now = clock::now();
-    let to_sum = |(vc, is_preemptible, status, spec): (i64, bool, Vec<u8>, Vec<u8>)| {
-        let task = Task { spec: TaskSpec::decode(&spec[..]).ok(), ..Task::decode(&status[..]).ok()? };
+    let to_sum = |(vc, is_preemptible, spec, status): (i64, bool, Vec<u8>, EncodedStatus)| {
+        let task = Task { spec: TaskSpec::decode(&spec[..]).ok(), ..status.decode()? };
         let span = usage_row(0, &task, VcId(vc), is_preemptible, now)?;
         let overlap = |period: &Range<i64>| {
             Ord::max(Ord::min(span.end_time, period.end) - Ord::max(span.start_time, period.start), 0) as f64

@@ -13,12 +13,15 @@
 //! 3. `WriteBatch::save` writes the changed rows, with their events and audit records.
 //! 4. The writer commits, wakes the subscribers, and only then replies to the callers.
 //!
+//! While one batch is synced to disk, the callers prepare their writes for the next batch (`prepared_task.rs`).
+//!
 //! Each server has its own writer, and the write lock makes the writers take turns. `tasks/events.rs` explains how that
 //! lock also orders the events.
 
 pub(in crate::store) mod batch;
 pub(in crate::store) mod prepared_task;
 pub(in crate::store) mod submission;
+pub(in crate::store) mod sweep_pages;
 pub(in crate::store) mod task_tree;
 
 use std::sync::Arc;
@@ -26,7 +29,10 @@ use std::sync::Arc;
 use tokio::sync::{mpsc, oneshot};
 
 use super::{
-    db::pool::{DatabasePool, Transaction},
+    db::{
+        pool::DatabasePool,
+        writer_connection::{WriterConnection, WriterTransaction},
+    },
     directory_cache::DirectoryCache,
     ha::leader_election::LeaderTerm,
     notifications::{StoreNotifications, change_signal::ChangeSignal},
@@ -62,15 +68,16 @@ pub struct TaskWriter {
 impl TaskWriter {
     /// Starts the writer thread, which runs until the last handle to the store is dropped.
     pub fn start(
+        connection: WriterConnection,
         pool: DatabasePool,
         notifications: Arc<StoreNotifications>,
         directory_cache: Arc<DirectoryCache>,
         retry_policy: RetryPolicy,
     ) -> Result<Self> {
         let (requests, receiver) = mpsc::channel(4 * MAX_WRITES_PER_BATCH);
-        let thread = WriterThread { pool: pool.for_own_thread(), notifications, directory_cache, retry_policy };
-        // The writer has its own runtime. On the runtime that serves calls, it would queue behind other Tokio tasks
-        // again after each statement.
+        let thread = WriterThread { connection, pool: pool.clone(), notifications, directory_cache, retry_policy };
+        // SQLite's statements block the writer's thread. And on the runtime that serves calls, the writer would queue
+        // behind other Tokio tasks again after each of PostgreSQL's statements.
         spawn_on_own_thread("writer", thread.run(receiver))?;
         Ok(Self { requests, pool })
     }
@@ -106,6 +113,8 @@ pub fn single_task(outcome: WriteOutcome) -> Result<Task> {
 
 /// The state of the thread that takes writes from the queue and commits them.
 struct WriterThread {
+    connection: WriterConnection,
+    /// The pool of the other writes, which knows whether the disk is full.
     pool: DatabasePool,
     notifications: Arc<StoreNotifications>,
     directory_cache: Arc<DirectoryCache>,
@@ -113,12 +122,14 @@ struct WriterThread {
 }
 
 /// A batch that has been saved but not committed, with the outcome that each write will have if the commit succeeds.
-type StagedBatch = (Transaction, WriteBatch, Vec<WriteOutcome>);
+type SavedBatch<'a> = (WriterTransaction<'a>, WriteBatch, Vec<WriteOutcome>);
 
 impl WriterThread {
     /// Commits the queued writes in batches and replies to their callers, until the `TaskWriter` is dropped.
     async fn run(self, mut receiver: mpsc::Receiver<QueuedWrite>) {
-        let is_sweep = |write: &WriteOperation| matches!(write, WriteOperation::SubmitSweep(_));
+        let is_sweep = |write: &WriteOperation| {
+            matches!(write, WriteOperation::SubmitSweep(_) | WriteOperation::CreateStagedJobs(_))
+        };
         let mut requests = Vec::new();
         while receiver.recv_many(&mut requests, MAX_WRITES_PER_BATCH).await > 0 {
             let (writes, terms, replies): (Vec<_>, Vec<_>, Vec<_>) =
@@ -126,8 +137,8 @@ impl WriterThread {
             let mut remaining_terms = terms.as_slice();
             let mut replies = replies.into_iter();
 
-            // The submission of a sweep (a set of jobs) gets a batch to itself. The writes between two such submissions
-            // share a batch.
+            // A write for a sweep (a set of jobs) gets a batch to itself. The writes between two such writes share a
+            // batch.
             for batch_writes in writes.chunk_by(|write, next| !is_sweep(write) && !is_sweep(next)) {
                 let batch_terms = remaining_terms.split_off(..batch_writes.len()).unwrap_or_default();
                 let timer = METRICS.commit_durations.start_timer();
@@ -137,36 +148,33 @@ impl WriterThread {
                     // The caller may have stopped waiting. It can find the outcome later by its request id.
                     let _ = reply.send(outcome);
                 }
+                self.connection.checkpoint_if_due();
             }
         }
     }
 
     /// Commits `writes` together and returns the outcome of each. `terms` has one entry for each write.
     async fn write_batch(&self, writes: &[WriteOperation], terms: &[Option<LeaderTerm>]) -> Vec<WriteOutcome> {
-        match self.stage_batch(writes, terms).await {
+        match self.save_batch(writes, terms).await {
             // Nothing was committed. A write that the database rejects must not fail the other writes of its batch, so
             // each write is tried again in a transaction of its own.
             Err(Error::Internal(_) | Error::DiskFull(_)) if writes.len() > 1 => {
                 let mut outcomes = Vec::new();
                 for (write, term) in writes.chunks(1).zip(terms.chunks(1)) {
-                    outcomes.extend(self.commit_and_notify(self.stage_batch(write, term).await, 1).await);
+                    outcomes.extend(self.commit_and_notify(self.save_batch(write, term).await, 1).await);
                 }
                 outcomes
             }
-            staged => self.commit_and_notify(staged, writes.len()).await,
+            saved => self.commit_and_notify(saved, writes.len()).await,
         }
     }
 
     /// Begins a transaction, and loads, applies and saves `writes` in it without committing.
-    async fn stage_batch(&self, writes: &[WriteOperation], terms: &[Option<LeaderTerm>]) -> Result<StagedBatch> {
-        let transaction = self.pool.begin_write().await?;
+    async fn save_batch(&self, writes: &[WriteOperation], terms: &[Option<LeaderTerm>]) -> Result<SavedBatch<'_>> {
+        let transaction = self.connection.begin().await?;
         let mut batch = WriteBatch::load(&transaction, &self.directory_cache, self.retry_policy, writes).await?;
 
-        let newest_term = if terms.iter().any(Option::is_some) {
-            LeaderTerm::read_newest(&transaction).await?
-        } else {
-            LeaderTerm::default()
-        };
+        let newest_term = LeaderTerm::read_newest_for(&transaction, terms).await?;
         let adds_tasks =
             |write: &WriteOperation| matches!(write, WriteOperation::Submit(_) | WriteOperation::SubmitSweep(_));
         let disk_space = if writes.iter().any(adds_tasks) { self.pool.check_disk_space() } else { Ok(()) };
@@ -186,10 +194,10 @@ impl WriterThread {
         Ok((transaction, batch, outcomes))
     }
 
-    /// Commits a staged batch and wakes its subscribers. If staging or the commit failed, every write gets that error.
-    async fn commit_and_notify(&self, staged: Result<StagedBatch>, write_count: usize) -> Vec<WriteOutcome> {
-        let (transaction, batch, outcomes) = match staged {
-            Ok(staged) => staged,
+    /// Commits a saved batch and wakes its subscribers. If saving or the commit failed, every write gets that error.
+    async fn commit_and_notify(&self, saved: Result<SavedBatch<'_>>, write_count: usize) -> Vec<WriteOutcome> {
+        let (transaction, batch, outcomes) = match saved {
+            Ok(saved) => saved,
             Err(error) => return vec![Err(error); write_count],
         };
         let committed = transaction.commit().await;
@@ -212,7 +220,7 @@ impl WriterThread {
 
         match committed {
             Ok(()) => outcomes,
-            Err(error) => vec![Err(error.into()); write_count],
+            Err(error) => vec![Err(error); write_count],
         }
     }
 }

@@ -1,61 +1,76 @@
-//! Prepares new tasks for the task writer, which commits them, and lists what the writer must check before it creates
-//! them.
+//! Prepares new tasks for the task writer, and lists what the writer must check before it creates them.
+//!
+//! The writer commits one batch after another, so its time limits all writes. Whatever can be worked out without the
+//! store's write lock is therefore worked out here, on the caller's thread, while the writer commits an earlier batch.
 
 use std::collections::BTreeSet;
 
 use prost::Message;
-use uuid::Uuid;
 
 use crate::{
     domain::{
         Error, Result,
         base::id::TaskId,
-        spec::dependency,
+        cluster::shape::TaskShape,
         submit::{NewTask, initial_task},
         tenancy::{access::Permit, quota},
     },
-    proto::Task,
+    proto::{Task, TaskSpec},
     scheduler::UserInVc,
+    store::rows::{stored_task::StoredTask, tasks::SpecColumns},
 };
 
 /// A new task that has no state yet. The writer gives the task its first state.
+#[derive(Clone)]
 pub struct PreparedTask {
     pub id: TaskId,
+    /// The task without its `submitted_spec`, which only Get calls show.
     pub task: Task,
-    /// The GPUs that the task requests, over all its replicas.
-    pub gpus: u64,
+    pub columns: SpecColumns,
 }
 
-/// A `PreparedTask` in about a tenth of the memory. The jobs of a sweep (a set of jobs submitted together) wait for the
-/// writer in this form.
-pub struct EncodedPreparedTask {
-    id: TaskId,
-    encoded_task: Vec<u8>,
-    gpus: u64,
+/// A `PreparedTask` as a page of a sweep's jobs holds it. The field numbers are a part of the stored format.
+#[derive(prost::Message)]
+struct StagedJob {
+    #[prost(message, required, tag = "1")]
+    status: StoredTask,
+    #[prost(message, required, tag = "2")]
+    columns: SpecColumns,
 }
 
 impl PreparedTask {
     pub fn from_new_task(owner: &str, new_task: &NewTask) -> Self {
-        Self { id: new_task.id, task: initial_task(owner, new_task), gpus: new_task.demand.requested.gpus }
+        let task = initial_task(owner, new_task);
+        let columns = SpecColumns {
+            spec: new_task.spec.message().encode_to_vec(),
+            submitted_spec: new_task.submitted_spec.encode_to_vec(),
+            shape: TaskShape::encode(&task),
+            gpus: new_task.demand.requested.gpus,
+        };
+        Self { id: new_task.id, task: Task { submitted_spec: None, ..task }, columns }
     }
 
     /// Returns the GPUs that will count towards the owner's quota.
     pub fn quota_gpus(&self) -> u64 {
-        quota::gpus_charged_to_owner(self.gpus, self.task.is_preemptible())
+        quota::gpus_charged_to_owner(self.columns.gpus, self.task.is_preemptible())
     }
 
-    pub fn encode(&self) -> EncodedPreparedTask {
-        EncodedPreparedTask { id: self.id, encoded_task: self.task.encode_to_vec(), gpus: self.gpus }
+    /// Appends the task to `bytes`, in the form that `decode_all` reads.
+    pub fn encode_into(self, bytes: &mut Vec<u8>) -> Result<()> {
+        let job = StagedJob { status: StoredTask::from(&self.task), columns: self.columns };
+        job.encode_length_delimited(bytes).map_err(Error::internal)
     }
-}
 
-impl EncodedPreparedTask {
-    pub fn decode(&self) -> Result<PreparedTask> {
-        Ok(PreparedTask {
-            id: self.id,
-            task: Task::decode(self.encoded_task.as_slice()).map_err(Error::internal)?,
-            gpus: self.gpus,
-        })
+    pub fn decode_all(mut bytes: &[u8]) -> Result<Vec<Self>> {
+        let mut tasks = Vec::new();
+        while !bytes.is_empty() {
+            let StagedJob { status, columns } =
+                StagedJob::decode_length_delimited(&mut bytes).map_err(Error::internal)?;
+            let spec = TaskSpec::decode(columns.spec.as_slice()).map_err(Error::internal)?;
+            let task = Task { spec: Some(spec), ..status.into() };
+            tasks.push(Self { id: task.id.parse().map_err(Error::internal)?, task, columns });
+        }
+        Ok(tasks)
     }
 }
 
@@ -68,10 +83,10 @@ pub struct SubmissionPrerequisites {
     /// The number of new tasks, including each TensorBoard task that is created together with a job.
     pub task_count: u64,
     pub parents: BTreeSet<TaskId>,
+    /// Whether any of the tasks waits for other jobs.
+    pub has_dependencies: bool,
     /// The ids of the code uploads that the tasks use.
     pub code_ids: BTreeSet<String>,
-    /// The jobs and sweeps that the tasks wait for, as named in their specs' `after` lists.
-    pub awaited_ids: BTreeSet<Uuid>,
 }
 
 impl SubmissionPrerequisites {
@@ -88,8 +103,7 @@ impl SubmissionPrerequisites {
     pub fn add_task(&mut self, new_task: &NewTask) {
         self.task_count += new_task.self_and_own_tensorboard().count() as u64;
         self.parents.extend(new_task.parent);
+        self.has_dependencies |= !new_task.spec.message().after.is_empty();
         self.code_ids.extend(new_task.spec.message().code.clone());
-        let dependencies = dependency::parse_stored_dependencies(&new_task.spec.message().after);
-        self.awaited_ids.extend(dependencies.map(|(awaited, _)| awaited.0));
     }
 }

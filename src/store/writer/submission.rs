@@ -12,7 +12,10 @@ use prost::Message;
 use sha2::{Digest, Sha256};
 use uuid::Uuid;
 
-use super::prepared_task::{EncodedPreparedTask, PreparedTask, SubmissionPrerequisites};
+use super::{
+    prepared_task::{PreparedTask, SubmissionPrerequisites},
+    sweep_pages::SweepPages,
+};
 use crate::{
     domain::{
         Error, Result,
@@ -27,14 +30,21 @@ use crate::{
     },
     proto::{RerunSweepRequest, SubmitJobsRequest, TaskKind, TaskSpec},
     store::{
-        db::{entities::sweep, pool::Transaction},
+        db::{entities::sweep, writer_connection::WriterTransaction},
         rows::{sweeps::find_sweep_by_request_key, tasks::request_key},
     },
 };
 
+/// About how many bytes a new task takes in the database besides its status and its specs: its event, its other columns
+/// and its entries in indexes.
+const OVERHEAD_BYTES_PER_TASK: usize = 1024;
+
 /// An authorized new task, with what the writer needs to check it and to recognize a repeated request.
 pub struct TaskSubmission {
     pub(in crate::store) permit: Permit<NewTask>,
+    pub(super) task: PreparedTask,
+    /// The TensorBoard that is created with the job, if the job asks for one.
+    pub(super) own_tensorboard: Option<Box<PreparedTask>>,
     pub(super) prerequisites: SubmissionPrerequisites,
     request_id: String,
     pub(super) request_key: Option<Uuid>,
@@ -52,7 +62,10 @@ impl TaskSubmission {
     pub fn new(permit: Permit<NewTask>, request_id: &str, sent_spec: &TaskSpec) -> Self {
         let request_key = request_key(permit.user(), request_id);
         let request_digest = request_key.map(|_| digest_spec(permit.subject().kind, sent_spec)).unwrap_or_default();
+        let prepare = |new_task: &NewTask| PreparedTask::from_new_task(permit.user(), new_task);
         Self {
+            task: prepare(permit.subject()),
+            own_tensorboard: permit.subject().tensorboard.as_ref().map(|tensorboard| prepare(tensorboard).into()),
             prerequisites: SubmissionPrerequisites::for_task(&permit),
             permit,
             request_id: request_id.to_owned(),
@@ -71,9 +84,9 @@ impl TaskSubmission {
 
 /// The authorized jobs of a new sweep. They all have one owner and one virtual cluster.
 pub struct SweepSubmission {
-    pub(super) id: TaskId,
+    pub(in crate::store) id: TaskId,
     first_job: Permit<NewTask>,
-    pub(super) jobs: Vec<EncodedPreparedTask>,
+    pub(in crate::store) pages: SweepPages,
     pub(super) prerequisites: SubmissionPrerequisites,
     request_key: Option<Uuid>,
     request: SweepRequest,
@@ -115,11 +128,12 @@ impl SweepRequest {
 
 impl SweepSubmission {
     /// Starts a submission with its first job.
-    pub fn new(id: TaskId, first_job: Permit<NewTask>, request: SweepRequest) -> Self {
-        let jobs = vec![PreparedTask::from_new_task(first_job.user(), first_job.subject()).encode()];
+    pub fn new(id: TaskId, first_job: Permit<NewTask>, request: SweepRequest) -> Result<Self> {
+        let mut pages = SweepPages::default();
+        pages.add_job(PreparedTask::from_new_task(first_job.user(), first_job.subject()))?;
         let prerequisites = SubmissionPrerequisites::for_task(&first_job);
         let request_key = request_key(first_job.user(), &request.request_id);
-        Self { id, first_job, jobs, prerequisites, request_key, request }
+        Ok(Self { id, first_job, pages, prerequisites, request_key, request })
     }
 
     /// Adds a job. Fails if the job is not in the first job's virtual cluster.
@@ -131,8 +145,7 @@ impl SweepSubmission {
         require(new_task.demand.vc == self.prerequisites.account.0, problem).at_field("specs")?;
 
         self.prerequisites.add_task(new_task);
-        self.jobs.push(PreparedTask::from_new_task(job.user(), new_task).encode());
-        Ok(())
+        self.pages.add_job(PreparedTask::from_new_task(job.user(), new_task))
     }
 
     pub fn first_job(&self) -> &Permit<NewTask> {
@@ -140,7 +153,21 @@ impl SweepSubmission {
     }
 
     pub fn job_count(&self) -> i32 {
-        self.jobs.len() as i32
+        self.pages.job_count as i32
+    }
+
+    /// Whether the jobs are created in later commits than the sweep itself.
+    ///
+    /// Jobs that refer to other tasks never are. A kill of their parent would miss the jobs that did not exist yet, and
+    /// the deletion of a job that they wait for would take that job's outcome from them.
+    pub(in crate::store) fn is_staged(&self) -> bool {
+        let refers_to_tasks = !self.prerequisites.parents.is_empty() || self.prerequisites.has_dependencies;
+        self.pages.closed_pages.len() > 1 && !refers_to_tasks
+    }
+
+    /// Estimates how much the database will grow by the sweep's tasks.
+    pub(in crate::store) fn estimated_stored_bytes(&self) -> u64 {
+        (self.pages.uncompressed_bytes + self.pages.job_count * OVERHEAD_BYTES_PER_TASK) as u64
     }
 
     pub(super) fn audit_entry(&self) -> AuditEntry {
@@ -148,11 +175,11 @@ impl SweepSubmission {
     }
 
     /// Returns whether the same user has already created a sweep with this request id.
-    pub(super) async fn is_repeated_request(&self, transaction: &Transaction) -> Result<bool> {
+    pub(super) async fn is_repeated_request(&self, transaction: &WriterTransaction<'_>) -> Result<bool> {
         Ok(find_sweep_by_request_key(transaction, self.request_key).await?.is_some())
     }
 
-    /// Builds the sweep's row. `seqs` are the numbers of the events that were added when the sweep's jobs were created.
+    /// Builds the sweep's row. `seqs` is a range that has the `seq` of each of the sweep's jobs, and of no other task.
     pub(super) fn to_row(&self, seqs: RangeInclusive<i64>, now: Timestamp) -> sweep::Model {
         let (vc, _) = &self.prerequisites.account;
         sweep::Model {

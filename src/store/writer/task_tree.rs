@@ -2,12 +2,12 @@
 
 use std::collections::{HashMap, HashSet};
 
-use sea_orm::{ConnectionTrait, Statement};
+use sea_orm::Statement;
 use uuid::Uuid;
 
 use crate::{
     domain::{Result, base::id::TaskId},
-    store::db::pool::Transaction,
+    store::db::{row_source::RowSource, writer_connection::WriterTransaction},
 };
 
 /// The descendants of some tasks, as a map from each parent to its children.
@@ -19,7 +19,7 @@ pub struct TaskTree {
 impl TaskTree {
     /// Loads the tree below `roots`, and the ids of the descendants that have not ended. The tree includes ended tasks,
     /// because an ended task may have children that have not ended.
-    pub async fn load_descendants(transaction: &Transaction, roots: &[Uuid]) -> Result<(Self, Vec<Uuid>)> {
+    pub async fn load_descendants(transaction: &WriterTransaction<'_>, roots: &[Uuid]) -> Result<(Self, Vec<Uuid>)> {
         let mut tree = Self::default();
         let mut active_ids = Vec::new();
         for roots in roots.chunks(1000) {
@@ -31,13 +31,14 @@ impl TaskTree {
                  ) SELECT id, parent, charge FROM below"
             );
             let values = roots.iter().map(|root| (*root).into());
-            let statement = Statement::from_sql_and_values(transaction.get_database_backend(), sql, values);
-            for row in transaction.query_all_raw(statement).await? {
-                let id = row.try_get_by_index(0)?;
-                tree.add_child(TaskId(row.try_get_by_index(1)?), TaskId(id));
+            let statement = Statement::from_sql_and_values(transaction.backend(), sql, values);
+            let rows = transaction.statement_rows(statement, |row| Ok((row.column()?, row.column()?, row.column()?)));
+            let rows: Vec<(Uuid, Uuid, Option<i64>)> = rows.await?;
+            for (id, parent, charge) in rows {
+                tree.add_child(TaskId(parent), TaskId(id));
                 // The `charge` column counts the task's GPUs towards its owner's quota. It is null only once the task
                 // has ended.
-                if row.try_get_by_index::<Option<i64>>(2)?.is_some() {
+                if charge.is_some() {
                     active_ids.push(id);
                 }
             }

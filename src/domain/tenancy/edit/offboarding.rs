@@ -32,7 +32,7 @@ pub struct UnfinishedTask {
 impl UnfinishedTask {
     /// Whether the task has no live attempt. Such a task can never start once its owner is disabled.
     pub fn is_waiting(&self) -> bool {
-        !TaskState::LIVE.contains(&self.state)
+        !self.state.is_live()
     }
 
     fn describe(&self) -> String {

@@ -90,10 +90,11 @@ impl DirectoryEditor<'_> {
     fn record_changes(&mut self, after: &Directory) -> Result<Vec<SetupChange>> {
         let old_setup = self.directory.whole_setup();
         let new_setup = after.whole_setup();
-        for VirtualCluster { name, .. } in &new_setup.virtual_clusters {
-            let changes = describe_setup_changes(&old_setup.part_of_vc(name), &new_setup.part_of_vc(name))?;
+        let mut old_parts = old_setup.parts_by_vc();
+        for (name, new_part) in new_setup.parts_by_vc() {
+            let changes = describe_setup_changes(&old_parts.remove(name).unwrap_or_default(), &new_part)?;
             if !changes.is_empty() {
-                self.edit.audit_details_by_vc.push((name.clone(), format_for_audit_log(&changes)));
+                self.edit.audit_details_by_vc.push((name.to_owned(), format_for_audit_log(&changes)));
             }
         }
 

@@ -4,7 +4,7 @@
 
 mod difference;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use difference::{describe_kept_settings, describe_setup_changes, format_for_audit_log};
 
@@ -55,15 +55,22 @@ impl Directory {
 }
 
 impl Setup {
-    /// Returns the virtual cluster `name` with its storages, its access entries and its templates.
-    pub(super) fn part_of_vc(&self, name: &str) -> Self {
-        Self {
-            virtual_clusters: self.virtual_clusters.iter().filter(|vc| vc.name == name).cloned().collect(),
-            storages: self.storages.iter().filter(|storage| storage.virtual_cluster == name).cloned().collect(),
-            access: self.access.iter().filter(|ace| ace.vc_name() == name).cloned().collect(),
-            templates: self.templates.iter().filter(|template| template.virtual_cluster == name).cloned().collect(),
-            ..Self::default()
+    /// Returns each virtual cluster with its storages, its access entries and its templates, by its name.
+    pub(super) fn parts_by_vc(&self) -> BTreeMap<&str, Self> {
+        let mut parts = BTreeMap::<&str, Self>::new();
+        for vc in &self.virtual_clusters {
+            parts.entry(&vc.name).or_default().virtual_clusters.push(vc.clone());
         }
+        for storage in &self.storages {
+            parts.entry(&storage.virtual_cluster).and_modify(|part| part.storages.push(storage.clone()));
+        }
+        for ace in &self.access {
+            parts.entry(ace.vc_name()).and_modify(|part| part.access.push(ace.clone()));
+        }
+        for template in &self.templates {
+            parts.entry(&template.virtual_cluster).and_modify(|part| part.templates.push(template.clone()));
+        }
+        parts
     }
 }
 

@@ -98,11 +98,13 @@ fn prepare_working_dir(definition: &ProcessDefinition) -> Result<(), String> {
         .and_then(|()| std::env::set_current_dir(folder))
         .map_err(|error| format!("could not enter {folder}: {error}"))?;
 
+    // Every attempt writes its scripts anew, so they need not survive a power cut.
     if let Some((path, contents)) = &definition.script_file {
-        private_file::write(Path::new(path), contents).map_err(|error| format!("could not write {path}: {error}"))?;
+        private_file::write_without_sync(Path::new(path), contents)
+            .map_err(|error| format!("could not write {path}: {error}"))?;
     }
     if let Some(setup) = &definition.setup {
-        private_file::write(&setup.path, &setup.text)
+        private_file::write_without_sync(&setup.path, &setup.text)
             .map_err(|error| format!("could not write {}: {error}", setup.path.display()))?;
     }
     if let Some(links) = &definition.links {

@@ -7,6 +7,10 @@ use nix::{
     sys::signal::{Signal, kill, killpg},
     unistd::{Pid, getpgid},
 };
+use rustix::{
+    io::Errno,
+    process::{WaitId, WaitIdOptions, waitid},
+};
 
 use crate::domain::base::id::AttemptId;
 
@@ -24,6 +28,12 @@ fn read_proc_files(file: &str) -> impl Iterator<Item = (Pid, Vec<u8>)> {
 /// The group comes first, and parents come before their children. A script that outlived its killed child would report
 /// the child's death in the log, and go on to its next command.
 pub fn signal_descendants(group: Pid, signal: Signal) {
+    // Reading all of /proc is slow on a busy machine, and usually nothing is left once the program has exited.
+    let leave_children_as_they_are = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+    if matches!(waitid(WaitId::All, leave_children_as_they_are), Err(Errno::CHILD)) {
+        return;
+    }
+
     let mut children = HashMap::<Pid, Vec<Pid>>::new();
     for (pid, stat) in read_proc_files("stat") {
         // The command's name, in parentheses, may hold any character. The state and the parent's id follow it.

@@ -1,11 +1,14 @@
 //! Serves a log a page at a time: from its start, from a cursor, or from its last lines.
 
+use std::collections::HashMap;
+
 use prost::Message;
 use sea_orm::{
     ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, QueryTrait, Select,
     sea_query::{Expr, Func},
 };
 
+use super::{bucket::LogObjectKey, queries::end_offsets_query};
 use crate::{
     domain::{
         Error, Result,
@@ -79,7 +82,7 @@ impl Store {
 
     /// Returns the offset at which the stored log ends, or 0 if the log is empty.
     pub async fn log_end_offset(&self, permit: &Permit<TaskId>) -> Result<LogOffset> {
-        let last = super::end_offsets_query(*permit.subject()).order_by_desc(Column::EndOffset).into_tuple();
+        let last = end_offsets_query(*permit.subject()).order_by_desc(Column::EndOffset).into_tuple();
         Ok(last.one(&self.inner.logs.pools.readers).await?.unwrap_or(0))
     }
 
@@ -119,11 +122,13 @@ impl Store {
                 return Ok(Vec::new());
             };
 
-            let rows = following.clone().filter(Column::EndOffset.lte(last)).all(readers).await?;
+            let mut rows = following.clone().filter(Column::EndOffset.lte(last)).all(readers).await?;
             // `rows` is empty only if the chunks were dropped between the two queries, because the log passed its size
             // limit. The loop then tries again.
             if !rows.is_empty() {
                 let since = filter.since;
+                let is_wanted = |row: &&mut log_chunk::Model| since.is_none_or(|since| row.last_time >= since);
+                self.fetch_moved_bodies(rows.iter_mut().filter(is_wanted).collect()).await?;
                 let decode = move || rows.into_iter().map(|row| decode_chunk(row, after, since)).collect();
                 return tokio::task::spawn_blocking(decode).await.map_err(Error::internal);
             }
@@ -153,7 +158,7 @@ impl Store {
         }
 
         // The tail begins after this many line feeds, counted back from the end of the last chunk.
-        let last_text = chunk_text_or_empty(&last);
+        let last_text = self.chunk_text_or_empty(Some(last.clone())).await?;
         let excess = usize::try_from(last.end_offset - before).unwrap_or(0);
         let (wanted, unwanted) = last_text.data().split_at(last_text.data().len().saturating_sub(excess));
         let unwanted_feeds = memchr::memchr_iter(b'\n', unwanted).count() as i64;
@@ -166,7 +171,7 @@ impl Store {
             for (chunk_end, feeds) in page {
                 if feeds >= feeds_to_pass {
                     let row = up_to(chunk_end).one(readers).await?.filter(|row| row.end_offset == chunk_end);
-                    let text = row.as_ref().map(chunk_text_or_empty).unwrap_or_default();
+                    let text = self.chunk_text_or_empty(row).await?;
                     let mut feeds_from_end = (0..).zip(text.data().iter().rev()).filter(|(_, byte)| **byte == b'\n');
                     let tail_bytes =
                         feeds_from_end.nth(feeds_to_pass as usize - 1).map_or(1, |(bytes_after, _)| bytes_after);
@@ -176,6 +181,31 @@ impl Store {
             }
             end = oldest - 1;
         }
+    }
+
+    /// Returns a chunk's text, which is empty if there is no chunk or the chunk is damaged.
+    async fn chunk_text_or_empty(&self, mut row: Option<log_chunk::Model>) -> Result<LogText> {
+        self.fetch_moved_bodies(row.iter_mut().collect()).await?;
+        Ok(row.as_ref().and_then(decompress_chunk).unwrap_or_default())
+    }
+
+    /// Fills in the body of each chunk that has moved to the bucket. A body stays empty if its object does not exist.
+    async fn fetch_moved_bodies(&self, rows: Vec<&mut log_chunk::Model>) -> Result<()> {
+        let mut rows_by_object = HashMap::<_, Vec<_>>::new();
+        for row in rows {
+            if let Some(object) = row.object_id {
+                rows_by_object.entry(LogObjectKey { task: row.task_id, object }).or_default().push(row);
+            }
+        }
+        for (key, rows) in rows_by_object {
+            let not_configured = || Error::BucketUnavailable("the configuration has no log_bucket".into());
+            let bucket = self.inner.logs.bucket.get().ok_or_else(not_configured)?;
+            let ranges = Vec::from_iter(rows.iter().map(|row| row.object_start as u64..row.object_end as u64));
+            for (row, body) in rows.into_iter().zip(bucket.get_ranges(key, &ranges).await?.unwrap_or_default()) {
+                row.body = body.into();
+            }
+        }
+        Ok(())
     }
 }
 
@@ -191,7 +221,7 @@ impl SystemStore {
         let mut output = Vec::new();
         for row in newest_first.limit(LAST_OUTPUT_CHUNKS).all(self.store.inner.logs.readers()).await? {
             if output.len() < LAST_OUTPUT_BYTES {
-                output = [chunk_text_or_empty(&row).data(), &output].concat();
+                output = [self.store.chunk_text_or_empty(Some(row)).await?.data(), &output].concat();
             }
         }
         Ok(output)
@@ -209,12 +239,8 @@ fn decompress_chunk(row: &log_chunk::Model) -> Option<LogText> {
     LogText::decode(zstd::decode_all(row.body.as_slice()).ok()?.as_slice()).ok()
 }
 
-fn chunk_text_or_empty(row: &log_chunk::Model) -> LogText {
-    decompress_chunk(row).unwrap_or_default()
-}
-
 /// Decodes the part of a chunk that comes after the offset `after` and was not written before the time `since`.
-/// Dropped, expired and damaged output becomes a note.
+/// Dropped, expired, missing and damaged output becomes a note.
 fn decode_chunk(row: log_chunk::Model, after: LogOffset, since: Option<i64>) -> DecodedLogChunk {
     let size = format_bytes(row.size.unsigned_abs());
     let note = |message: String| (LogText::gap_notice(row.last_time, &message).data().to_vec(), true);
@@ -225,6 +251,8 @@ fn decode_chunk(row: log_chunk::Model, after: LogOffset, since: Option<i64>) -> 
         note(format!("{size} of output were dropped here, since the log passed its size limit"))
     } else if row.kind == LogChunkKind::Expired {
         note("this output has expired, and was removed".into())
+    } else if row.object_id.is_some() && row.body.is_empty() {
+        note(format!("{size} of output are missing from the bucket for logs"))
     } else if let Some(text) = decompress_chunk(&row) {
         let already_read = usize::try_from(after - (row.end_offset - row.size)).unwrap_or(0);
         let skip = already_read.max(since.map_or(0, |since| text.bytes_before(since)));

@@ -8,9 +8,10 @@ use super::*;
 use crate::domain::artifacts::report::Reduction;
 
 /// What a chunk of a log holds.
-#[derive(Debug, Clone, Copy, PartialEq, EnumIter, DeriveActiveEnum)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, EnumIter, DeriveActiveEnum)]
 #[sea_orm(rs_type = "i32", db_type = "Integer")]
 pub enum LogChunkKind {
+    #[default]
     Output = 0,
     /// A note that some output is missing, because the launcher could not get it or the server's disk was full.
     Gap = 1,
@@ -25,7 +26,7 @@ pub enum LogChunkKind {
 pub mod log_chunk {
     use super::*;
 
-    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[derive(Clone, Debug, Default, DeriveEntityModel)]
     #[sea_orm(table_name = "log_chunks")]
     pub struct Model {
         #[sea_orm(primary_key, auto_increment = false)]
@@ -43,8 +44,31 @@ pub mod log_chunk {
         pub lines: i64,
         /// When the last of the chunk's text was written, in Unix milliseconds.
         pub last_time: i64,
-        /// A `LogText`, compressed with zstd.
+        /// A `LogText`, compressed with zstd. It is empty once those bytes have moved to the bucket.
         pub body: Vec<u8>,
+        /// The `log_object` that holds the body, once the body has moved to the bucket.
+        pub object_id: Option<Uuid>,
+        /// Where the body starts and ends in that object, in bytes.
+        pub object_start: i32,
+        pub object_end: i32,
+    }
+
+    standalone!();
+}
+
+/// The objects that this installation has written, or has begun to write, to the bucket for logs.
+pub mod log_object {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "log_objects")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub task_id: Uuid,
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub id: Uuid,
+        /// Whether the leader must check that a chunk still refers to this object, and delete the object otherwise.
+        pub may_be_unused: bool,
     }
 
     standalone!();
@@ -54,7 +78,7 @@ pub mod log_chunk {
 pub mod log_source {
     use super::*;
 
-    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[derive(Clone, Debug, Default, DeriveEntityModel)]
     #[sea_orm(table_name = "log_sources")]
     pub struct Model {
         #[sea_orm(primary_key, auto_increment = false)]
@@ -72,6 +96,8 @@ pub mod log_source {
         pub pending: Vec<u8>,
         /// When the replica last wrote output, in Unix milliseconds.
         pub output_time: Option<i64>,
+        /// Whether the bodies of all the replica's chunks have moved to the bucket.
+        pub is_in_bucket: bool,
     }
 
     standalone!();

@@ -137,7 +137,8 @@ pub mod task {
     #[derive(Clone, Debug, DeriveEntityModel)]
     #[sea_orm(table_name = "tasks")]
     pub struct Model {
-        /// The number of the task's first event, which orders tasks by submission in lists and in the queue.
+        /// The number that orders tasks by submission, in lists and in the queue. It is the number of the task's first
+        /// event, or for a job of a staged sweep a number that was set aside when the sweep was stored.
         #[sea_orm(primary_key, auto_increment = false)]
         pub seq: i64,
         pub id: Uuid,
@@ -183,8 +184,7 @@ pub mod task {
         pub shape: Vec<u8>,
         /// A hash of the spec as it was sent. Empty without a request id.
         pub request_digest: Vec<u8>,
-        /// A `Task` with its latest attempt, but without its spec and its replicas' launch details (their definitions
-        /// and placement rules).
+        /// A `StoredTask`.
         pub status: Vec<u8>,
         /// A `TaskSpec`. Its priority may be out of date, because the priority in effect is in `status`.
         pub spec: Vec<u8>,
@@ -201,6 +201,48 @@ pub mod task {
         pub running_since: Option<i64>,
         /// For a job that continues another job, the key of the folder that both use.
         pub continued_folder: Option<Uuid>,
+    }
+
+    standalone!();
+}
+
+/// The replicas of each live attempt that has several. `rows::replicas` explains when a replica has a row.
+pub mod replica {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "replicas")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub task_seq: i64,
+        /// The replica's position in its attempt.
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub position: i32,
+        /// A length-prefixed `StoredReplica`.
+        pub body: Vec<u8>,
+    }
+
+    standalone!();
+}
+
+/// The jobs of large sweeps whose tasks have not been created yet, in pages. `tasks::staged_sweeps` explains them.
+pub mod staged_page {
+    use super::*;
+
+    #[derive(Clone, Debug, DeriveEntityModel)]
+    #[sea_orm(table_name = "staged_pages")]
+    pub struct Model {
+        /// The `seq` of the page's first job. The other jobs get the numbers that follow.
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub first_seq: i64,
+        pub sweep: Uuid,
+        pub vc: i64,
+        pub owner: String,
+        pub job_count: i32,
+        /// When the sweep was stored, in Unix nanoseconds.
+        pub create_nanos: i64,
+        /// The `body` of a `SweepPage`.
+        pub body: Vec<u8>,
     }
 
     standalone!();

@@ -5,18 +5,17 @@
 
 use jiff::Timestamp;
 
-use super::{BatchTask, EventBuffer, SaveAction, WriteBatch};
+use super::{BatchTask, SaveAction, WriteBatch};
 use crate::{
     domain::{
         Error, Result, lifecycle,
         lifecycle::Approval,
-        submit::{NewTask, check_parent_not_killed, launch_checks::check_code_uploaded},
+        submit::{check_parent_not_killed, launch_checks::check_code_uploaded},
         tenancy::vc::Vc,
     },
     proto::Task,
     scheduler::UserInVc,
     store::{
-        db::entities::task,
         rows::{task_record::TaskRecord, tasks},
         writer::{
             prepared_task::{PreparedTask, SubmissionPrerequisites},
@@ -25,29 +24,32 @@ use crate::{
     },
 };
 
-/// Gives a new task its first state and events, and returns its record and its row. The caller sets the row's
-/// `request_key` and `request_digest`, if the request has an id.
-pub fn initialize_task(
-    prepared: PreparedTask,
-    account: &UserInVc,
-    approval: Option<Approval>,
-    event_buffer: &mut EventBuffer,
-    now: Timestamp,
-) -> (TaskRecord, task::Model) {
-    let quota_gpus = prepared.quota_gpus();
-    let PreparedTask { id, task, gpus } = prepared;
-    let seq = event_buffer.last_seq + 1;
-    let sweep = task.sweep_id.parse().ok();
-    let task = Task { version: 1, ..task };
-    let mut record = TaskRecord { id, task, seq, sweep, vc: account.0, quota_gpus, is_newly_damaged: false };
-
-    let events = lifecycle::submit(&mut record.task, approval, now);
-    event_buffer.append_events(&record, events);
-    let row = tasks::new_task_row(&mut record, gpus, now);
-    (record, row)
-}
-
 impl WriteBatch {
+    /// Gives a new task its first state, adds the task's rows and events to the batch, and returns its record. The
+    /// task's row is the last of `new_task_rows`. `approval` is `None` for a job's own TensorBoard.
+    pub(super) fn add_new_task_rows(
+        &mut self,
+        prepared: PreparedTask,
+        account: &UserInVc,
+        approval: Option<Approval>,
+        seq: i64,
+        create_time: Timestamp,
+    ) -> TaskRecord {
+        let quota_gpus = prepared.quota_gpus();
+        let PreparedTask { id, task, columns } = prepared;
+        let sweep = task.sweep_id.parse().ok();
+        let task = Task { version: 1, ..task };
+        let mut record = TaskRecord { id, task, seq, sweep, vc: account.0, quota_gpus, is_newly_damaged: false };
+
+        let events = lifecycle::submit(&mut record.task, approval, create_time);
+        self.event_buffer.append_events(&record, events);
+        self.update_user_quota_usage(account, None, record.charged_gpus());
+        self.new_task_rows.push(tasks::new_task_row(&record, columns, create_time));
+        self.new_label_rows.extend(tasks::label_rows(&record));
+        self.new_dependency_rows.extend(tasks::dependency_rows(&record));
+        record
+    }
+
     /// Creates the submitted task and its own TensorBoard, if any. A repeated request returns the task that the first
     /// request created.
     pub(super) fn apply_submission(&mut self, submission: &TaskSubmission) -> Result<Task> {
@@ -74,9 +76,15 @@ impl WriteBatch {
             }
             self.latest_continuations.insert(continuation.folder_key, new_task.id);
         }
-        self.awaited_ids.extend(&submission.prerequisites.awaited_ids);
-        let task = self.create_task(new_task, account, Some(submission)).clone();
-        if let Some(tensorboard) = &new_task.tensorboard {
+
+        let approval = self.approval_for_gpus(account, submission.task.quota_gpus());
+        let task = self.create_task(&submission.task, account, Some(approval)).clone();
+        if let Some(row) = self.new_task_rows.last_mut() {
+            row.request_key = submission.request_key;
+            row.request_digest.clone_from(&submission.request_digest);
+            row.continued_folder = new_task.continuation.as_ref().map(|continuation| continuation.folder_key);
+        }
+        if let Some(tensorboard) = &submission.own_tensorboard {
             self.create_task(tensorboard, account, None);
         }
         self.record_audit_entry(permit.audit_entry(format!("task {}", new_task.id)), account.0);
@@ -87,7 +95,7 @@ impl WriteBatch {
     }
 
     /// Returns the virtual cluster of the new tasks. Fails if it has been deleted since the request was authorized.
-    pub(super) fn submission_vc(&self, prerequisites: &SubmissionPrerequisites) -> Result<&Vc> {
+    fn submission_vc(&self, prerequisites: &SubmissionPrerequisites) -> Result<&Vc> {
         self.directory.vc_by_id(prerequisites.account.0).ok_or_else(|| Error::vc_not_found(&prerequisites.vc_name))
     }
 
@@ -107,25 +115,20 @@ impl WriteBatch {
         check_code_uploaded(owner, &prerequisites.code_ids, is_uploaded)
     }
 
-    /// Adds a new task and its rows to the batch. `submission` is `None` for a job's own TensorBoard.
-    fn create_task(&mut self, new_task: &NewTask, account: &UserInVc, submission: Option<&TaskSubmission>) -> &Task {
-        let prepared = PreparedTask::from_new_task(&account.1, new_task);
-        let approval = submission.map(|_| self.approval_for_gpus(account, prepared.quota_gpus()));
-        let (record, row) = initialize_task(prepared, account, approval, &mut self.event_buffer, self.now);
-        self.update_user_quota_usage(account, None, record.charged_gpus());
-        if let Some(parent) = new_task.parent {
-            self.task_tree.add_child(parent, new_task.id);
+    /// Adds a new task to the batch, where later writes of the batch can find it.
+    fn create_task(&mut self, prepared: &PreparedTask, account: &UserInVc, approval: Option<Approval>) -> &Task {
+        let record =
+            self.add_new_task_rows(prepared.clone(), account, approval, self.event_buffer.last_seq + 1, self.now);
+        if let Ok(parent) = record.task.parent_id.parse() {
+            self.task_tree.add_child(parent, record.id);
         }
-
-        let (request_key, request_digest) = submission
-            .map(|submission| (submission.request_key, submission.request_digest.clone()))
-            .unwrap_or_default();
-        let continued_folder = new_task.continuation.as_ref().map(|continuation| continuation.folder_key);
-        self.new_task_rows.push(task::Model { request_key, request_digest, continued_folder, ..row });
-        self.new_label_rows.extend(tasks::label_rows(&record));
-        self.new_dependency_rows.extend(tasks::dependency_rows(&record));
-
-        let entry = BatchTask { stored_version: record.task.version, record, save_action: SaveAction::Nothing };
-        &self.tasks.entry(new_task.id).insert_entry(Box::new(entry)).into_mut().record.task
+        let entry = BatchTask {
+            stored_version: record.task.version,
+            record,
+            stored_replicas: Vec::new(),
+            has_new_attempt: false,
+            save_action: SaveAction::Nothing,
+        };
+        &self.tasks.entry(prepared.id).insert_entry(Box::new(entry)).into_mut().record.task
     }
 }

@@ -15,10 +15,21 @@ use crate::{
         lifecycle::RetryPolicy,
         tenancy::access::{Permit, PortChangeAccess, TaskOperation, TaskOperationAccess, UpdateAccess},
     },
+    scheduler::UserInVc,
     store::{
-        db::{entities::task, padded_list::in_padded_list, pool::Transaction},
+        db::{
+            entities::{staged_page, task},
+            padded_list::in_padded_list,
+            row_source::RowSource,
+            writer_connection::WriterTransaction,
+        },
         directory_cache::DirectoryCache,
-        rows::{code_uploads, quota_usage::load_user_quota_usage, task_record::TaskRecordRow},
+        rows::{
+            code_uploads,
+            quota_usage::load_user_quota_usage,
+            task_record::{TaskRecord, TaskRecordRow},
+            task_status::ReplicaStorage,
+        },
         writer::{prepared_task::SubmissionPrerequisites, task_tree::TaskTree},
     },
 };
@@ -26,7 +37,7 @@ use crate::{
 impl WriteBatch {
     /// Takes the store's write lock, and loads the tasks, uploads and quota usage that `writes` depend on.
     pub async fn load(
-        transaction: &Transaction,
+        transaction: &WriterTransaction<'_>,
         directory_cache: &DirectoryCache,
         retry_policy: RetryPolicy,
         writes: &[WriteOperation],
@@ -44,12 +55,11 @@ impl WriteBatch {
             existing_uploads: HashSet::new(),
             latest_continuations: HashMap::new(),
             spec_updates: HashMap::new(),
-            is_repeated_sweep: false,
-            new_sweep: None,
+            is_repeated_sweep_write: false,
+            sweep_write: None,
             new_task_rows: Vec::new(),
             new_label_rows: Vec::new(),
             new_dependency_rows: Vec::new(),
-            awaited_ids: HashSet::new(),
             ended_tasks: HashMap::new(),
             has_resolved_dependencies: false,
             task_tree: TaskTree::default(),
@@ -65,6 +75,7 @@ impl WriteBatch {
         let mut ids_to_approve = Vec::new();
         let mut ids_to_kill = Vec::new();
         let mut submissions = Vec::new();
+        let mut submitters = HashSet::new();
         for write in writes {
             match write {
                 WriteOperation::Submit(submission) => {
@@ -76,7 +87,13 @@ impl WriteBatch {
                 }
                 WriteOperation::SubmitSweep(sweep) => {
                     submissions.push(&sweep.prerequisites);
-                    batch.is_repeated_sweep = sweep.is_repeated_request(transaction).await?;
+                    batch.is_repeated_sweep_write = sweep.is_repeated_request(transaction).await?;
+                }
+                WriteOperation::CreateStagedJobs(page) => {
+                    submitters.insert(&page.account);
+                    let key = staged_page::Entity::find_by_id(page.first_seq).select_only();
+                    let found = transaction.values::<i64>(key.column(staged_page::Column::FirstSeq)).await?;
+                    batch.is_repeated_sweep_write = found.is_empty();
                 }
                 WriteOperation::ResolveDependency(resolved) => ids_to_approve.push(resolved.waiter.0),
                 WriteOperation::UserOperations(permits)
@@ -133,15 +150,20 @@ impl WriteBatch {
         let tensorboard_ids: Vec<_> = jobs.filter_map(|job| job.tensorboard_id.parse().ok()).collect();
         batch.load_tasks(transaction, &tensorboard_ids).await?;
 
-        batch.load_quota_usage(transaction, &submissions, &ids_to_approve).await?;
+        submitters.extend(submissions.iter().map(|submission| &submission.account));
+        batch.load_quota_usage(transaction, submitters, &ids_to_approve).await?;
         Ok(batch)
     }
 
     /// Finds the newest job that has continued the folder with this key, and returns the job's id.
-    async fn load_latest_continuation(&mut self, transaction: &Transaction, folder_key: Uuid) -> Result<Option<Uuid>> {
+    async fn load_latest_continuation(
+        &mut self,
+        transaction: &WriterTransaction<'_>,
+        folder_key: Uuid,
+    ) -> Result<Option<Uuid>> {
         use task::Column::{ContinuedFolder, Id, Seq};
         let continuations = task::Entity::find().select_only().column(Id).filter(ContinuedFolder.eq(folder_key));
-        let latest = continuations.order_by_desc(Seq).into_tuple().one(transaction).await?;
+        let latest = transaction.values(continuations.order_by_desc(Seq).limit(1)).await?.pop();
         self.latest_continuations.extend(latest.map(|id| (folder_key, TaskId(id))));
         Ok(latest)
     }
@@ -149,7 +171,7 @@ impl WriteBatch {
     /// Looks up each code upload that the new tasks name, and adds it to `existing_uploads` if it exists.
     async fn load_uploads(
         &mut self,
-        transaction: &Transaction,
+        transaction: &WriterTransaction<'_>,
         submissions: &[&SubmissionPrerequisites],
     ) -> Result<()> {
         let mut uploads = HashSet::new();
@@ -167,11 +189,10 @@ impl WriteBatch {
     /// Loads the usage of every user whose limits the batch may have to check. The tasks must be loaded first.
     async fn load_quota_usage(
         &mut self,
-        transaction: &Transaction,
-        submissions: &[&SubmissionPrerequisites],
+        transaction: &WriterTransaction<'_>,
+        submitters: HashSet<&UserInVc>,
         ids_to_approve: &[Uuid],
     ) -> Result<()> {
-        let submitters: HashSet<_> = submissions.iter().map(|submission| &submission.account).collect();
         let mut accounts: Vec<_> = submitters.into_iter().cloned().collect();
         accounts.extend(ids_to_approve.iter().filter_map(|id| Some(self.tasks.get(&TaskId(*id))?.record.account())));
         // A queued task that is too large for the cluster counts towards no quota. A write in this batch may make it
@@ -193,11 +214,16 @@ impl WriteBatch {
 
     /// Finds the tasks that earlier requests with the same keys have created. A request key is a hash of a user and a
     /// request id.
-    async fn load_repeated_requests(&mut self, transaction: &Transaction, request_keys: &[Uuid]) -> Result<()> {
+    async fn load_repeated_requests(
+        &mut self,
+        transaction: &WriterTransaction<'_>,
+        request_keys: &[Uuid],
+    ) -> Result<()> {
         use task::Column::{Id, RequestDigest, RequestKey};
         if !request_keys.is_empty() {
             let query = task::Entity::find().select_only().columns([RequestKey, Id, RequestDigest]);
-            let rows = query.filter(in_padded_list(RequestKey, request_keys)).into_tuple().all(transaction).await?;
+            let query = query.filter(in_padded_list(RequestKey, request_keys));
+            let rows = transaction.rows(query, |row| Ok((row.column()?, row.column()?, row.column()?))).await?;
             for (request_key, id, digest) in rows {
                 self.tasks_by_request_key.insert(request_key, (TaskId(id), digest));
             }
@@ -205,10 +231,11 @@ impl WriteBatch {
         Ok(())
     }
 
-    async fn load_tasks(&mut self, transaction: &Transaction, ids: &[Uuid]) -> Result<()> {
+    async fn load_tasks(&mut self, transaction: &WriterTransaction<'_>, ids: &[Uuid]) -> Result<()> {
         for ids in ids.chunks(8192) {
-            let query = task::Entity::find().filter(in_padded_list(task::Column::Id, ids));
-            query.into_partial_model().all(transaction).await?.into_iter().for_each(|row| self.add_loaded_row(row));
+            for row in TaskRecordRow::load(transaction, in_padded_list(task::Column::Id, ids)).await? {
+                self.add_loaded_row(row);
+            }
         }
         Ok(())
     }
@@ -219,8 +246,17 @@ impl WriteBatch {
         if self.tasks.contains_key(&id) {
             return;
         }
-        let mut entry =
-            Box::new(BatchTask { stored_version: row.version, record: row.into(), save_action: SaveAction::Nothing });
+        let stored_version = row.version;
+        let has_replica_rows = row.replica_storage() == ReplicaStorage::InRows;
+        let record = TaskRecord::from(row);
+        let attempt_in_rows = record.task.attempts.last().filter(|_| has_replica_rows);
+        let mut entry = Box::new(BatchTask {
+            stored_version,
+            stored_replicas: attempt_in_rows.map(|attempt| attempt.replicas.clone()).unwrap_or_default(),
+            has_new_attempt: false,
+            record,
+            save_action: SaveAction::Nothing,
+        });
         if entry.record.is_newly_damaged {
             tracing::error!(task = %id, "the stored task is damaged, so it is marked as failed");
             entry.save_action = SaveAction::StateOnly;

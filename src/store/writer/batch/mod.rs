@@ -23,8 +23,10 @@ use jiff::Timestamp;
 use prost::Message;
 use sea_orm::Set;
 
+use self::sweep::SweepWrite;
 use super::{
     submission::{SweepSubmission, TaskSubmission},
+    sweep_pages::DecodedStagedPage,
     task_tree::TaskTree,
 };
 use crate::{
@@ -57,9 +59,11 @@ use crate::{
 /// A change that the writer can commit.
 pub enum WriteOperation {
     Submit(Arc<TaskSubmission>),
-    /// Creates a sweep, which is a set of jobs submitted together. This write has a batch to itself, and returns no
+    /// Stores a sweep, which is a set of jobs submitted together. This write has a batch to itself, and returns no
     /// tasks.
     SubmitSweep(Arc<SweepSubmission>),
+    /// Creates one page of a large sweep's jobs. This write has a batch to itself, and returns no tasks.
+    CreateStagedJobs(Arc<DecodedStagedPage>),
     /// Tells a waiting job how one of its dependencies ended.
     ResolveDependency(ResolvedDependency),
     /// Releases a job that was waiting for its turn under its sweep's `max_parallel`.
@@ -98,6 +102,10 @@ struct BatchTask {
     /// The version in the task's row, which must be unchanged when the row is updated. For a new task, it is the
     /// version of the row in `new_task_rows`.
     stored_version: i64,
+    /// The replicas that the task's replica rows hold. The list is empty if the task has no such rows.
+    stored_replicas: Vec<Replica>,
+    /// Whether the batch has admitted an attempt of the task.
+    has_new_attempt: bool,
     save_action: SaveAction,
 }
 
@@ -158,15 +166,13 @@ pub struct WriteBatch {
     latest_continuations: HashMap<uuid::Uuid, TaskId>,
     /// The updates that have changed each task's spec, in their order.
     spec_updates: HashMap<TaskId, Vec<SpecUpdate>>,
-    /// Whether the request id of this batch's sweep has created a sweep before.
-    is_repeated_sweep: bool,
-    /// The sweep that this batch has accepted. `save_sweep` creates its jobs.
-    new_sweep: Option<Arc<SweepSubmission>>,
+    /// Whether this batch's write for a sweep has been committed before: the sweep's request id has created a sweep, or
+    /// the staged page no longer exists.
+    is_repeated_sweep_write: bool,
+    sweep_write: Option<SweepWrite>,
     new_task_rows: Vec<task::Model>,
     new_label_rows: Vec<label::Model>,
     new_dependency_rows: Vec<pending_dependency::Model>,
-    /// The jobs and sweeps that the batch's new tasks wait for.
-    awaited_ids: HashSet<uuid::Uuid>,
     /// The tasks that have ended in this batch, with their final states.
     ended_tasks: HashMap<TaskId, TaskState>,
     /// Whether `save` recorded an outcome that some job waits for.
@@ -189,6 +195,10 @@ impl WriteBatch {
         let task = match write {
             WriteOperation::Submit(submission) => self.apply_submission(submission),
             WriteOperation::SubmitSweep(sweep) => return self.apply_sweep_submission(sweep).map(|()| Vec::new()),
+            WriteOperation::CreateStagedJobs(page) => {
+                self.apply_staged_page(page);
+                return Ok(Vec::new());
+            }
             &WriteOperation::ResolveDependency(ResolvedDependency { waiter, awaited, outcome }) => {
                 let approval = self.approval_for_task(waiter)?;
                 self.apply_change(waiter, TaskChange::ResolveDependency { dependency: awaited, outcome, approval })
@@ -395,6 +405,7 @@ impl WriteBatch {
             attempt::Model { task_id: id.0, number: attempt.number, outcome: None, intent }
         });
         let task = task.clone();
+        entry.has_new_attempt |= admitted_row.is_some();
         let vc = entry.record.vc;
         let account = entry.record.account();
         let charged_after = entry.record.charged_gpus();

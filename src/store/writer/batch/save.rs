@@ -5,40 +5,54 @@ use std::{
     mem::take,
 };
 
-use sea_orm::{ConnectionTrait, DbBackend, EntityTrait, QueryTrait, Set, Statement};
+use sea_orm::{EntityTrait, Set};
 
-use super::{BatchTask, SaveAction, WriteBatch};
+use super::{BatchTask, SaveAction, SweepWrite, WriteBatch};
 use crate::{
     domain::{
         Error, Result,
         base::{high_water_mark::HighWaterMark, id::TaskId},
     },
+    proto::{Reason, Replica, TaskState},
     store::{
         db::{
-            bulk_insert::{execute_statements, insert_rows, insert_statements},
-            bulk_update::update_rows,
             entities::{attempt, installation},
             planner_statistics,
-            pool::Transaction,
+            writer_connection::WriterTransaction,
         },
-        rows::{code_uploads, dependencies, sweeps, task_deletion, tasks},
+        rows::{
+            code_uploads, dependencies, replicas::ReplicaRowChanges, sweeps, task_deletion,
+            task_status::ReplicaStorage, tasks,
+        },
     },
 };
 
+impl BatchTask {
+    /// Returns the replicas that the task's replica rows must hold after this batch. An attempt with several replicas
+    /// gets its rows when it is admitted, and keeps them while it is live.
+    fn replicas_for_rows(&self) -> &[Replica] {
+        let task = &self.record.task;
+        let replicas = task.attempts.last().map_or(&[][..], |attempt| &attempt.replicas);
+        let uses_rows = if self.has_new_attempt { replicas.len() > 1 } else { !self.stored_replicas.is_empty() };
+        if uses_rows && task.state().is_live() { replicas } else { &[] }
+    }
+}
+
 impl WriteBatch {
     /// Writes all of the batch's changes. The caller commits.
-    pub async fn save(&mut self, transaction: &Transaction) -> Result<()> {
-        insert_rows(transaction, take(&mut self.admitted_attempts)).await?;
-        insert_rows(transaction, take(&mut self.new_usage_rows)).await?;
-        update_rows(transaction, take(&mut self.ended_attempts)).await?;
+    pub async fn save(&mut self, transaction: &WriterTransaction<'_>) -> Result<()> {
+        transaction.insert_rows(take(&mut self.admitted_attempts)).await?;
+        transaction.insert_rows(take(&mut self.new_usage_rows)).await?;
+        transaction.update_rows(take(&mut self.ended_attempts)).await?;
         for superseded in take(&mut self.superseded_attempts) {
-            attempt::Entity::delete_by_id((superseded.task.0, superseded.number)).exec(transaction).await?;
+            transaction.execute(attempt::Entity::delete_by_id((superseded.task.0, superseded.number))).await?;
         }
 
         // Deletions go before the new tasks' inserts, since a new task may reuse the request id of a deleted task.
         self.save_deletions(transaction).await?;
         self.save_sweep(transaction).await?;
-        execute_statements(transaction, self.take_insert_statements(transaction.get_database_backend())).await?;
+        self.save_counters(transaction).await?;
+        self.insert_new_rows(transaction).await?;
 
         // Updates follow the inserts, because a new task needs an update too if its parent was killed later in this
         // batch.
@@ -47,7 +61,7 @@ impl WriteBatch {
         self.save_task_outcomes(transaction).await
     }
 
-    async fn save_deletions(&mut self, transaction: &Transaction) -> Result<()> {
+    async fn save_deletions(&mut self, transaction: &WriterTransaction<'_>) -> Result<()> {
         let deleted = self.tasks.values().filter(|entry| entry.save_action == SaveAction::Delete);
         let seqs = Vec::from_iter(deleted.map(|entry| entry.record.seq));
         let former_parents = task_deletion::delete_task_rows(transaction, &seqs).await?;
@@ -59,21 +73,29 @@ impl WriteBatch {
     }
 
     /// Updates the row of each changed task. Fails if any of those rows has changed since the batch loaded it.
-    async fn save_changed_tasks(&mut self, transaction: &Transaction) -> Result<()> {
+    async fn save_changed_tasks(&mut self, transaction: &WriterTransaction<'_>) -> Result<()> {
         let mut row_updates = Vec::new();
         let mut ids = Vec::new();
-        for entry in self.tasks.values_mut() {
-            if matches!(entry.save_action, SaveAction::Status | SaveAction::StateOnly) {
-                let include_status = entry.save_action == SaveAction::Status;
-                row_updates.push(tasks::task_row_update(&mut entry.record, entry.stored_version, include_status));
-                ids.push(entry.record.id);
-                if let Some(updates) = self.spec_updates.get(&entry.record.id) {
-                    tasks::update_spec_rows(transaction, &entry.record, updates).await?;
+        let mut replica_changes = ReplicaRowChanges::default();
+        for entry in self.tasks.values() {
+            let replica_storage = match entry.save_action {
+                SaveAction::Nothing | SaveAction::Delete => continue,
+                SaveAction::StateOnly => None,
+                SaveAction::Status => {
+                    let replicas = entry.replicas_for_rows();
+                    replica_changes.add_task(entry.record.seq, &entry.stored_replicas, replicas);
+                    Some(if replicas.is_empty() { ReplicaStorage::InStatus } else { ReplicaStorage::InRows })
                 }
+            };
+            row_updates.push(tasks::task_row_update(&entry.record, entry.stored_version, replica_storage));
+            ids.push(entry.record.id);
+            if let Some(updates) = self.spec_updates.get(&entry.record.id) {
+                tasks::update_spec_rows(transaction, &entry.record, updates).await?;
             }
         }
 
-        if update_rows(transaction, row_updates).await? != ids.len() as u64 {
+        replica_changes.save(transaction).await?;
+        if transaction.update_rows(row_updates).await? != ids.len() as u64 {
             let ids = Vec::from_iter(ids.iter().map(TaskId::to_string)).join(", ");
             return Err(Error::internal(format!(
                 "something other than the task writer has changed one of these tasks in the database: {ids}"
@@ -83,7 +105,7 @@ impl WriteBatch {
     }
 
     /// Makes the retention period of uploaded code count from the end of the tasks that have ended in this batch.
-    async fn renew_uploads_of_ended_tasks(&self, transaction: &Transaction) -> Result<()> {
+    async fn renew_uploads_of_ended_tasks(&self, transaction: &WriterTransaction<'_>) -> Result<()> {
         let ended = self.ended_tasks.keys().filter_map(|id| Some(&self.tasks.get(id)?.record.task));
         let uploads = ended.filter_map(|task| Some((&task.owner, task.spec.as_ref()?.code.as_ref()?)));
         for (owner, code) in HashSet::<_>::from_iter(uploads) {
@@ -92,11 +114,19 @@ impl WriteBatch {
         Ok(())
     }
 
-    /// Builds the statements that insert the new tasks, labels, events and audit records, and that advance the counters
-    /// in the `installation` row.
-    fn take_insert_statements(&mut self, backend: DbBackend) -> Vec<Statement> {
+    /// Inserts the new tasks, labels, events and audit records that the batch has collected so far.
+    pub(super) async fn insert_new_rows(&mut self, transaction: &WriterTransaction<'_>) -> Result<()> {
+        transaction.insert_rows(take(&mut self.new_task_rows)).await?;
+        transaction.insert_rows(take(&mut self.new_label_rows)).await?;
+        transaction.insert_rows(take(&mut self.event_buffer.events)).await?;
+        transaction.insert_rows(take(&mut self.new_audit_rows)).await
+    }
+
+    /// Advances the counters in the `installation` row. Call this before the batch's last `insert_new_rows`, which
+    /// empties the lists that this method reads.
+    async fn save_counters(&self, transaction: &WriterTransaction<'_>) -> Result<()> {
         if self.event_buffer.last_seq == self.installation_row.last_event && self.new_audit_rows.is_empty() {
-            return Vec::new();
+            return Ok(());
         }
 
         let mut counters = installation::ActiveModel {
@@ -104,23 +134,17 @@ impl WriteBatch {
             last_record: Set(self.installation_row.last_record),
             ..Default::default()
         };
-        if !self.new_task_rows.is_empty() || self.new_sweep.is_some() {
+        if !self.new_task_rows.is_empty() || self.sweep_write.is_some() {
             let now = tasks::unix_nanos(self.now);
             counters.latest_create_nanos = Set(self.installation_row.latest_create_nanos.max(now));
             counters.clock_lag_nanos =
                 Set(self.installation_row.clock_lag_nanos.max(self.installation_row.latest_create_nanos - now));
         }
-
-        insert_statements(backend, take(&mut self.new_task_rows))
-            .chain(insert_statements(backend, take(&mut self.new_label_rows)))
-            .chain(insert_statements(backend, take(&mut self.event_buffer.events)))
-            .chain(insert_statements(backend, take(&mut self.new_audit_rows)))
-            .chain([installation::Entity::update_many().set(counters).build(backend)])
-            .collect()
+        transaction.execute(installation::Entity::update_many().set(counters)).await.map(drop)
     }
 
     /// Counts ended and deleted jobs towards their sweeps, and records the outcomes that other jobs wait for.
-    async fn save_task_outcomes(&mut self, transaction: &Transaction) -> Result<()> {
+    async fn save_task_outcomes(&mut self, transaction: &WriterTransaction<'_>) -> Result<()> {
         let mut counts = HashMap::<_, sweeps::SweepCountDelta>::new();
         for (id, entry) in &self.tasks {
             let end_state = self.ended_tasks.get(id).copied();
@@ -131,15 +155,20 @@ impl WriteBatch {
                 counts.entry(sweep).or_default().count_job(end_state, entry.record.task.reason(), is_deleted);
             }
         }
+        if let Some(SweepWrite::StagedPage(page)) = &self.sweep_write {
+            for _ in 0..page.lost_job_count {
+                counts.entry(page.sweep.0).or_default().count_job(Some(TaskState::Failed), Reason::Unreadable, true);
+            }
+        }
         for (sweep, counts) in &counts {
             sweeps::add_to_sweep_counts(transaction, *sweep, counts).await?;
         }
 
         // A job or sweep that a new task waits for may have ended long ago. So it is checked too, along with the tasks
         // that ended in this batch and their sweeps.
-        let mut candidate_ids = take(&mut self.awaited_ids);
+        let mut candidate_ids = HashSet::from_iter(self.new_dependency_rows.iter().map(|row| row.awaited));
         candidate_ids.extend(counts.keys().copied().chain(self.ended_tasks.keys().map(|id| id.0)));
-        insert_rows(transaction, take(&mut self.new_dependency_rows)).await?;
+        transaction.insert_rows(take(&mut self.new_dependency_rows)).await?;
         self.has_resolved_dependencies =
             dependencies::record_dependency_outcomes(transaction, candidate_ids, &self.ended_tasks).await?;
 
@@ -169,12 +198,16 @@ impl WriteBatch {
         self.tasks.values().any(|entry| entry.save_action == SaveAction::Delete)
     }
 
-    /// Returns the tasks that the batch created or changed. For a new sweep, it returns the sweep's id in place of its
-    /// jobs' ids. Nobody can have subscribed to those jobs yet, and any id wakes the subscribers to all tasks.
+    /// Returns the tasks that the batch created or changed. For a sweep's new jobs, it returns only the sweep's
+    /// id. Nobody can have subscribed to those jobs yet, and any id wakes the subscribers to all tasks.
     pub fn changed_task_ids(&self) -> impl Iterator<Item = TaskId> {
         let is_new = |entry: &BatchTask| entry.record.seq > self.installation_row.last_event;
         let changed =
             self.tasks.values().filter(move |entry| entry.save_action != SaveAction::Nothing || is_new(entry));
-        changed.map(|entry| entry.record.id).chain(self.new_sweep.as_ref().map(|sweep| sweep.id))
+        let sweep = self.sweep_write.as_ref().map(|write| match write {
+            SweepWrite::NewSweep(sweep) => sweep.id,
+            SweepWrite::StagedPage(page) => page.sweep,
+        });
+        changed.map(|entry| entry.record.id).chain(sweep)
     }
 }

@@ -1,104 +1,106 @@
-//! Creates the jobs of a sweep (a set of jobs submitted together) without holding all of their rows in memory.
+//! Stores a new sweep (a set of jobs submitted together), and creates its jobs.
 //!
-//! A sweep's submission is the only write in its batch, so no later write needs the sweep's jobs in memory. Another
-//! thread turns the jobs into statements, a few at a time, while the database runs the earlier statements.
+//! A small sweep's jobs are created in the commit that stores the sweep. A large sweep's jobs are only staged in that
+//! commit, and each later commit creates one page of them. `tasks/staged_sweeps.rs` explains staging.
+//!
+//! Both writes have a batch to themselves, so no later write of the batch needs the new jobs in memory.
 
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use sea_orm::{ConnectionTrait, DbBackend, Statement};
-use tokio::sync::mpsc;
+use sea_orm::EntityTrait;
 
-use super::{EventBuffer, WriteBatch, create};
+use super::WriteBatch;
 use crate::{
-    domain::{Error, Result, tenancy::quota::VcQuota},
+    domain::Result,
+    scheduler::UserInVc,
     store::{
-        db::{
-            bulk_insert::{ROWS_PER_INSERT, insert_rows, insert_statements},
-            pool::Transaction,
+        db::{entities::staged_page, writer_connection::WriterTransaction},
+        rows::tasks::unix_nanos,
+        writer::{
+            prepared_task::PreparedTask,
+            submission::SweepSubmission,
+            sweep_pages::{DecodedStagedPage, decode_page},
         },
-        rows::tasks,
-        writer::submission::SweepSubmission,
     },
 };
 
-/// Turns a sweep's jobs into insert statements, on a blocking thread.
-struct SweepStatementBuilder {
-    sweep: Arc<SweepSubmission>,
-    quota: VcQuota,
-    /// The GPUs that count towards the owner's quota so far.
-    charged_gpus: u64,
-    event_buffer: EventBuffer,
-    now: Timestamp,
-}
-
-impl SweepStatementBuilder {
-    /// Sends the statements for all jobs, and returns the number of the last event. Fails if the receiver has gone.
-    fn send_statements(mut self, backend: DbBackend, sender: &mpsc::Sender<Statement>) -> Result<i64> {
-        let account = &self.sweep.prerequisites.account;
-        for jobs in self.sweep.jobs.chunks(ROWS_PER_INSERT) {
-            let mut task_rows = Vec::new();
-            let mut label_rows = Vec::new();
-            let mut dependency_rows = Vec::new();
-            for job in jobs {
-                let prepared = job.decode()?;
-                let approval = self.quota.decide_approval(&account.1, self.charged_gpus, prepared.quota_gpus());
-                let (record, row) =
-                    create::initialize_task(prepared, account, Some(approval), &mut self.event_buffer, self.now);
-                self.charged_gpus += record.charged_gpus().unwrap_or(0);
-                label_rows.extend(tasks::label_rows(&record));
-                dependency_rows.extend(tasks::dependency_rows(&record));
-                task_rows.push(row);
-            }
-
-            let events = std::mem::take(&mut self.event_buffer.events);
-            let statements = insert_statements(backend, task_rows)
-                .chain(insert_statements(backend, events))
-                .chain(insert_statements(backend, label_rows))
-                .chain(insert_statements(backend, dependency_rows));
-            for statement in statements {
-                sender.blocking_send(statement).map_err(Error::internal)?;
-            }
-        }
-        Ok(self.event_buffer.last_seq)
-    }
+/// What a batch has to save for a sweep.
+pub enum SweepWrite {
+    NewSweep(Arc<SweepSubmission>),
+    StagedPage(Arc<DecodedStagedPage>),
 }
 
 impl WriteBatch {
-    /// Checks a sweep and accepts it into the batch. Its jobs are created later, by `save_sweep`.
+    /// Checks a sweep and accepts it into the batch. Its jobs are created or staged later, by `save_sweep`.
     pub(super) fn apply_sweep_submission(&mut self, sweep: &Arc<SweepSubmission>) -> Result<()> {
         // A repeated request does nothing here. The caller finds the earlier sweep by its request id, and compares the
         // specs.
-        if !self.is_repeated_sweep {
+        if !self.is_repeated_sweep_write {
             self.check_prerequisites(&sweep.prerequisites)?;
             self.record_audit_entry(sweep.audit_entry(), sweep.prerequisites.account.0);
-            self.awaited_ids.extend(&sweep.prerequisites.awaited_ids);
-            self.new_sweep = Some(sweep.clone());
+            self.sweep_write = Some(SweepWrite::NewSweep(sweep.clone()));
         }
         Ok(())
     }
 
-    /// Inserts the batch's new sweep, if it has one, with all of the sweep's jobs and their events.
-    pub(super) async fn save_sweep(&mut self, transaction: &Transaction) -> Result<()> {
-        let Some(sweep) = self.new_sweep.clone() else { return Ok(()) };
-        let account = &sweep.prerequisites.account;
-        let first_seq = self.event_buffer.last_seq + 1;
-        let builder = SweepStatementBuilder {
-            sweep: sweep.clone(),
-            quota: self.submission_vc(&sweep.prerequisites)?.quota.clone(),
-            charged_gpus: self.user_quota_usage.get(account).map_or(0, |usage| usage.charged_gpus),
-            event_buffer: EventBuffer { last_seq: self.event_buffer.last_seq, events: Vec::new() },
-            now: self.now,
+    /// Creates the jobs of a staged page, unless another server has just done so.
+    pub(super) fn apply_staged_page(&mut self, page: &Arc<DecodedStagedPage>) {
+        if !self.is_repeated_sweep_write {
+            for (seq, job) in (page.first_seq..).zip(&page.jobs) {
+                self.create_sweep_job(job.clone(), &page.account, seq, page.create_time);
+            }
+            self.sweep_write = Some(SweepWrite::StagedPage(page.clone()));
+        }
+    }
+
+    fn create_sweep_job(&mut self, job: PreparedTask, account: &UserInVc, seq: i64, create_time: Timestamp) {
+        let approval = self.approval_for_gpus(account, job.quota_gpus());
+        self.add_new_task_rows(job, account, Some(approval), seq, create_time);
+    }
+
+    /// Inserts the batch's new sweep with its jobs or its staged pages, or deletes the staged page whose jobs the batch
+    /// has created.
+    pub(super) async fn save_sweep(&mut self, transaction: &WriterTransaction<'_>) -> Result<()> {
+        let sweep = match &self.sweep_write {
+            None => return Ok(()),
+            Some(SweepWrite::StagedPage(page)) => {
+                return transaction.execute(staged_page::Entity::delete_by_id(page.first_seq)).await.map(drop);
+            }
+            Some(SweepWrite::NewSweep(sweep)) => sweep.clone(),
         };
 
-        let (sender, mut statements) = mpsc::channel(4);
-        let backend = transaction.get_database_backend();
-        let builder_task = tokio::task::spawn_blocking(move || builder.send_statements(backend, &sender));
-        while let Some(statement) = statements.recv().await {
-            transaction.execute_raw(statement).await?;
+        let first_seq = self.event_buffer.last_seq + 1;
+        if sweep.is_staged() {
+            self.stage_jobs(transaction, &sweep).await?;
+        } else {
+            for page in &sweep.pages.closed_pages {
+                for job in decode_page(&page.body)? {
+                    self.create_sweep_job(job, &sweep.prerequisites.account, self.event_buffer.last_seq + 1, self.now);
+                }
+                self.insert_new_rows(transaction).await?;
+            }
         }
-        self.event_buffer.last_seq = builder_task.await.map_err(Error::internal)??;
+        transaction.insert_rows(vec![sweep.to_row(first_seq..=self.event_buffer.last_seq, self.now)]).await
+    }
 
-        insert_rows(transaction, vec![sweep.to_row(first_seq..=self.event_buffer.last_seq, self.now)]).await
+    /// Inserts the sweep's pages, and sets a number aside for each job's `seq`. No event ever gets one of those
+    /// numbers.
+    async fn stage_jobs(&mut self, transaction: &WriterTransaction<'_>, sweep: &SweepSubmission) -> Result<()> {
+        let (vc, owner) = &sweep.prerequisites.account;
+        let mut rows = Vec::new();
+        for page in &sweep.pages.closed_pages {
+            rows.push(staged_page::Model {
+                first_seq: self.event_buffer.last_seq + 1,
+                sweep: sweep.id.0,
+                vc: vc.0,
+                owner: owner.clone(),
+                job_count: page.job_count as i32,
+                create_nanos: unix_nanos(self.now),
+                body: page.body.clone(),
+            });
+            self.event_buffer.last_seq += page.job_count as i64;
+        }
+        transaction.insert_rows(rows).await
     }
 }

@@ -1,0 +1,94 @@
+//! Copies SQLite's write-ahead log into the database file, mostly without holding up the task writer.
+//!
+//! SQLite appends each commit to the log. A checkpoint copies the log's pages to the database file, and the log starts
+//! again from its beginning only if a checkpoint has copied all of it. By default, the connection that has just
+//! committed makes the checkpoint, so all writes wait for tens of milliseconds. Here another thread copies the bulk of
+//! the log while commits go on. The writer then copies only the few pages that were added meanwhile.
+
+use std::{
+    path::{Path, PathBuf},
+    thread::JoinHandle,
+};
+
+use rusqlite::{Connection, OpenFlags};
+
+/// A checkpoint is due once the log has this many pages, which is 32 MiB. The longer the log, the less often a page
+/// that changes all the time is copied.
+const CHECKPOINT_WAL_PAGES: i64 = 8192;
+/// The writer copies up to this many pages itself.
+const MAX_PAGES_COPIED_BY_WRITER: i64 = 1024;
+/// If the log has grown to this many pages, the other thread is not keeping up, and the writer copies all that is left.
+const MAX_WAL_PAGES: i64 = 4 * CHECKPOINT_WAL_PAGES;
+
+/// Copies what no reader still needs, and waits for nobody.
+const CHECKPOINT: &str = "PRAGMA wal_checkpoint(PASSIVE)";
+/// Returns whether a checkpoint is blocked, how many pages the log has, and how many of those have been copied.
+const MEASURE_WAL: &str = "PRAGMA wal_checkpoint(NOOP)";
+
+/// Opens an existing database for commits and checkpoints that are synced to disk.
+pub fn open_connection(file: &Path) -> rusqlite::Result<Connection> {
+    let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
+    let connection = Connection::open_with_flags(file, flags)?;
+    connection.execute_batch("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864")?;
+    Ok(connection)
+}
+
+/// Makes the checkpoints of one database.
+pub struct Checkpointer {
+    file: PathBuf,
+    /// The thread of the latest checkpoint in the background.
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Checkpointer {
+    pub fn new(file: &Path) -> Self {
+        Self { file: file.to_owned(), thread: None }
+    }
+
+    /// Starts or finishes a checkpoint if the log is long. `writer` must not be in a transaction.
+    ///
+    /// A checkpoint that fails, as on a full disk, loses nothing, and is tried again after the next commit.
+    pub fn checkpoint_if_due(&mut self, writer: &Connection) {
+        if self.thread.as_ref().is_some_and(|thread| !thread.is_finished()) {
+            return;
+        }
+        let read_pages = |row: &rusqlite::Row| Ok((row.get::<_, i64>(1)?, row.get::<_, i64>(2)?));
+        let measured = writer.prepare_cached(MEASURE_WAL).and_then(|mut query| query.query_row([], read_pages));
+        let Ok((wal_pages @ CHECKPOINT_WAL_PAGES.., copied_pages)) = measured else { return };
+
+        if wal_pages - copied_pages <= MAX_PAGES_COPIED_BY_WRITER || wal_pages >= MAX_WAL_PAGES {
+            let _ = writer.execute_batch(CHECKPOINT);
+        } else {
+            let file = self.file.clone();
+            let checkpoint = move || drop(open_connection(&file).and_then(|other| other.execute_batch(CHECKPOINT)));
+            self.thread = std::thread::Builder::new().name("checkpoint".into()).spawn(checkpoint).ok();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn commits_are_synced_and_the_log_stays_short_while_they_go_on() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("yard.db");
+        Connection::open(&file).unwrap().execute_batch("PRAGMA journal_mode = WAL; CREATE TABLE t (body)").unwrap();
+        let writer = open_connection(&file).unwrap();
+        writer.execute_batch("PRAGMA wal_autocheckpoint = 0").unwrap();
+        assert_eq!(writer.query_row("PRAGMA synchronous", [], |row| row.get(0)), Ok(2));
+
+        // Each commit has about 256 pages, so these commits would fill the log one and a half times.
+        let mut checkpointer = Checkpointer::new(&file);
+        for _ in 0..CHECKPOINT_WAL_PAGES * 3 / 2 / 256 {
+            writer.execute_batch("INSERT INTO t VALUES (zeroblob(1 << 20))").unwrap();
+            if let Some(thread) = checkpointer.thread.take() {
+                thread.join().unwrap();
+            }
+            checkpointer.checkpoint_if_due(&writer);
+        }
+        let wal_pages: i64 = writer.query_row(MEASURE_WAL, [], |row| row.get(1)).unwrap();
+        assert!(wal_pages < CHECKPOINT_WAL_PAGES, "{wal_pages}");
+    }
+}

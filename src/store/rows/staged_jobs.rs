@@ -1,0 +1,43 @@
+//! Finds the rows of staged jobs, which are the jobs of a large sweep that is stored but whose tasks have not all been
+//! created yet. `tasks/staged_sweeps.rs` explains staging.
+
+use std::ops::RangeInclusive;
+
+use sea_orm::{
+    ColumnTrait, EntityTrait, QueryFilter, QuerySelect, QueryTrait, Statement,
+    sea_query::{Expr, ExprTrait},
+};
+
+use crate::{
+    domain::{Result, base::id::VcId},
+    store::db::{
+        entities::{staged_page, staged_page::Column, sweep},
+        row_source::RowSource,
+    },
+};
+
+/// Selects the `seq`s of the sweeps that have staged jobs, and all `seq`s that no task has yet.
+const SELECT_HIDDEN_SEQS: &str = "SELECT first_seq, last_seq FROM sweeps WHERE id IN (SELECT sweep FROM staged_pages) \
+    UNION ALL SELECT last_event + 1, 9223372036854775807 FROM installation";
+
+/// Counts the staged jobs in a virtual cluster, of one owner or of all.
+pub async fn count_staged_jobs(source: &impl RowSource, vc: VcId, owner: Option<&str>) -> Result<u64> {
+    let query = staged_page::Entity::find()
+        .select_only()
+        .expr(Expr::col(Column::JobCount).sum())
+        .filter(ColumnTrait::eq(&Column::Vc, vc.0))
+        .apply_if(owner, |query, owner| query.filter(ColumnTrait::eq(&Column::Owner, owner)));
+    Ok(source.values::<Option<i64>>(query).await?.pop().flatten().map_or(0, i64::unsigned_abs))
+}
+
+/// Returns the ranges of `seq`s that a list of tasks must leave out, so that the list shows no part of a sweep that is
+/// still being created. The last range covers any sweep that is stored after this call.
+pub async fn hidden_seq_ranges(source: &impl RowSource) -> Result<Vec<RangeInclusive<i64>>> {
+    let statement = Statement::from_string(source.backend(), SELECT_HIDDEN_SEQS);
+    source.statement_rows(statement, |row| Ok(row.column()?..=row.column()?)).await
+}
+
+/// Returns the condition that a sweep has no staged jobs left.
+pub fn no_staged_jobs_condition() -> Expr {
+    sweep::Column::Id.not_in_subquery(staged_page::Entity::find().select_only().column(Column::Sweep).into_query())
+}

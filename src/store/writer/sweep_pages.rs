@@ -1,0 +1,95 @@
+//! Packs the jobs of a sweep into compressed pages. The task writer creates the tasks of one page at a time.
+//!
+//! A sweep's jobs differ in little but their ids and parameters, so a job takes only a few dozen bytes of a page.
+
+use jiff::Timestamp;
+
+use super::prepared_task::PreparedTask;
+use crate::{
+    domain::{
+        Error, Result,
+        base::id::{TaskId, VcId},
+    },
+    scheduler::UserInVc,
+    store::db::entities::staged_page,
+};
+
+/// A page is full once it has this many jobs, or this many bytes before compression. Other writes wait while the tasks
+/// of one page are created.
+const MAX_JOBS_PER_PAGE: usize = 256;
+const MAX_BYTES_PER_PAGE: usize = 512 << 10;
+
+/// Some consecutive jobs of a sweep.
+pub struct SweepPage {
+    pub job_count: usize,
+    /// The jobs as `PreparedTask::encode_into` writes them, compressed with zstd.
+    pub body: Vec<u8>,
+}
+
+/// Decodes the `body` of a page.
+pub fn decode_page(body: &[u8]) -> Result<Vec<PreparedTask>> {
+    PreparedTask::decode_all(&zstd::decode_all(body).map_err(Error::internal)?)
+}
+
+/// The pages of one sweep.
+#[derive(Default)]
+pub struct SweepPages {
+    pub closed_pages: Vec<SweepPage>,
+    /// The jobs that are in no page yet, and their number.
+    open_page: Vec<u8>,
+    open_job_count: usize,
+    pub job_count: usize,
+    /// The size of all jobs before compression.
+    pub uncompressed_bytes: usize,
+}
+
+impl SweepPages {
+    pub fn add_job(&mut self, job: PreparedTask) -> Result<()> {
+        job.encode_into(&mut self.open_page)?;
+        self.open_job_count += 1;
+        self.job_count += 1;
+        let is_full = self.open_job_count >= MAX_JOBS_PER_PAGE || self.open_page.len() >= MAX_BYTES_PER_PAGE;
+        if is_full { self.close_page() } else { Ok(()) }
+    }
+
+    /// Makes a page of the jobs that are in none yet. Call this after the last job.
+    pub fn close_page(&mut self) -> Result<()> {
+        if self.open_job_count > 0 {
+            let mut body = zstd::bulk::compress(&self.open_page, 1).map_err(Error::internal)?;
+            body.shrink_to_fit();
+            self.closed_pages.push(SweepPage { job_count: std::mem::take(&mut self.open_job_count), body });
+            self.uncompressed_bytes += self.open_page.len();
+            self.open_page.clear();
+        }
+        Ok(())
+    }
+}
+
+/// A stored page that has been decoded, so that the writer can create its tasks.
+pub struct DecodedStagedPage {
+    /// The `seq` of the page's first job, which is also the key of the page's row.
+    pub first_seq: i64,
+    pub sweep: TaskId,
+    pub account: UserInVc,
+    pub create_time: Timestamp,
+    pub jobs: Vec<PreparedTask>,
+    /// How many jobs are missing from `jobs`, because the page is damaged. They count as failed and deleted.
+    pub lost_job_count: usize,
+}
+
+impl DecodedStagedPage {
+    pub fn from_row(row: staged_page::Model) -> Self {
+        let jobs = decode_page(&row.body).unwrap_or_else(|error| {
+            tracing::error!(sweep = %row.sweep, %error, "a stored page of jobs is damaged, so they count as failed");
+            Vec::new()
+        });
+        Self {
+            first_seq: row.first_seq,
+            sweep: TaskId(row.sweep),
+            account: (VcId(row.vc), row.owner),
+            create_time: Timestamp::from_nanosecond(row.create_nanos.into()).unwrap_or_default(),
+            lost_job_count: (row.job_count.unsigned_abs() as usize).saturating_sub(jobs.len()),
+            jobs,
+        }
+    }
+}
