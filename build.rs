@@ -24,6 +24,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut config = tonic_prost_build::Config::new();
     // Ordered maps make equal specs encode to equal bytes, which request ids rely on.
     config.enable_type_names().btree_map(["."]);
+    // These three fields would otherwise make up most of a `Task`, which the server moves about and keeps by the
+    // thousand.
+    for field in ["spec", "submitted_spec", "explanation"] {
+        config.boxed(format!(".marshalyard.v1.Task.{field}"));
+    }
     tonic_prost_build::configure().compile_fds_with_config(descriptors, config)?;
     Ok(())
 }

@@ -12,6 +12,7 @@ mod tasks_0003_names_and_reruns;
 mod tasks_0004_deliveries;
 mod tasks_0005_usage_and_audit_retention;
 mod tasks_0006_replicas_and_staged_pages;
+mod tasks_0007_staged_references;
 
 use sea_orm_migration::prelude::*;
 
@@ -26,6 +27,7 @@ impl MigratorTrait for Tasks {
             Box::new(tasks_0004_deliveries::Migration),
             Box::new(tasks_0005_usage_and_audit_retention::Migration),
             Box::new(tasks_0006_replicas_and_staged_pages::Migration),
+            Box::new(tasks_0007_staged_references::Migration),
         ]
     }
 

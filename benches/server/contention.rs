@@ -16,6 +16,7 @@ use crate::{
     figures::{Series, millis, print_figure},
     queue::submit_sweep,
     support::Client,
+    targets::Target,
 };
 
 const CALL_INTERVAL: Duration = Duration::from_millis(10);
@@ -82,8 +83,9 @@ pub async fn run(environment: &Environment) {
         let during_sweep = p99_during(submit_sweep(&others[0], sweep_size), &call).await;
         for (load, p99) in [("slow lists".to_owned(), during_lists), (format!("a sweep of {sweep_size}"), during_sweep)]
         {
-            print_figure(&format!("{name} during {load}, p99"), p99, "ms");
-            print_figure("  ratio to the quiet p99", p99 / quiet, "times");
+            let work = format!("{name} during {load}, p99");
+            print_figure(&work, p99, "ms");
+            environment.targets.add_ratio(&work, (p99, "ms"), ("When quiet", quiet), Target::AtMost(10.0));
         }
     }
 }

@@ -13,10 +13,12 @@ use sea_orm::ConnectionTrait;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
-use crate::{Arguments, support::*};
+use crate::{Arguments, support::*, targets::TargetTable};
 
 /// The size of this run, and the cluster and PostgreSQL server that the command line named.
 pub struct Environment {
+    /// The figures that have targets. They are printed once more after the last part.
+    pub targets: TargetTable,
     is_full_size: bool,
     pub cluster: Option<Cluster>,
     pub database_url: Option<String>,
@@ -101,7 +103,12 @@ impl Environment {
             let client = config.unwrap().try_into().unwrap();
             cluster = Some(Cluster { client, kubeconfig, image: arguments.image.clone() });
         }
-        Self { is_full_size: arguments.bench, cluster, database_url: arguments.database_url.clone() }
+        Self {
+            is_full_size: arguments.bench,
+            cluster,
+            database_url: arguments.database_url.clone(),
+            targets: TargetTable::default(),
+        }
     }
 
     /// Returns `full` under `cargo bench`, and `tiny` under `cargo test`.

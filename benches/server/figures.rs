@@ -41,10 +41,15 @@ pub fn millis(time: Duration) -> f64 {
     time.as_secs_f64() * 1000.0
 }
 
-/// Prints one line of the report, with fewer decimals for larger values.
-pub fn print_figure(label: &str, value: f64, unit: &str) {
+/// Formats a figure, with fewer decimals for larger values.
+pub fn format_figure(value: f64) -> String {
     let decimals = [100.0, 10.0].iter().filter(|limit| value.abs() < **limit).count();
-    println!("  {label:<68}{value:>9.decimals$} {unit}");
+    format!("{value:.decimals$}")
+}
+
+/// Prints one line of the report.
+pub fn print_figure(label: &str, value: f64, unit: &str) {
+    println!("  {label:<68}{:>9} {unit}", format_figure(value));
 }
 
 /// Awaits `work`, and returns the seconds that it took.

@@ -14,6 +14,7 @@ mod submit;
 #[path = "../../tests/support/mod.rs"]
 pub mod support;
 mod sweeps;
+mod targets;
 mod throughput;
 mod traffic;
 mod watchers;
@@ -108,4 +109,5 @@ async fn main() {
             (Part::Gateway, Some(cluster)) => traffic::download(&environment, cluster).await,
         }
     }
+    environment.targets.print();
 }

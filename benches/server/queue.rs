@@ -11,6 +11,7 @@ use crate::{
     environment::{Environment, start_with_busy_gpu, start_with_user, training_spec},
     figures::{Series, memory_mib, print_figure},
     support::*,
+    targets::Target,
 };
 
 const SWEEPS: usize = 10;
@@ -136,11 +137,9 @@ pub async fn run(environment: &Environment) {
             oldest_sweep = sweep;
         }
     }
-    print_figure(
-        &format!("a sweep of {jobs_per_sweep} until all are queued, median of {SWEEPS}"),
-        rates.median(),
-        "/s",
-    );
+    let work = format!("A sweep of {jobs_per_sweep}, until all are queued");
+    print_figure(&format!("{work}, median of {SWEEPS}"), rates.median(), "/s");
+    environment.targets.add_value(&work, (rates.median(), "/s"), Target::AtLeast(25_000.0));
     print_figure("  the first", rates.0[0], "/s");
     print_figure("  the last", rates.0[SWEEPS - 1], "/s");
 
@@ -153,7 +152,10 @@ pub async fn run(environment: &Environment) {
     }
 
     tokio::time::sleep(settling_time).await;
-    print_figure(&format!("memory with {total_jobs} queued"), memory_mib(&server, "VmRSS"), "MiB");
+    let work = format!("Memory with {total_jobs} queued");
+    let memory = memory_mib(&server, "VmRSS");
+    print_figure(&work, memory, "MiB");
+    environment.targets.add_value(&work, (memory, "MiB"), Target::AtMost(250.0));
     print_figure("  at most, while they were submitted", memory_mib(&server, "VmHWM"), "MiB");
 
     let mut restarts = Series::default();

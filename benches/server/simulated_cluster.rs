@@ -20,6 +20,7 @@ use crate::{
     queue::submit_sweep_of,
     submit::measure_kubernetes,
     support::Client,
+    targets::Target,
 };
 
 /// A server on simulated nodes, with the client of a user who is not an admin.
@@ -133,7 +134,12 @@ async fn compare_large_jobs(environment: &Environment, gpus: usize) {
     for (index, step) in ["submit until all run", "kill until gone"].into_iter().enumerate() {
         print_figure(&format!("{step}, {} replicas", sizes[0]), small[index], "s");
         print_figure(&format!("{step}, {} replicas", sizes[1]), large[index], "s");
-        print_figure("  ratio to the smaller job", large[index] / small[index], "times");
+        environment.targets.add_ratio(
+            &format!("A job of {} replicas, from {step}", sizes[1]),
+            (large[index], "s"),
+            (&format!("{} replicas", sizes[0]), small[index]),
+            Target::AtMost(12.0),
+        );
     }
 }
 
@@ -147,7 +153,9 @@ pub async fn run(environment: &Environment) {
     print_figure(&format!("starting {long_jobs} jobs on {gpus} GPUs"), cluster.fill(long_jobs).await, "/s");
     let completed_per_second = cluster.measure_short_jobs(environment.full_or_tiny(10_000, 100)).await;
     print_figure(&format!("short jobs completed beside {long_jobs} running jobs"), completed_per_second, "/s");
-    print_figure("memory, with the fake cluster and the client", process_memory_mib("self", "VmRSS").unwrap(), "MiB");
+    let memory = process_memory_mib("self", "VmRSS").unwrap();
+    print_figure("memory, with the fake cluster and the client", memory, "MiB");
+    environment.targets.add_value(&format!("Memory with {long_jobs} live"), (memory, "MiB"), Target::AtMost(1024.0));
 
     let seconds = cluster.measure_new_leader().await;
     let few_long_jobs = (long_jobs / 10).next_multiple_of(100);
@@ -156,7 +164,12 @@ pub async fn run(environment: &Environment) {
     let few_jobs_seconds = cluster.measure_new_leader().await;
     print_figure(&format!("a new leader with {few_long_jobs} live, until it admits a job"), few_jobs_seconds, "s");
     print_figure(&format!("a new leader with {long_jobs} live, until it admits a job"), seconds, "s");
-    print_figure("  ratio to the leader with fewer tasks", seconds / few_jobs_seconds, "times");
+    environment.targets.add_ratio(
+        &format!("A new leader with {long_jobs} live, until it admits a job"),
+        (seconds, "s"),
+        (&format!("With {few_long_jobs}"), few_jobs_seconds),
+        Target::AtMost(12.0),
+    );
 
     compare_large_jobs(environment, gpus).await;
 
@@ -165,5 +178,10 @@ pub async fn run(environment: &Environment) {
     };
     let baseline = cluster.with_namespace(async |name| measure_kubernetes(environment, cluster, name).await).await;
     print_figure("suspended Kubernetes Jobs created", baseline.per_second, "/s");
-    print_figure("  ratio of completed jobs to Kubernetes Jobs", completed_per_second / baseline.per_second, "times");
+    environment.targets.add_ratio(
+        &format!("Short jobs completed beside {long_jobs} running jobs"),
+        (completed_per_second, "/s"),
+        ("Kubernetes Jobs created", baseline.per_second),
+        Target::AtLeast(1.0),
+    );
 }

@@ -12,6 +12,7 @@ use crate::{
     environment::{Cluster, Environment, object_from_json, start_with_busy_gpu, training_spec},
     figures::{Series, print_figure},
     support::spec_from_json,
+    targets::Target,
 };
 
 /// The number of concurrent calls while throughput is measured.
@@ -77,10 +78,10 @@ pub async fn measure_kubernetes(environment: &Environment, cluster: &Cluster, na
 
 /// Measures SQLite, PostgreSQL, a call that does no work and Kubernetes in turn, and prints how they compare.
 pub async fn run(environment: &Environment) {
-    let sqlite = Some(measure_yard(environment, json!({})).await);
+    let sqlite = measure_yard(environment, json!({})).await;
     let postgres =
         environment.with_database(async |url| measure_yard(environment, json!({"database_url": url})).await).await;
-    let empty_call = Some(measure_empty_call(environment).await);
+    let empty_call = measure_empty_call(environment).await;
 
     // Kubernetes goes last, because its controller keeps working on the Jobs long after they are created.
     let baseline = match &environment.cluster {
@@ -91,25 +92,35 @@ pub async fn run(environment: &Environment) {
     };
 
     for (name, performance) in [
-        ("Kubernetes Jobs", &baseline),
-        ("SQLite", &sqlite),
-        ("PostgreSQL", &postgres),
-        ("WhoAmI, as a bound", &empty_call),
+        ("Kubernetes Jobs", baseline.as_ref()),
+        ("SQLite", Some(&sqlite)),
+        ("PostgreSQL", postgres.as_ref()),
+        ("WhoAmI, as a bound", Some(&empty_call)),
     ] {
         let Some(performance) = performance else {
             println!("  {name}: not measured, since none was given");
             continue;
         };
 
-        // The baseline is not compared with itself.
-        let baseline = baseline.as_ref().filter(|baseline| !std::ptr::eq(*baseline, performance));
         print_figure(&format!("{name}, {IN_FLIGHT} in flight"), performance.per_second, "/s");
-        if let Some(baseline) = baseline {
-            print_figure("  to Kubernetes", performance.per_second / baseline.per_second, "times");
-        }
         print_figure(&format!("{name}, one client, p50"), performance.latency_millis, "ms");
-        if let Some(baseline) = baseline {
-            print_figure("  to Kubernetes", performance.latency_millis / baseline.latency_millis, "times");
+    }
+
+    let Some(baseline) = baseline else { return };
+    for (database, performance, ratio) in [("SQLite", Some(&sqlite), 12.0), ("PostgreSQL", postgres.as_ref(), 8.0)] {
+        if let Some(performance) = performance {
+            environment.targets.add_ratio(
+                &format!("SubmitJob on {database}, {IN_FLIGHT} in flight"),
+                (performance.per_second, "/s"),
+                ("Kubernetes Jobs", baseline.per_second),
+                Target::AtLeast(ratio),
+            );
         }
     }
+    environment.targets.add_ratio(
+        "SubmitJob, one client, p50",
+        (sqlite.latency_millis, "ms"),
+        ("Kubernetes Jobs", baseline.latency_millis),
+        Target::AtMost(0.25),
+    );
 }

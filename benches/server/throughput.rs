@@ -9,6 +9,7 @@ use crate::{
     figures::{print_figure, seconds_for},
     queue::submit_sweep_of,
     support::Server,
+    targets::Target,
 };
 
 /// How many scripts run at once.
@@ -43,12 +44,13 @@ async fn measure_slurm(count: usize) -> f64 {
 pub async fn run(environment: &Environment, has_slurm: bool) {
     let count = environment.full_or_tiny(3000, 100);
     let rate = measure_yard(count).await;
-    print_figure(&format!("one-line scripts completed, {SLOTS} at a time"), rate, "/s");
+    let work = format!("One-line scripts completed, {SLOTS} at a time");
+    print_figure(&work, rate, "/s");
     print_figure("xargs", measure_xargs(count).await, "/s");
     if !has_slurm {
         return println!("  Slurm: not measured, since it needs --slurm");
     }
     let slurm_rate = measure_slurm(count).await;
     print_figure("a Slurm array", slurm_rate, "/s");
-    print_figure("  Marshalyard to Slurm", rate / slurm_rate, "times");
+    environment.targets.add_ratio(&work, (rate, "/s"), ("A Slurm array", slurm_rate), Target::AtLeast(10.0));
 }

@@ -9,49 +9,39 @@ use std::{
 use axum::body::Body;
 use futures::StreamExt;
 use http::Method;
-use kube::ResourceExt;
-use marshalyard::proto::{StreamLogsRequest, TaskState};
+use marshalyard::proto::StreamLogsRequest;
 use serde_json::json;
 use tokio::{io::AsyncReadExt, process::Command, time::sleep};
 
 use crate::{
-    environment::{Cluster, Environment},
+    environment::{Cluster, Environment, object_from_json},
     figures::{Series, memory_mib, print_figure},
+    launch::force_delete_pods,
     support::*,
+    targets::Target,
 };
 
 const MIB: f64 = (1 << 20) as f64;
 /// The text that follows the number on each line of the log.
 const FILLER: &str = "epoch 3 step 1200 loss 0.4213 accuracy 0.8712 learning_rate 0.0003 images_per_second 1830.4";
 
-/// Checks that numbered lines arrive in order, and that lines are missing only where the stream marked a gap.
+/// Checks that numbered lines arrive in order, and that none is missing.
 #[derive(Default)]
 struct LineChecker {
     last_number: usize,
-    is_after_gap: bool,
-    gaps: usize,
     partial_line: Vec<u8>,
 }
 
 impl LineChecker {
-    /// Checks the next message of the log stream. `is_gap` says that the message marks missing lines.
-    fn check(&mut self, data: &[u8], is_gap: bool) {
-        if is_gap {
-            self.is_after_gap = true;
-            self.gaps += 1;
-            self.partial_line = Vec::new();
-            return;
-        }
-
+    /// Checks the data of the log stream's next message.
+    fn check(&mut self, data: &[u8]) {
         self.partial_line.extend(data);
         let complete_length =
             self.partial_line.iter().rposition(|byte| *byte == b'\n').map_or(0, |newline| newline + 1);
         for line in str::from_utf8(&self.partial_line[..complete_length]).unwrap().lines() {
             let Some(number) = line.split_once(' ').and_then(|(number, _)| number.parse().ok()) else { continue };
-            let is_in_order = number == self.last_number + 1 || (self.is_after_gap && number > self.last_number);
-            assert!(is_in_order, "{number} after {}", self.last_number);
+            assert_eq!(number, self.last_number + 1);
             self.last_number = number;
-            self.is_after_gap = false;
         }
         self.partial_line.drain(..complete_length);
     }
@@ -66,57 +56,71 @@ struct Transfer {
 }
 
 impl Transfer {
-    fn add(&mut self, bytes: usize) {
+    /// Counts the data of one read, unless it is only the line that comes before the timed part of the log.
+    fn add(&mut self, data: &[u8]) {
+        if data == b"ready\n" {
+            return;
+        }
         let now = Instant::now();
-        self.bytes += bytes;
+        self.bytes += data.len();
         self.first_at.get_or_insert(now);
         self.last_at = Some(now);
     }
 
-    /// Returns the MiB per second from `since` until the last byte.
-    fn rate(&self, since: Instant) -> f64 {
-        self.bytes as f64 / MIB / (self.last_at.unwrap() - since).as_secs_f64()
+    /// Returns the MiB per second from the first byte until the last.
+    fn rate(&self) -> f64 {
+        self.bytes as f64 / MIB / (self.last_at.unwrap() - self.first_at.unwrap()).as_secs_f64()
+    }
+
+    /// Returns the percentage that was received of the log that `log_script` writes.
+    fn share_of_log(&self, line_count: usize) -> f64 {
+        let written_bytes: usize = (1..=line_count).map(|number| number.to_string().len() + FILLER.len() + 2).sum();
+        100.0 * self.bytes as f64 / written_bytes as f64
     }
 }
 
-/// Runs a job that writes `line_count` lines, and follows its log with both kubectl and `StreamLogs` from before the
-/// first line. Meanwhile this function adds the latency of `GetTask` calls to `get_latencies`.
-///
-/// Returns four figures and the number of marked gaps. The figures are, in order, the MiB per second of kubectl and of
-/// `StreamLogs`, and the percentage of the log that kubectl and that `StreamLogs` received.
-async fn follow_large_log(
-    cluster: &Cluster,
-    namespace: &str,
-    client: &Client,
-    line_count: usize,
-    get_latencies: &mut Series,
-) -> ([f64; 4], usize) {
+/// Returns a script that gives its reader time to connect, and then writes `line_count` numbered lines flat out. The
+/// line before those wakes a reader that polls slowly, so that the reader's first numbered line is not late.
+fn log_script(line_count: usize) -> String {
     let write_lines = format!(r#"awk 'BEGIN {{ for (n = 1; n <= {line_count}; n++) print n, "{FILLER}" }}'"#);
-    let id = client.submit(script_spec(&format!("sleep 4; {write_lines}"))).await;
-    client.wait_for_state(&id, TaskState::Running).await;
+    format!("sleep 3; echo ready; sleep 0.7; {write_lines}")
+}
 
-    let pod = cluster.pods(namespace).list_metadata(&Default::default()).await.unwrap().items[0].name_any();
+/// Runs `log_script` in a bare pod, and follows the pod's log with kubectl.
+async fn follow_with_kubectl(cluster: &Cluster, namespace: &str, line_count: usize) -> Transfer {
+    let pods = cluster.pods(namespace);
+    let pod = json!({"metadata": {"name": "bare"}, "spec": cluster.pod_spec(&["sh", "-c", &log_script(line_count)])});
+    pods.create(&Default::default(), &object_from_json(pod)).await.unwrap();
+    let has_started = async || pods.get("bare").await.unwrap().status.unwrap().phase.unwrap() != "Pending";
+    wait_until("the bare pod to start", has_started).await;
+
     let mut kubectl = Command::new("kubectl");
-    kubectl.args(["logs", "--follow", "--namespace", namespace, &pod]).env("KUBECONFIG", &cluster.kubeconfig);
+    kubectl.args(["logs", "--follow", "--namespace", namespace, "bare"]).env("KUBECONFIG", &cluster.kubeconfig);
     let mut kubectl = kubectl.stdout(Stdio::piped()).kill_on_drop(true).spawn().expect("kubectl is not on the PATH");
+    let mut output = kubectl.stdout.take().unwrap();
+    let mut buffer = vec![0; 1 << 16];
+    let mut transfer = Transfer::default();
+    while let size @ 1.. = with_timeout("kubectl", output.read(&mut buffer)).await.unwrap() {
+        transfer.add(&buffer[..size]);
+    }
+    force_delete_pods(&pods).await;
+    transfer
+}
 
-    let mut via_kubectl = Transfer::default();
-    let mut via_yard = Transfer::default();
+/// Runs `log_script` as a job, and follows the job's log with `StreamLogs`, which must deliver every line. Meanwhile
+/// this function adds the latency of `GetTask` calls to `get_latencies`.
+async fn follow_with_stream_logs(client: &Client, line_count: usize, get_latencies: &mut Series) -> Transfer {
+    let id = client.submit(script_spec(&log_script(line_count))).await;
+    let mut transfer = Transfer::default();
     let mut lines = LineChecker::default();
-    let read_kubectl = async {
-        let mut output = kubectl.stdout.take().unwrap();
-        let mut buffer = vec![0; 1 << 16];
-        while let size @ 1.. = with_timeout("kubectl", output.read(&mut buffer)).await.unwrap() {
-            via_kubectl.add(size);
-        }
-    };
-    let read_yard = async {
+    let read_log = async {
         let request = StreamLogsRequest { task_id: id.clone(), follow: true, ..Default::default() };
         let mut log = client.tasks().stream_logs(request).await.unwrap().into_inner();
         while let Some(message) = next_message(&mut log).await.unwrap() {
-            lines.check(&message.data, message.gap);
-            if !message.gap && !message.data.is_empty() {
-                via_yard.add(message.data.len());
+            assert!(!message.gap, "the log has a gap after line {}", lines.last_number);
+            if !message.data.is_empty() {
+                lines.check(&message.data);
+                transfer.add(&message.data);
             }
         }
     };
@@ -125,41 +129,38 @@ async fn follow_large_log(
             sleep(Duration::from_millis(20)).await;
         }
     };
-    tokio::join!(read_kubectl, read_yard, poll_task);
-    assert!(lines.last_number == line_count || lines.is_after_gap, "the log ends at line {}", lines.last_number);
-
-    let first_byte_at = via_kubectl.first_at.unwrap().min(via_yard.first_at.unwrap());
-    let written_bytes: usize = (1..=line_count).map(|number| number.to_string().len() + FILLER.len() + 2).sum();
-    let share = |transfer: &Transfer| 100.0 * transfer.bytes as f64 / written_bytes as f64;
-    let figures =
-        [via_kubectl.rate(first_byte_at), via_yard.rate(first_byte_at), share(&via_kubectl), share(&via_yard)];
-    (figures, lines.gaps)
+    tokio::join!(read_log, poll_task);
+    assert_eq!(lines.last_number, line_count);
+    transfer
 }
 
-/// Measures how fast a large log can be followed.
+/// Measures how fast a large log can be followed. kubectl and `StreamLogs` take turns, so neither slows the other.
 pub async fn logs(environment: &Environment, cluster: &Cluster) {
-    let mut figures = <[Series; 4]>::default();
+    let line_count = environment.full_or_tiny(1_000_000, 1000);
+    let mut kubectl_rates = Series::default();
+    let mut kubectl_shares = Series::default();
+    let mut yard_rates = Series::default();
     let mut get_latencies = Series::default();
-    let mut total_gaps = 0;
     let measure = async |namespace: &str| {
         let (_server, client) = cluster.start_server(namespace).await;
         for _ in 0..environment.full_or_tiny(3, 1) {
-            let line_count = environment.full_or_tiny(1_000_000, 1000);
-            let (round_figures, gaps) =
-                follow_large_log(cluster, namespace, &client, line_count, &mut get_latencies).await;
-            figures.iter_mut().zip(round_figures).for_each(|(series, figure)| series.add(figure));
-            total_gaps += gaps;
+            let via_kubectl = follow_with_kubectl(cluster, namespace, line_count).await;
+            kubectl_rates.add(via_kubectl.rate());
+            kubectl_shares.add(via_kubectl.share_of_log(line_count));
+            yard_rates.add(follow_with_stream_logs(&client, line_count, &mut get_latencies).await.rate());
         }
     };
     cluster.with_namespace(measure).await;
 
-    let [kubectl_rate, yard_rate, kubectl_share, yard_share] = figures.map(|series| series.median());
-    print_figure("kubectl logs --follow", kubectl_rate, "MiB/s");
-    print_figure("  of the log", kubectl_share, "%");
-    print_figure("StreamLogs, which stores it first", yard_rate, "MiB/s");
-    print_figure("  of the log", yard_share, "%");
-    print_figure("  to kubectl's rate", yard_rate / kubectl_rate, "times");
-    println!("  {total_gaps} marked gaps, and none unmarked");
+    print_figure("kubectl logs --follow", kubectl_rates.median(), "MiB/s");
+    print_figure("  of the log", kubectl_shares.median(), "%");
+    print_figure("StreamLogs, which stores the log first, with every line", yard_rates.median(), "MiB/s");
+    environment.targets.add_ratio(
+        "One job that logs flat out",
+        (yard_rates.median(), "MiB/s"),
+        ("kubectl logs -f", kubectl_rates.median()),
+        Target::AtLeast(5.0),
+    );
     print_figure("get meanwhile, p99", get_latencies.percentile(99), "ms");
 }
 

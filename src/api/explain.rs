@@ -158,7 +158,12 @@ impl Api {
     /// and with an explanation of what the task would wait for. Fails if the cluster would never admit the task's pods.
     pub(super) async fn preview_task(&self, caller: &Caller, permit: &Permit<NewTask>) -> Result<Task> {
         let new_task = permit.subject();
-        let task = Task { id: String::new(), tensorboard_id: String::new(), ..initial_task(caller.user(), new_task) };
+        let task = Task {
+            id: String::new(),
+            tensorboard_id: String::new(),
+            submitted_spec: Some(new_task.submitted_spec.clone().into()),
+            ..initial_task(caller.user(), new_task)
+        };
         let vc = caller
             .directory()
             .vc_by_id(new_task.demand.vc)
@@ -184,7 +189,7 @@ impl Api {
                     .await
             }
         };
-        Ok(Task { explanation, ..task })
+        Ok(Task { explanation: explanation.map(Box::new), ..task })
     }
 
     /// Adds a short explanation to each task that waits for the scheduler, if the scheduler answers in time.
@@ -198,7 +203,7 @@ impl Api {
         let query = ExplainQuery { subjects, depth: ExplainDepth::Brief };
         let answers = timeout(LIST_EXPLANATION_TIMEOUT, self.explainer.explain(query)).await.ok().flatten();
         for (task, answer) in waiting.iter_mut().zip(answers.into_iter().flatten()) {
-            task.explanation = answer.map(|answer| answer.explanation);
+            task.explanation = answer.map(|answer| answer.explanation.into());
         }
     }
 }

@@ -29,6 +29,6 @@ impl Api {
         let (rerun, spec) = self.audit_if_refused(audit_entry, prepare.await).await?;
 
         let submission = SubmissionRequest::new(TaskKind::Job, Some(spec), request_id, validate_only);
-        self.submit_task(caller, SubmissionRequest { rerun: Some(rerun), ..submission }).await
+        self.submit_task(caller, &SubmissionRequest { rerun: Some(rerun.into()), ..submission }).await
     }
 }

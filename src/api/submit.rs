@@ -33,7 +33,7 @@ pub struct SubmissionRequest {
     pub validate_only: bool,
     /// The SSH key that a shell accepts. It is empty for other kinds of task.
     pub ssh_public_key: String,
-    pub rerun: Option<Rerun>,
+    pub rerun: Option<Box<Rerun>>,
 }
 
 impl SubmissionRequest {
@@ -56,35 +56,54 @@ impl SubmissionRequest {
 
 impl Api {
     /// Submits a task and returns it. With `validate_only` nothing is stored, and the task has no id and no state.
-    pub(super) async fn submit_task(&self, caller: &Caller, submission: SubmissionRequest) -> Result<Task> {
-        let SubmissionRequest { kind, submitted_spec, request_id, .. } = &submission;
+    ///
+    /// The rare steps are boxed. Otherwise they would enlarge the future of every submission, which is copied at each
+    /// layer of the middleware.
+    pub(super) async fn submit_task(&self, caller: &Caller, submission: &SubmissionRequest) -> Result<Task> {
         if submission.validate_only {
-            check_request_id(request_id)?;
-            let permit = self.validate_and_authorize_submission(caller, None, &submission).await?;
-            return self.preview_task(caller, &permit).await;
+            return Box::pin(self.preview_submission(caller, submission)).await;
         }
-
-        let submitted = async {
-            check_request_id(request_id)?;
-            let id = TaskId(uuid::Uuid::new_v4());
-            let permit = self.validate_and_authorize_submission(caller, Some(id), &submission).await?;
-            let continued = submission.rerun.as_ref().filter(|_| permit.subject().continuation.is_some());
-            let new_task = TaskSubmission::new(permit, request_id, submitted_spec);
-            match continued {
-                Some(rerun) => {
-                    let _slot = self.access.user_limiter.acquire_heavy_operation_slot(caller.user()).await?;
-                    self.store.submit_continuation(new_task, rerun).await
-                }
-                None => self.store.submit_task(new_task).await,
+        match self.store_submission(caller, submission).await {
+            Err(error) if error.is_refusal() => {
+                Box::pin(self.answer_refused_submission(caller, submission, error)).await
             }
-        };
-        let refusal = match submitted.await {
-            Err(error) if error.is_refusal() => error,
-            outcome => return outcome.map(Task::fitted_to_reply),
-        };
+            outcome => outcome.map(Task::fitted_to_reply),
+        }
+    }
 
-        // A repeated request gets the task that the first request created, even if the request would be refused now.
-        // The caller must still be allowed to see that task.
+    /// Checks a submission, and returns the task that it would create.
+    async fn preview_submission(&self, caller: &Caller, submission: &SubmissionRequest) -> Result<Task> {
+        check_request_id(&submission.request_id)?;
+        let permit = self.validate_and_authorize_submission(caller, None, submission).await?;
+        self.preview_task(caller, &permit).await
+    }
+
+    /// Checks a submission, and creates its task.
+    async fn store_submission(&self, caller: &Caller, submission: &SubmissionRequest) -> Result<Task> {
+        let SubmissionRequest { submitted_spec, request_id, .. } = submission;
+        check_request_id(request_id)?;
+        let id = TaskId(uuid::Uuid::new_v4());
+        let permit = self.validate_and_authorize_submission(caller, Some(id), submission).await?;
+        let continued = submission.rerun.as_ref().filter(|_| permit.subject().continuation.is_some());
+        let new_task = TaskSubmission::new(permit, request_id, submitted_spec);
+        match continued {
+            Some(rerun) => {
+                let _slot = self.access.user_limiter.acquire_heavy_operation_slot(caller.user()).await?;
+                Box::pin(self.store.submit_continuation(new_task, rerun)).await
+            }
+            None => self.store.submit_task(new_task).await,
+        }
+    }
+
+    /// Audits and returns `refusal`, unless the submission repeats an earlier request. A repeated request gets the task
+    /// that the first request created, as long as the caller may still see that task.
+    async fn answer_refused_submission(
+        &self,
+        caller: &Caller,
+        submission: &SubmissionRequest,
+        refusal: Error,
+    ) -> Result<Task> {
+        let SubmissionRequest { kind, submitted_spec, request_id, .. } = submission;
         if check_request_id(request_id).is_ok()
             && let Some(earlier) = self.store.find_repeated_task(caller, request_id, *kind, submitted_spec).await?
             && let Ok(permit) = caller.authorize_read(&earlier)
@@ -159,7 +178,7 @@ impl Api {
             ssh_public_key,
             now: Timestamp::now(),
             sweep_member: None,
-            rerun: submission.rerun.as_ref(),
+            rerun: submission.rerun.as_deref(),
             notices,
         })?;
         permit.subject().self_and_own_tensorboard().try_for_each(|task| self.check_launchable(task))?;

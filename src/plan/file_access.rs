@@ -79,7 +79,7 @@ pub fn plan_file_access(
     };
     let stand_in_job = Task {
         kind: TaskKind::Job.into(),
-        spec: Some(spec),
+        spec: Some(spec.into()),
         log_folders,
         input_folders: Vec::new(),
         attempts: Vec::new(),

@@ -149,7 +149,7 @@ fn plan_attempt_with_access_of(
     assignment: &Assignment,
 ) -> Result<AttemptPlan> {
     let attempt = AttemptId { task: task.id.parse().map_err(Error::internal)?, number: task.attempt_number() + 1 };
-    let spec = ParsedSpec::parse_partial(task.spec.clone().unwrap_or_default()).map_err(Error::internal)?;
+    let spec = ParsedSpec::parse_partial(*task.spec.clone().unwrap_or_default()).map_err(Error::internal)?;
     let (vc, _) = require_owner_in_vc(directory, &task.virtual_cluster, user)?;
     let owner = directory.user(&task.owner).ok_or_else(|| Error::user_not_found(&task.owner))?;
     let kind = task.kind();
@@ -320,8 +320,14 @@ mod tests {
             let id = uuid::Uuid::nil().to_string();
             let owner = "admin".into();
             let virtual_cluster = "default".into();
-            let task =
-                Task { id, kind: TaskKind::Job.into(), owner, virtual_cluster, spec: Some(spec), ..Task::default() };
+            let task = Task {
+                id,
+                kind: TaskKind::Job.into(),
+                owner,
+                virtual_cluster,
+                spec: Some(spec.into()),
+                ..Task::default()
+            };
             let mut plan =
                 plan_next_attempt(&task, &DirectoryFixture::default().directory, &Assignment::default()).unwrap();
             assert_eq!(plan.replicas[0].env.get(VISIBLE_GPUS_VARIABLE).map(String::as_str), visible);

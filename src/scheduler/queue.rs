@@ -49,9 +49,28 @@ pub struct EquivalenceClass {
     pub tasks: BTreeMap<QueueKey, (TaskId, Millis)>,
     /// Why the tasks could not start even if nothing else ran. A class that has such a cause is in no subqueue.
     pub unschedulable_cause: Option<Cause>,
+    /// The number of tasks after the last compaction, or the lowest number since then.
+    length_at_last_compaction: usize,
 }
 
+/// A class is compacted each time that it has grown by this many tasks.
+const TASKS_BETWEEN_COMPACTIONS: usize = 1 << 16;
+
 impl EquivalenceClass {
+    /// Adds a task, and now and then compacts a large class.
+    ///
+    /// New tasks go at the end, which leaves every node of a `BTreeMap` half empty. `append` builds the tree anew from
+    /// full nodes, which almost halves its memory.
+    fn insert_task(&mut self, key: QueueKey, task: TaskId, submitted_at: Millis) {
+        if self.tasks.len() < self.length_at_last_compaction + TASKS_BETWEEN_COMPACTIONS {
+            self.length_at_last_compaction = self.length_at_last_compaction.min(self.tasks.len());
+            self.tasks.insert(key, (task, submitted_at));
+        } else {
+            self.tasks.append(&mut BTreeMap::from([(key, (task, submitted_at))]));
+            self.length_at_last_compaction = self.tasks.len();
+        }
+    }
+
     /// The key under which the class is listed in its subqueue. An empty or unschedulable class has none.
     fn head(&self) -> Option<QueueKey> {
         self.tasks.keys().next().copied().filter(|_| self.unschedulable_cause.is_none())
@@ -125,6 +144,7 @@ impl SchedulingQueue {
                 request: waiting.request.clone(),
                 tasks: BTreeMap::new(),
                 unschedulable_cause: None,
+                length_at_last_compaction: 0,
             })
         });
 
@@ -138,9 +158,7 @@ impl SchedulingQueue {
 
         let key = QueueKey::for_task(&waiting);
         self.tasks.insert(task, QueuedTask { class_index: class_index as u32, key, set_aside_reason });
-        self.update_class(class_index, |class| {
-            class.tasks.insert(key, (task, waiting.submitted_at.as_millisecond()));
-        });
+        self.update_class(class_index, |class| class.insert_task(key, task, waiting.submitted_at.as_millisecond()));
     }
 
     pub fn remove(&mut self, task: TaskId) {

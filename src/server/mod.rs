@@ -23,6 +23,7 @@ use std::{
 };
 
 pub use config::{DatabaseFlags, LauncherKind, ServeFlags, ServerSettings};
+use futures::future::BoxFuture;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 pub use operator::{back_up_database, copy_database, mint_admin_token};
 use tokio::signal::unix::{SignalKind, signal};
@@ -90,8 +91,18 @@ impl Server {
         }
     }
 
+    /// Calls `open_and_listen`. The future is boxed so that it is compiled with the library. Otherwise each program that
+    /// starts a server would compile most of the server again.
+    fn try_start(
+        config: &ServerSettings,
+        given_launcher: Option<Arc<dyn Launcher>>,
+        previous_mark: HighWaterMark,
+    ) -> BoxFuture<'_, Result<Self>> {
+        Box::pin(Self::open_and_listen(config, given_launcher, previous_mark))
+    }
+
     /// Opens the store and the launcher, which runs the tasks, and then starts the listeners and the control loops.
-    async fn try_start(
+    async fn open_and_listen(
         config: &ServerSettings,
         given_launcher: Option<Arc<dyn Launcher>>,
         previous_mark: HighWaterMark,

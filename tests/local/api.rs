@@ -109,7 +109,7 @@ async fn validate_only_returns_the_resolved_spec_and_stores_nothing() {
         "name": "ls", "command": ["ls"],
         "grace_period": "30s", "max_retries": 0, "virtual_cluster": "default", "priority": 100,
     }));
-    assert_eq!((task.id.as_str(), task.spec), ("", Some(resolved)));
+    assert_eq!((task.id.as_str(), task.spec), ("", Some(resolved.into())));
 
     let request = json!({"spec": script_spec("true"), "requestId": "a\nb", "validateOnly": true});
     assert_contains(client.call_expecting_error("SubmitJob", request).await, "request_id");

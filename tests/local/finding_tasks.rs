@@ -79,10 +79,16 @@ async fn a_sweep_is_paused_resumed_shared_copied_and_deleted_as_a_whole() {
     let yard = async |arguments: &[&str]| site.server.run_yard(arguments).await;
 
     yard(&["priority", "150", "grid"]).await.expect_success();
-    yard(&["acl", "grant", "collaborator", "--user", "ana", "--task", "grid"]).await.expect_success();
+    let granted = yard(&["acl", "grant", "collaborator", "--user", "ana", "--task", "grid"]).await.expect_success();
+    assert_eq!(granted, format!("Granted the level collaborator for user ana on 2 jobs of sweep {sweep}.\n"));
     assert_eq!(ana.get(&jobs[0].id).await.priority, 150);
-    yard(&["acl", "revoke", "--user", "ana", "--task", "grid"]).await.expect_success();
+
+    // A job that is no longer shared does not keep the other job shared.
+    yard(&["acl", "revoke", "--user", "ana", "--task", &jobs[0].id]).await.expect_success();
+    let revoke = ["acl", "revoke", "--user", "ana", "--task", "grid"];
+    assert_contains(yard(&revoke).await.expect_success(), "Revoked access for user ana on 1 job of sweep");
     assert!(ana.try_get(&jobs[1].id).await.is_err());
+    assert_contains(yard(&revoke).await.expect_failure(), "has no such entry on any job of the sweep");
     assert_contains(yard(&["delete", "grid"]).await.expect_failure(), "has 2 unfinished jobs");
     assert_contains(yard(&["ssh", "grid"]).await.stderr, "grid is a sweep");
 

@@ -75,7 +75,7 @@ pub fn topology_levels(names: &[&str]) -> TopologyLevels {
 pub fn scheduling_request(vc: i64, owner: &str, kind: TaskKind, spec: TaskSpec) -> Arc<SchedulingRequest> {
     let preemptible = spec.preemptible();
     let max_run_time = spec.max_run_time.as_deref().map(|text| time::parse_duration(text).unwrap());
-    let shape = Arc::new(TaskShape::from_task(&Task { spec: Some(spec), ..Task::default() }));
+    let shape = Arc::new(TaskShape::from_task(&Task { spec: Some(spec.into()), ..Task::default() }));
     Arc::new(SchedulingRequest::new((VcId(vc), owner.to_owned()), kind, preemptible, shape, max_run_time))
 }
 
@@ -247,7 +247,7 @@ impl SimulatedCluster {
             start_time: Some(Default::default()),
             ..Attempt::default()
         };
-        let shape = TaskShape::from_task(&Task { spec: Some(spec), attempts: vec![attempt], ..Task::default() });
+        let shape = TaskShape::from_task(&Task { spec: Some(spec.into()), attempts: vec![attempt], ..Task::default() });
         self.jobs[job].request = SchedulingRequest { shape: shape.into(), ..(*live.request).clone() }.into();
         self.jobs[job].ended_at = None;
         let decision = if keeps_nodes { LastDecision::KeepsNodes(live.assignment.into()) } else { LastDecision::None };

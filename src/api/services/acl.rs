@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures::TryStreamExt;
 use tonic::Request;
 
 use crate::{
@@ -9,6 +10,7 @@ use crate::{
         Api, RpcResult, caller_and_message, ok_response, output_account,
         streams::{ResponseStream, audit},
     },
+    auth::{LookupMatches, LookupTarget},
     domain::{
         Result,
         base::{
@@ -22,6 +24,7 @@ use crate::{
         },
     },
     proto::{acl_service_server::AclService, *},
+    store::SweepJobOrder,
 };
 
 /// The handlers of AclService.
@@ -75,6 +78,32 @@ impl AclApi {
         let edit = move |editor: &mut DirectoryEditor| scope_check.and_then(|()| edit(editor, ace, task.as_ref()));
         self.0.edit_directory(caller, audit_entry, edit).await.map(Some)
     }
+
+    /// Finds the jobs of the sweep `sweep_id`, and commits `edit`, which sets or deletes `ace` on those jobs. Returns
+    /// the number of jobs that `edit` has reported.
+    async fn edit_ace_on_sweep(
+        &self,
+        caller: &Caller,
+        sweep_id: &str,
+        ace: Ace,
+        edit: impl FnOnce(&mut DirectoryEditor, &Ace, &[TaskIdentity]) -> Result<usize> + Send + 'static,
+    ) -> Result<i32> {
+        let matches = self.0.access.find_matches(caller, LookupTarget::Sweep, "sweep_id", sweep_id).await;
+        let describe_target = |id| format!("{} for {} on sweep {id}", ace.level().as_str(), ace.describe_principal());
+        let select = LookupMatches::only_visible_match;
+        let (sweep, audit_entry) =
+            self.0.select_task_and_audit_entry(caller, matches, select, sweep_id, describe_target).await?;
+
+        let pages = self.0.store.sweep_job_pages(caller.authorize_read(&sweep)?, SweepJobOrder::OldestFirst);
+        let to_identity = |id| TaskIdentity { id, kind: TaskKind::Job, ..sweep.clone() };
+        let jobs = Vec::from_iter(pages.try_concat().await?.into_iter().map(|job| to_identity(job.id)));
+        let edit = move |editor: &mut DirectoryEditor| {
+            require(ace.scope.is_none(), || "give either a scope or `sweep_id`, not both".into())
+                .at_field("sweep_id")?;
+            edit(editor, &ace, &jobs)
+        };
+        Ok(self.0.edit_directory(caller, audit_entry, edit).await? as i32)
+    }
 }
 
 #[tonic::async_trait]
@@ -82,25 +111,43 @@ impl AclService for AclApi {
     type WatchAuditRecordsStream = ResponseStream<WatchAuditRecordsResponse>;
 
     async fn set_ace(&self, request: Request<SetAceRequest>) -> RpcResult<SetAceResponse> {
-        let (caller, SetAceRequest { ace }) = caller_and_message(request)?;
+        let (caller, SetAceRequest { ace, sweep_id }) = caller_and_message(request)?;
         let ace = ace.unwrap_or_default();
         let provider_check = ace
             .user_and_group()
             .into_iter()
             .try_for_each(|name| self.0.access.identity_sources.check_provider_name(name));
+        if !sweep_id.is_empty() {
+            let edit = |editor: &mut DirectoryEditor, ace: &Ace, jobs: &[TaskIdentity]| {
+                editor.set_ace_on_jobs(ace, jobs)?;
+                provider_check.at_field("ace.principal")?;
+                Ok(jobs.len())
+            };
+            let job_count = self.edit_ace_on_sweep(&caller, &sweep_id, ace.clone(), edit).await?;
+            let ace = Ace { principal: ace.principal, level: ace.level, ..Ace::default() };
+            return ok_response(SetAceResponse { ace: Some(ace), job_count });
+        }
+
         let edit = |editor: &mut DirectoryEditor, ace, task: Option<&TaskIdentity>| {
             let ace = editor.set_ace(ace, task)?;
             provider_check.at_field("ace.principal")?;
             Ok(ace)
         };
-        ok_response(SetAceResponse { ace: self.edit_ace(&caller, ("ace.scope", ace), edit).await? })
+        ok_response(SetAceResponse { ace: self.edit_ace(&caller, ("ace.scope", ace), edit).await?, job_count: 0 })
     }
 
     async fn delete_ace(&self, request: Request<DeleteAceRequest>) -> RpcResult<DeleteAceResponse> {
-        let (caller, DeleteAceRequest { principal, scope, level }) = caller_and_message(request)?;
-        let ace = ("scope", Ace { principal, scope, level, ..Ace::default() });
-        let ace = self.edit_ace(&caller, ace, |editor, ace, task| editor.delete_ace(ace, task)).await?;
-        ok_response(DeleteAceResponse { ace, running_jobs: self.0.running_jobs_of_removed_users(&caller).await? })
+        let (caller, DeleteAceRequest { principal, scope, level, sweep_id }) = caller_and_message(request)?;
+        let ace = Ace { principal, scope, level, ..Ace::default() };
+        if !sweep_id.is_empty() {
+            let edit = |editor: &mut DirectoryEditor, ace: &Ace, jobs: &[_]| editor.delete_ace_from_jobs(ace, jobs);
+            let job_count = self.edit_ace_on_sweep(&caller, &sweep_id, ace.clone(), edit).await?;
+            return ok_response(DeleteAceResponse { ace: Some(ace), running_jobs: Vec::new(), job_count });
+        }
+
+        let ace = self.edit_ace(&caller, ("scope", ace), |editor, ace, task| editor.delete_ace(ace, task)).await?;
+        let running_jobs = self.0.running_jobs_of_removed_users(&caller).await?;
+        ok_response(DeleteAceResponse { ace, running_jobs, job_count: 0 })
     }
 
     async fn list_aces(&self, request: Request<ListAcesRequest>) -> RpcResult<ListAcesResponse> {

@@ -217,7 +217,7 @@ impl ClusterService for ClusterApi {
         let spec = caller.storage_probe_spec(&virtual_cluster, &name, &self.0.images);
         let spec = self.0.audit_if_refused(storage_audit_entry(&caller, &virtual_cluster, &name), spec).await?;
         let submission = SubmissionRequest::new(TaskKind::Job, Some(spec), String::new(), false);
-        let task = self.0.submit_task(&caller, submission).await?;
+        let task = self.0.submit_task(&caller, &submission).await?;
         ok_response(ProbeStorageResponse { task: Some(task) })
     }
 

@@ -33,8 +33,10 @@ impl JobApi {
 impl JobService for JobApi {
     async fn submit_job(&self, request: Request<SubmitJobRequest>) -> RpcResult<SubmitJobResponse> {
         let (caller, SubmitJobRequest { spec, request_id, validate_only }) = caller_and_message(request)?;
-        let task =
-            self.0.submit_task(&caller, SubmissionRequest::new(TaskKind::Job, spec, request_id, validate_only)).await?;
+        let task = self
+            .0
+            .submit_task(&caller, &SubmissionRequest::new(TaskKind::Job, spec, request_id, validate_only))
+            .await?;
         ok_response(SubmitJobResponse { job: Some(to_job(task)) })
     }
 

@@ -37,7 +37,7 @@ impl NotebookApi {
 impl NotebookService for NotebookApi {
     async fn launch_notebook(&self, request: Request<LaunchNotebookRequest>) -> RpcResult<LaunchNotebookResponse> {
         let (caller, LaunchNotebookRequest { spec, request_id, validate_only }) = caller_and_message(request)?;
-        let task = self.0.submit_task(&caller, SubmissionRequest::new(KIND, spec, request_id, validate_only)).await?;
+        let task = self.0.submit_task(&caller, &SubmissionRequest::new(KIND, spec, request_id, validate_only)).await?;
         ok_response(LaunchNotebookResponse { notebook: Some(self.to_notebook(task)) })
     }
 

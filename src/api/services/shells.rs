@@ -86,7 +86,7 @@ impl ShellService for ShellApi {
         };
 
         let task =
-            self.0.submit_task(&caller, SubmissionRequest { ssh_public_key: public.clone(), ..submission }).await?;
+            self.0.submit_task(&caller, &SubmissionRequest { ssh_public_key: public.clone(), ..submission }).await?;
         // A repeated request returns the first request's shell, which does not accept the key that was generated now.
         let private_key = if task.ssh_public_key == public { private } else { String::new() };
         ok_response(LaunchShellResponse { shell: Some(self.to_shell(task)), private_key })

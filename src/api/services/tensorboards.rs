@@ -28,7 +28,7 @@ impl TensorboardService for TensorboardApi {
         request: Request<LaunchTensorboardRequest>,
     ) -> RpcResult<LaunchTensorboardResponse> {
         let (caller, LaunchTensorboardRequest { spec, request_id, validate_only }) = caller_and_message(request)?;
-        let task = self.0.submit_task(&caller, SubmissionRequest::new(KIND, spec, request_id, validate_only)).await?;
+        let task = self.0.submit_task(&caller, &SubmissionRequest::new(KIND, spec, request_id, validate_only)).await?;
         ok_response(LaunchTensorboardResponse { tensorboard: Some(self.to_tensorboard(task)) })
     }
 

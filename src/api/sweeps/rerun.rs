@@ -98,7 +98,7 @@ impl Api {
             let earlier_job = self.store.get_task_with_submitted_spec(&caller.authorize_read(&identity)?).await?;
             let (rerun, spec) = Rerun::prepare(caller.user(), earlier_job, &changes, false)?;
 
-            let TaskSpec { max_parallel, search, .. } = job.spec.unwrap_or_default();
+            let TaskSpec { max_parallel, search, .. } = *job.spec.unwrap_or_default();
             let spec = TaskSpec { max_parallel: changes.max_parallel.or(max_parallel), search, ..spec };
             let referenced_tasks =
                 self.load_referenced_tasks(caller, &spec).await.map_err(|error| error.under_field("spec"))?;

@@ -202,7 +202,12 @@ impl Api {
         if request.validate_only {
             let Task { spec: first_spec, explanation: first_explanation, .. } =
                 self.preview_task(caller, sweep.first_job()).await?;
-            return Ok(SubmitJobsResponse { sweep_id: String::new(), count, first_spec, first_explanation });
+            return Ok(SubmitJobsResponse {
+                sweep_id: String::new(),
+                count,
+                first_spec: first_spec.map(|spec| *spec),
+                first_explanation: first_explanation.map(|explanation| *explanation),
+            });
         }
         self.store.submit_sweep(sweep).await?;
         Ok(SubmitJobsResponse { sweep_id: id.to_string(), count, ..Default::default() })

@@ -14,9 +14,9 @@ use crate::{
             print,
             print::{FULL_TIME_FORMAT, format_local_time, format_table, sanitize_for_terminal},
         },
-        report_error,
-        tasks::sweep::{TaskOrSweep, find_task_or_sweep, list_jobs},
+        tasks::sweep::{TaskOrSweep, find_task_or_sweep},
     },
+    domain::base::amount::format_count,
     proto::*,
 };
 
@@ -106,22 +106,31 @@ impl From<ScopeFlags> for Option<Scope> {
 }
 
 impl ScopeFlags {
-    /// Returns the scope, or one scope for each job if the flags name a sweep.
-    async fn expand_sweep(self, client: &ApiClient) -> Result<Vec<Option<Scope>>> {
+    /// Returns the `scope` and the `sweep_id` of a request that changes an entry. Only one of the two is set.
+    async fn into_scope_or_sweep_id(self, client: &ApiClient) -> (Option<Scope>, String) {
         // The server reports and audits a task that cannot be found.
         if let Some(id) = &self.task
             && let Ok(TaskOrSweep::Sweep(sweep)) = find_task_or_sweep(client, id).await
         {
-            let jobs = list_jobs(client, &sweep).await?;
-            return Ok(jobs.into_iter().rev().map(|job| Self { vc: None, task: Some(job.id) }.into()).collect());
+            return (None, sweep.id);
         }
-        Ok(vec![self.into()])
+        (self.into(), String::new())
     }
 }
 
-/// Formats a line about an access control entry (ACE) that was granted or revoked.
-fn describe_ace_change(verb: &str, ace: &Option<Ace>) -> String {
-    sanitize_for_terminal(&format!("{verb} {}.", ace.as_ref().map(Ace::describe).unwrap_or_default()))
+/// Formats a line about an access control entry (ACE) that was granted or revoked. `sweep_id` is empty unless the entry
+/// was changed on `job_count` jobs of a sweep.
+fn describe_ace_change(verb: &str, ace: &Option<Ace>, sweep_id: &str, job_count: i32) -> String {
+    let ace = ace.clone().unwrap_or_default();
+    if sweep_id.is_empty() {
+        return sanitize_for_terminal(&format!("{verb} {}.", ace.describe()));
+    }
+    let access = match ace.level() {
+        Level::Unspecified => "access".to_owned(),
+        level => format!("the level {}", level.as_str()),
+    };
+    let jobs = format_count(job_count.unsigned_abs().into(), "job");
+    sanitize_for_terminal(&format!("{verb} {access} for {} on {jobs} of sweep {sweep_id}.", ace.describe_principal()))
 }
 
 impl ExecutableSubcommand for AclCommand {
@@ -138,33 +147,28 @@ impl ExecutableSubcommand for AclCommand {
                     }
                     _ => None,
                 };
-                let ace = Ace { principal: principal.into(), level: level.into(), ..Ace::default() };
-                for scope in scope.expand_sweep(client).await? {
-                    let request = SetAceRequest { ace: Some(Ace { scope, ..ace.clone() }) };
-                    let reply = client.check_reply(acl.set_ace(request).await)?;
-                    global_flags.print_reply(&reply, |reply| describe_ace_change("Granted", &reply.ace))?;
-                }
+                let (scope, sweep_id) = scope.into_scope_or_sweep_id(client).await;
+                let ace = Ace { principal: principal.into(), scope, level: level.into(), ..Ace::default() };
+                let request = SetAceRequest { ace: Some(ace), sweep_id: sweep_id.clone() };
+                let reply = client.check_reply(acl.set_ace(request).await)?;
+                global_flags.print_reply(&reply, |reply| {
+                    describe_ace_change("Granted", &reply.ace, &sweep_id, reply.job_count)
+                })?;
                 remark.iter().for_each(print::stderr_line);
                 Ok(ExitCode::SUCCESS)
             }
             Self::Revoke { level, principal, scope } => {
+                let (scope, sweep_id) = scope.into_scope_or_sweep_id(client).await;
                 let request = DeleteAceRequest {
                     principal: principal.into(),
-                    scope: None,
+                    scope,
                     level: level.unwrap_or_default().into(),
+                    sweep_id: sweep_id.clone(),
                 };
-                // One job of a sweep that has no such entry must not leave the other jobs shared.
-                let mut code = ExitCode::SUCCESS;
-                for scope in scope.expand_sweep(client).await? {
-                    match client.check_reply(acl.delete_ace(DeleteAceRequest { scope, ..request.clone() }).await) {
-                        Ok(reply) => {
-                            super::users_and_groups::warn_about_running_jobs(&reply.running_jobs);
-                            global_flags.print_reply(&reply, |reply| describe_ace_change("Revoked", &reply.ace))?;
-                        }
-                        Err(error) => code = report_error(&error),
-                    }
-                }
-                Ok(code)
+                let reply = client.check_reply(acl.delete_ace(request).await)?;
+                super::users_and_groups::warn_about_running_jobs(&reply.running_jobs);
+                global_flags
+                    .print_reply(&reply, |reply| describe_ace_change("Revoked", &reply.ace, &sweep_id, reply.job_count))
             }
             Self::List(scope) => {
                 let scope = Option::<Scope>::from(scope).filter(|scope| !scope.cluster);

@@ -155,8 +155,8 @@ impl RunArgs {
         let sweep_as_task = Task {
             id: reply.sweep_id.clone(),
             sweep_id: reply.sweep_id.clone(),
-            spec: reply.first_spec.clone(),
-            explanation: reply.first_explanation.clone(),
+            spec: reply.first_spec.clone().map(Box::new),
+            explanation: reply.first_explanation.clone().map(Box::new),
             ..Task::default()
         };
         if self.flags.print_if_dry_run_or_detached(client, &self.global_flags, &reply, &sweep_as_task).await? {

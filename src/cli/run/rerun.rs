@@ -52,7 +52,7 @@ impl RerunArgs {
                 Err(CliError::Message(format!("{id} is a sweep; continue one of its jobs, from `yard metrics {id}`")))
             }
             TaskOrSweep::Task(job) => {
-                let changes = self.run.flags.build_draft_over(TaskKind::Job, job.spec.as_ref())?;
+                let changes = self.run.flags.build_draft_over(TaskKind::Job, job.spec.as_deref())?;
                 let submit = async |spec, request_id, validate_only| {
                     let id = job.id.clone();
                     let request = RerunJobRequest { id, spec, continues: self.continues, request_id, validate_only };
@@ -62,7 +62,7 @@ impl RerunArgs {
             }
             TaskOrSweep::Sweep(sweep) => {
                 let first_spec = list_jobs(client, &sweep).await?.pop().and_then(|job| job.spec);
-                let changes = self.run.flags.build_draft_over(TaskKind::Job, first_spec.as_ref())?;
+                let changes = self.run.flags.build_draft_over(TaskKind::Job, first_spec.as_deref())?;
                 let submit = async |spec, request_id, validate_only| {
                     let id = sweep.id.clone();
                     let request = RerunSweepRequest { id, spec, only_failed: self.failed, request_id, validate_only };

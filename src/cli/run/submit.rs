@@ -277,7 +277,7 @@ impl SpecFlags {
         match (self.dry_run, self.detach) {
             (false, false) => return Ok(false),
             _ if global_flags.is_json() => print::pretty_json(reply)?,
-            (true, _) => print::stdout_line(print::format_yaml(&task.spec.clone().unwrap_or_default())?)?,
+            (true, _) => print::stdout_line(print::format_yaml(&*task.spec.clone().unwrap_or_default())?)?,
             (_, true) => print::stdout_line(&task.id)?,
         }
 

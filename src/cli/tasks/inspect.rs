@@ -149,7 +149,9 @@ fn print_task_details(
 /// Prints the spec as it was submitted. The values that the server filled in follow as comments. They name this task's
 /// own folders, so they must not take effect if the user submits the output as a new task.
 fn print_spec(task: &Task) -> std::io::Result<()> {
-    let (Some(submitted), Some(resolved)) = (&task.submitted_spec, &task.spec) else { return Ok(()) };
+    let (Some(submitted), Some(resolved)) = (task.submitted_spec.as_deref(), task.spec.as_deref()) else {
+        return Ok(());
+    };
     print::stdout_line(format_args!("\n# As submitted:\n{}", print::format_yaml(submitted)?))?;
 
     let filled_in = overlay::difference(resolved, submitted).map_err(std::io::Error::other)?;

@@ -28,7 +28,7 @@ pub struct UpdateArgs {
 impl UpdateArgs {
     pub async fn execute(&self, client: &ApiClient) -> Result<ExitCode> {
         let task = client.get_task(&self.id).await?;
-        let mut draft = MessageDraft::from_message(task.spec.unwrap_or_default());
+        let mut draft = MessageDraft::from_message(*task.spec.unwrap_or_default());
         for path in &self.unset {
             draft.unset_field(path)?;
         }

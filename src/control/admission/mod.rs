@@ -51,6 +51,9 @@ use crate::{
 const CONCURRENT_DECISIONS: usize = 64;
 /// How many of `AdmissionState::tasks_to_recheck` one cycle checks.
 const NOT_ALLOWED_RECHECKS_PER_CYCLE: usize = 256;
+/// How long the loop lets changes gather after a cycle in which tasks only joined the queue, and none could start. A
+/// burst of submissions then takes a few large reads of the store, and not a read for each commit.
+const GATHERING_TIME: Duration = Duration::from_millis(25);
 
 /// The state that the loop derives from the store. It can be thrown away and rebuilt at any time.
 struct AdmissionState {
@@ -179,9 +182,17 @@ impl AdmissionLoop<'_> {
             // Queries are received before the store is read, so that an answer reflects all that was committed before
             // its query was sent.
             self.explain_queries.receive_waiting_queries();
+            let mut has_queued_task_changed = false;
+            let mut has_other_task_changed = false;
             let apply_change = |id, summary: Option<&TaskSummary>| {
+                let was_live = self.reconcilers.contains_key(&id);
                 // Only a task that was live can have ended an attempt, and so have added GPU usage.
-                may_have_new_usage |= self.reconcilers.contains_key(&id);
+                may_have_new_usage |= was_live;
+                if !was_live && summary.is_some_and(|task| task.state == TaskState::Queued) {
+                    has_queued_task_changed = true;
+                } else {
+                    has_other_task_changed = true;
+                }
                 self.apply_task_change(&mut state, id, summary);
             };
             store.visit_changed_tasks(&mut event_cursor, apply_change).await?;
@@ -252,12 +263,19 @@ impl AdmissionLoop<'_> {
                 Some(_) => DISK_CHECK_INTERVAL,
                 None => next_cycle_at.map_or(Duration::MAX, |next| time::duration_until(next, clock::now())),
             };
+            let is_queue_only_growing = has_queued_task_changed && !has_other_task_changed && actions.is_empty();
             let commit = |action| commit_action(&control, &directory, action);
             stream::iter(actions).map(Ok).try_for_each_concurrent(CONCURRENT_DECISIONS, commit).await?;
             self.retry = RetryBackoff::default();
 
+            let wait_for_task_changes = async {
+                if is_queue_only_growing {
+                    sleep(GATHERING_TIME).await;
+                }
+                task_changes.notified().await;
+            };
             tokio::select! {
-                () = task_changes.notified() => {}
+                () = wait_for_task_changes => {}
                 () = tokio::task::yield_now(), if !state.tasks_to_recheck.is_empty() => {}
                 Ok(()) = capacity_changes.changed() => {}
                 Ok(()) = directory_changes.changed() => {}

@@ -188,7 +188,7 @@ impl AttemptReconciler {
             id: AttemptId { task: id, number: attempt.number },
             handles: ReplicaHandle::all_in_attempt(id, attempt),
             removed_positions: HashSet::new(),
-            spec: ParsedSpec::parse_partial(task.spec.clone().unwrap_or_default()).ok(),
+            spec: ParsedSpec::parse_partial(*task.spec.clone().unwrap_or_default()).ok(),
             log_collectors: LogCollectors::default(),
             admitted_attempt: None,
             delivery_loop: None,
@@ -222,7 +222,7 @@ impl AttemptReconciler {
     fn set_task(&mut self, task: Task) {
         if task.spec != self.task.spec {
             let earlier_stall_timeout = self.stall_timeout();
-            self.spec = ParsedSpec::parse_partial(task.spec.clone().unwrap_or_default()).ok();
+            self.spec = ParsedSpec::parse_partial(*task.spec.clone().unwrap_or_default()).ok();
             if self.stall_timeout() != earlier_stall_timeout {
                 self.stall_loop = None;
             }

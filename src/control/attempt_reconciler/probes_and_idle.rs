@@ -105,7 +105,7 @@ impl InteractiveTaskMonitor {
             _ => {}
         }
 
-        let idle_timeout = ParsedSpec::parse_partial(task.spec.clone().unwrap_or_default())?.idle_timeout();
+        let idle_timeout = ParsedSpec::parse_partial(*task.spec.clone().unwrap_or_default())?.idle_timeout();
         let previous_result = std::mem::replace(&mut self.last_probe_result, answer.ok());
         if let Some(idle_timeout) = idle_timeout {
             // A task that does not answer counts as used, because nobody knows whether a notebook's kernels are still

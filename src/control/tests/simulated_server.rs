@@ -212,7 +212,7 @@ impl SimulatedServer {
         spec: Value,
         script: impl Fn(i32, &str) -> ReplicaScript + Send + 'static,
     ) -> TaskSubmission {
-        let referenced_tasks = self.load_parent(&spec).await;
+        let referenced_tasks = self.load_referenced_tasks(&spec).await;
         self.build_submission(&self.admin().await, spec, &referenced_tasks, "", script)
     }
 
@@ -234,7 +234,7 @@ impl SimulatedServer {
     pub async fn prepare_sweep(&self, spec: Value, job_count: usize) -> (TaskId, SweepSubmission) {
         let sweep = TaskId(uuid::Uuid::new_v4());
         let admin = self.admin().await;
-        let referenced_tasks = self.load_parent(&spec).await;
+        let referenced_tasks = self.load_referenced_tasks(&spec).await;
         let parameters = &BTreeMap::new();
         let job = || authorize_job(&admin, spec.clone(), &referenced_tasks, Some(SweepMember { sweep, parameters })).0;
         let mut submission = SweepSubmission::new(sweep, job(), SweepRequest::for_specs(&Default::default())).unwrap();
@@ -242,11 +242,14 @@ impl SimulatedServer {
         (sweep, submission)
     }
 
-    /// Returns the task that `spec` names as its parent, if it names one.
-    async fn load_parent(&self, spec: &Value) -> BTreeMap<String, ReferencedTask> {
-        let Some(parent) = spec["parent"].as_str() else { return BTreeMap::new() };
-        let identity = self.identity(parent.parse().unwrap()).await;
-        [(parent.to_owned(), ReferencedTask::new(identity, Task::default()))].into()
+    /// Returns the tasks that `spec` names as its parent and as the first entry of `after`.
+    async fn load_referenced_tasks(&self, spec: &Value) -> BTreeMap<String, ReferencedTask> {
+        let mut referenced_tasks = BTreeMap::new();
+        for id in [&spec["parent"], &spec["after"][0]].into_iter().filter_map(Value::as_str) {
+            let identity = self.identity(id.parse().unwrap()).await;
+            referenced_tasks.insert(id.to_owned(), ReferencedTask::new(identity, Task::default()));
+        }
+        referenced_tasks
     }
 
     pub async fn authorize(&self, id: TaskId, operation: TaskOperation) -> Permit<TaskOperationAccess> {

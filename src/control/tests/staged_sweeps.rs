@@ -1,6 +1,8 @@
 //! These tests check that a large sweep exists whole or not at all, although its jobs are created in several commits.
 
-use serde_json::json;
+use std::time::Duration;
+
+use serde_json::{Value, json};
 
 use super::simulated_server::{MINUTE, SimulatedServer};
 use crate::{
@@ -25,7 +27,12 @@ async fn start_server() -> SimulatedServer {
 
 /// Submits a sweep, and has the database go down just after the first page of its jobs is committed.
 async fn interrupt_a_sweep(server: &SimulatedServer) -> TaskId {
-    let (id, submission) = server.prepare_sweep(json!({"virtualCluster": "lab"}), JOBS).await;
+    interrupt_a_sweep_of(server, json!({"virtualCluster": "lab"})).await
+}
+
+/// Works as `interrupt_a_sweep` does, for jobs with the given spec.
+async fn interrupt_a_sweep_of(server: &SimulatedServer, spec: Value) -> TaskId {
+    let (id, submission) = server.prepare_sweep(spec, JOBS).await;
     set_database_state(DatabaseState::DownAfterCommits(1));
     server.store.submit_sweep(submission).await.unwrap();
     set_database_state(DatabaseState::Up);
@@ -40,8 +47,19 @@ async fn listed_counts(server: &SimulatedServer) -> (usize, usize) {
     (tasks.len(), server.store.list_sweeps(&permit, &query).await.unwrap().0.len())
 }
 
+async fn count_in_state(server: &SimulatedServer, state: TaskState) -> usize {
+    server.store.system().task_ids_in_states(&[state]).await.unwrap().len()
+}
+
 async fn created_task_count(server: &SimulatedServer) -> usize {
-    server.store.system().task_ids_in_states(&[TaskState::Queued]).await.unwrap().len()
+    count_in_state(server, TaskState::Queued).await
+}
+
+/// Runs a job that succeeds at once, and returns its id.
+async fn run_to_success(server: &SimulatedServer, spec: Value) -> TaskId {
+    let id = server.submit(spec, |_, _| ReplicaScript::Exit { after: Duration::ZERO, code: 0 }).await;
+    server.wait_for_state(id, TaskState::Succeeded).await;
+    id
 }
 
 #[tokio::test]
@@ -83,13 +101,40 @@ async fn the_jobs_of_a_damaged_page_count_as_failed_and_the_other_pages_are_crea
 }
 
 #[tokio::test]
-async fn the_kill_of_a_parent_reaches_all_jobs_of_a_sweep_that_was_submitted_just_before() {
+async fn the_kill_of_an_ancestor_reaches_the_jobs_that_are_still_staged_and_another_kill_does_not_wait_for_them() {
     let server = start_server().await;
-    let parent = server.submit(json!({}), |_, _| ReplicaScript::RunUntilStopped).await;
-    let (_, sweep) = server.prepare_sweep(json!({"virtualCluster": "lab", "parent": parent.to_string()}), JOBS).await;
-    let kill = vec![server.authorize(parent, TaskOperation::Kill).await];
-    tokio::try_join!(biased; server.store.submit_sweep(sweep), server.store.kill_tasks(kill)).unwrap();
+    let grandparent = run_to_success(&server, json!({})).await;
+    let parent = run_to_success(&server, json!({"parent": grandparent.to_string()})).await;
+    let unrelated = run_to_success(&server, json!({})).await;
+    interrupt_a_sweep_of(&server, json!({"virtualCluster": "lab", "parent": parent.to_string()})).await;
 
-    server.wait_for_state(parent, TaskState::Killed).await;
-    assert_eq!(server.store.system().task_ids_in_states(&[TaskState::Killed]).await.unwrap().len(), JOBS + 1);
+    server.apply(unrelated, TaskOperation::Kill).await;
+    assert!((1..JOBS).contains(&created_task_count(&server).await));
+
+    server.apply(grandparent, TaskOperation::Kill).await;
+    assert_eq!(count_in_state(&server, TaskState::Killed).await, JOBS);
+}
+
+#[tokio::test]
+async fn staged_jobs_keep_the_outcome_of_a_job_that_they_wait_for_although_it_is_deleted() {
+    let server = start_server().await;
+    let awaited = run_to_success(&server, json!({})).await;
+    interrupt_a_sweep_of(&server, json!({"virtualCluster": "lab", "after": [awaited.to_string()]})).await;
+    assert!((1..JOBS).contains(&created_task_count(&server).await));
+
+    server.apply(awaited, TaskOperation::Delete).await;
+    tokio::time::sleep(MINUTE).await;
+    let jobs = server.store.system().task_ids_in_states(&[TaskState::Queued]).await.unwrap();
+    assert_eq!(jobs.len(), JOBS);
+    assert_eq!(server.get(jobs[JOBS - 1]).await.awaited, [] as [String; 0]);
+}
+
+#[tokio::test]
+async fn the_jobs_of_a_staged_sweep_need_approval_from_the_first_that_passes_the_quota() {
+    let server = SimulatedServer::start(1).await;
+    server.add_vc(json!({"name": "lab", "drained": true, "quota": {"gpusPerUser": 300}})).await;
+    let (_, sweep) = server.prepare_sweep(json!({"virtualCluster": "lab", "resources": {"gpus": 1}}), JOBS).await;
+    server.store.submit_sweep(sweep).await.unwrap();
+    assert_eq!(count_in_state(&server, TaskState::Queued).await, 300);
+    assert_eq!(count_in_state(&server, TaskState::Unapproved).await, JOBS - 300);
 }

@@ -164,7 +164,7 @@ impl TaskShape {
     pub fn encode(task: &Task) -> Vec<u8> {
         let last_attempt = task.attempts.last();
         StoredShape {
-            spec: task.spec.as_ref().map(layout_fields).unwrap_or_default(),
+            spec: task.spec.as_deref().map(layout_fields).unwrap_or_default(),
             node_hints: NodeHints::from_task(task),
             was_refused_by_namespace_quota: last_attempt.is_some_and(|last| last.reason() == Reason::NamespaceQuota),
         }

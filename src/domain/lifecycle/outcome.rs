@@ -49,7 +49,7 @@ impl Task {
     /// Whether the task's chief, which is its first replica, has succeeded in a framework where that completes the job.
     /// Other replicas may still run.
     pub fn has_chief_succeeded(&self) -> bool {
-        self.spec.as_ref().is_some_and(TaskSpec::ends_with_its_chief)
+        self.spec.as_deref().is_some_and(TaskSpec::ends_with_its_chief)
             && self.latest_replicas().first().is_some_and(|chief| chief.reason() == Reason::Completed)
     }
 

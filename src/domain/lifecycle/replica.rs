@@ -150,7 +150,7 @@ impl TaskTransition<'_> {
                         failure_time: observation.failure_time(),
                         end_time: observation.end_time,
                     });
-                } else if position == 0 && self.task.spec.as_ref().is_some_and(TaskSpec::ends_with_its_chief) {
+                } else if position == 0 && self.task.spec.as_deref().is_some_and(TaskSpec::ends_with_its_chief) {
                     chief_end_time = Some(observation.end_time);
                 }
             }

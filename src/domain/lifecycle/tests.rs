@@ -20,7 +20,7 @@ pub const RETRY_POLICY: RetryPolicy = RetryPolicy {
 
 pub fn submitted_task(max_retries: i32, is_approved: bool) -> Task {
     let spec = TaskSpec { command: vec!["true".into()], max_retries: Some(max_retries), ..TaskSpec::default() };
-    let mut task = Task { kind: TaskKind::Job.into(), spec: Some(spec), ..Task::default() };
+    let mut task = Task { kind: TaskKind::Job.into(), spec: Some(spec.into()), ..Task::default() };
     submit(&mut task, Some(approval(is_approved)), NOW);
     task
 }

@@ -21,9 +21,9 @@ impl TaskTransition<'_> {
         };
 
         let updated = update.applied_to(spec)?;
-        if updated != *spec {
+        if updated != **spec {
             self.task.name = updated.name().to_owned();
-            self.task.spec = Some(updated);
+            self.task.spec = Some(updated.into());
             self.emit_event(EventType::Updated, Reason::Unspecified, format!("{by} set {}.", update.describe()));
         }
         Ok(())

@@ -106,7 +106,7 @@ impl Task {
     /// that is the task's code folder, so that a new task made from the spec gets folders of its own. The result stands
     /// in for `submitted_spec` where the task has none stored.
     pub fn spec_without_own_folders(&self) -> Option<TaskSpec> {
-        let mut spec = self.spec.clone()?;
+        let mut spec = *self.spec.clone()?;
         if spec.working_dir == self.code_folder() {
             spec.working_dir = None;
         }
@@ -154,8 +154,8 @@ impl NewTask {
     }
 }
 
-/// Builds the fields of a task that follow from what was submitted. `lifecycle::submit` then gives the task its first
-/// state.
+/// Builds the fields of a task that follow from what was submitted, apart from `submitted_spec`. `lifecycle::submit`
+/// then gives the task its first state.
 pub fn initial_task(owner: &str, new_task: &NewTask) -> Task {
     let spec = new_task.spec.message();
     Task {
@@ -165,8 +165,7 @@ pub fn initial_task(owner: &str, new_task: &NewTask) -> Task {
         owner: owner.to_owned(),
         virtual_cluster: spec.virtual_cluster().to_owned(),
         priority: spec.priority(),
-        spec: Some(spec.clone()),
-        submitted_spec: Some(new_task.submitted_spec.clone()),
+        spec: Some(spec.clone().into()),
         parent_id: spec.parent().to_owned(),
         tensorboard_id: new_task.tensorboard.as_ref().map(|tensorboard| tensorboard.id.to_string()).unwrap_or_default(),
         log_folders: new_task.log_folders.clone(),

@@ -149,14 +149,14 @@ impl Rerun {
         });
         // New code takes the place of the earlier code, so a working folder inside the code still applies.
         let working_dir = changes.working_dir.clone().or_else(|| base.code.as_ref().and(base.working_dir.clone()));
-        let spec = merge_specs(base, TaskSpec { working_dir, ..changes.clone() })?;
+        let spec = merge_specs(*base, TaskSpec { working_dir, ..changes.clone() })?;
 
         let folder = match (continues, &changes.job_path) {
             (true, _) => RerunFolder::Continued,
             (false, Some(_)) => RerunFolder::Chosen,
             (false, None) => RerunFolder::Own,
         };
-        Ok((Self { earlier_job, earlier_spec, folder }, spec))
+        Ok((Self { earlier_job, earlier_spec: *earlier_spec, folder }, spec))
     }
 
     pub fn earlier_job_id(&self) -> TaskId {

@@ -6,6 +6,7 @@
 //! or trace a process that it has not started. The module `landlock` has the kernel enforce these rules.
 
 use std::{
+    collections::BTreeSet,
     fs, io,
     path::{Path, PathBuf},
 };
@@ -68,18 +69,38 @@ impl Confinement {
 
     /// Builds the Landlock rules for a process of this replica.
     pub fn landlock_rules(&self) -> io::Result<Rules> {
-        let mut rules = Rules::new()?;
-        let private = Vec::from_iter(self.private_paths.iter().filter_map(|path| path.canonicalize().ok()));
+        let mut rules = self.landlock_rules_for_folders()?;
         let home = self.server_home.as_ref().and_then(|home| home.canonicalize().ok());
-        let private_and_home =
-            Vec::from_iter(private.iter().cloned().chain(home.filter(|home| home.parent().is_some())));
+        let mut private_and_home = self.real_private_paths();
+        private_and_home.extend(home.filter(|home| home.parent().is_some()));
 
-        for path in SYSTEM_PATHS.iter().map(PathBuf::from).chain(self.program_folders.clone()) {
-            if let Ok(path) = path.canonicalize() {
-                allow_except(&mut rules, &path, Rights::Read, &private_and_home)?;
+        // Many of these paths are links to others, or lie inside others.
+        let paths = SYSTEM_PATHS.iter().map(Path::new).chain(self.program_folders.iter().map(PathBuf::as_path));
+        let real_paths = BTreeSet::from_iter(paths.filter_map(|path| path.canonicalize().ok()));
+        for path in &real_paths {
+            if !path.ancestors().skip(1).any(|ancestor| real_paths.contains(ancestor)) {
+                allow_except(&mut rules, path, Rights::Read, &private_and_home)?;
             }
         }
         allow_devices(&mut rules)?;
+        Ok(rules)
+    }
+
+    fn real_private_paths(&self) -> Vec<PathBuf> {
+        self.private_paths.iter().filter_map(|path| path.canonicalize().ok()).collect()
+    }
+
+    /// Builds the rules that allow only the task's own folders, its mounts and shared memory. Those rules are not
+    /// enough to run a program.
+    pub fn landlock_rules_for_folders(&self) -> io::Result<Rules> {
+        let mut rules = Rules::new()?;
+        let private = self.real_private_paths();
+
+        // Data loaders pass batches through shared memory. The files there have random names, which other tasks cannot
+        // learn because listing the folder is forbidden.
+        if let Ok(shared_memory) = Path::new("/dev/shm").canonicalize() {
+            rules.allow(&shared_memory, Rights::WriteWithoutListing)?;
+        }
 
         let own_folder_rights = if self.confines_program { Rights::Write } else { Rights::Read };
         rules.allow(&self.own_folder.canonicalize()?, own_folder_rights)?;
@@ -96,7 +117,7 @@ impl Confinement {
     }
 }
 
-/// Allows the harmless devices, the GPUs, shared memory and `/proc`.
+/// Allows the harmless devices, the GPUs and `/proc`.
 fn allow_devices(rules: &mut Rules) -> io::Result<()> {
     for entry in fs::read_dir("/dev")? {
         let entry = entry?;
@@ -104,12 +125,6 @@ fn allow_devices(rules: &mut Rules) -> io::Result<()> {
         if name == "tty" || ALLOWED_DEVICE_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) {
             rules.allow(&entry.path(), Rights::ReadWriteExisting)?;
         }
-    }
-
-    // Data loaders pass batches through shared memory. The files there have random names, which other tasks cannot
-    // learn because listing the folder is forbidden.
-    if let Ok(shared_memory) = Path::new("/dev/shm").canonicalize() {
-        rules.allow(&shared_memory, Rights::WriteWithoutListing)?;
     }
 
     // CUDA names its threads by writing to `/proc`. For root, that right would include the kernel's settings.

@@ -162,7 +162,7 @@ impl<'a> SchedulingCycle<'a> {
     }
 
     /// The admitted tasks of one VC: its live tasks by submission order, and then those that this cycle has added.
-    pub fn admitted_tasks_of(&self, vc_index: VcIndex) -> impl DoubleEndedIterator<Item = &AdmittedTask> {
+    pub fn admitted_tasks_of(&self, vc_index: VcIndex) -> impl Iterator<Item = &AdmittedTask> {
         self.vc_usage[vc_index].task_indexes().map(|index| &self.admitted_tasks[index])
     }
 

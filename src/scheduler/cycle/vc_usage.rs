@@ -57,7 +57,7 @@ impl<'a> VcUsage<'a> {
     }
 
     /// The VC's live tasks by submission order, and then its `new_tasks`, as indexes into the cycle's `admitted_tasks`.
-    pub fn task_indexes(&self) -> impl DoubleEndedIterator<Item = AdmittedTaskIndex> {
+    pub fn task_indexes(&self) -> impl Iterator<Item = AdmittedTaskIndex> {
         self.live.tasks.values().chain(&self.new_tasks).copied()
     }
 

@@ -31,6 +31,11 @@ const TAKE_MIGRATION_LOCK: &str = "SELECT pg_advisory_xact_lock(2036429412, 1)";
 pub(super) const STATEMENT_CACHE_CAPACITY: usize = 256;
 /// How many connections a pool of readers opens at most.
 pub(in crate::store) const READERS_PER_POOL: u32 = 4;
+/// A checkpoint is due once SQLite's write-ahead log has this many pages, which is 32 MiB. The longer the log, the less
+/// often a page that changes all the time is copied to the database file.
+pub(super) const CHECKPOINT_WAL_PAGES: i64 = 8192;
+/// A file of the write-ahead log that has grown past this size is cut back to it after a checkpoint.
+pub(super) const WAL_KEPT_BYTES: i64 = 64 << 20;
 /// How many rows SQLite may read ahead of the code that consumes them.
 pub(in crate::store) const SQLITE_ROW_BUFFER_SIZE: usize = 2000;
 
@@ -172,11 +177,10 @@ impl Database {
                         .row_buffer_size(SQLITE_ROW_BUFFER_SIZE)
                         .statement_cache_capacity(STATEMENT_CACHE_CAPACITY)
                         .create_if_missing(true)
-                        .pragma("journal_size_limit", "67108864");
-                    // A checkpoint runs only after 32 MiB of write-ahead log, so a page that changes often is copied to
-                    // the database file less often.
-                    let options = options.pragma("temp_store", "memory").pragma("wal_autocheckpoint", "8192");
-                    let options = options.pragma("cache_size", "-4096");
+                        .pragma("journal_size_limit", WAL_KEPT_BYTES.to_string())
+                        .pragma("wal_autocheckpoint", CHECKPOINT_WAL_PAGES.to_string())
+                        .pragma("temp_store", "memory")
+                        .pragma("cache_size", "-4096");
                     let options =
                         if is_new_logs_file { options.auto_vacuum(SqliteAutoVacuum::Incremental) } else { options };
                     options.journal_mode(SqliteJournalMode::Wal).synchronous(SqliteSynchronous::Full)

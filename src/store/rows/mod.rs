@@ -5,6 +5,7 @@ pub(in crate::store) mod audit;
 pub(in crate::store) mod code_uploads;
 pub(in crate::store) mod dependencies;
 pub(in crate::store) mod gpu_usage;
+pub(in crate::store) mod new_task;
 pub(in crate::store) mod objects_in_use;
 pub(in crate::store) mod quota_usage;
 pub(in crate::store) mod replicas;
@@ -16,3 +17,6 @@ pub(in crate::store) mod task_deletion;
 pub(in crate::store) mod task_record;
 pub(in crate::store) mod task_status;
 pub(in crate::store) mod tasks;
+
+/// How many tasks one statement names at most.
+const TASKS_PER_STATEMENT: usize = 1024;

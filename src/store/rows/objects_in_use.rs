@@ -60,7 +60,7 @@ async fn check_storages_are_unused(connection: &impl ConnectionTrait, vc: &Vc, s
 
         for (_, status, spec) in rows {
             let status = StoredTask::decode(&status[..]).unwrap_or_default();
-            let task = Task { spec: TaskSpec::decode(&spec[..]).ok(), ..status.into() };
+            let task = Task { spec: TaskSpec::decode(&spec[..]).ok().map(Box::new), ..status.into() };
             if let Some(storage) = storages.iter().find(|storage| vc.task_uses_storage(&task, &storage.name)) {
                 return Err(Error::refused(format!("{} is in use by task {}", storage.describe(), task.id)));
             }

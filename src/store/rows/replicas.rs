@@ -7,7 +7,7 @@
 use prost::Message;
 use sea_orm::{DbBackend, EntityTrait, QueryFilter, Set, sea_query::Expr};
 
-use super::stored_task::StoredReplica;
+use super::{TASKS_PER_STATEMENT, stored_task::StoredReplica};
 use crate::{
     domain::Result,
     proto::{Replica, TaskState},
@@ -78,9 +78,7 @@ impl ReplicaRowChanges {
     }
 
     pub async fn save(self, transaction: &WriterTransaction<'_>) -> Result<()> {
-        for seqs in self.cleared_tasks.chunks(1024) {
-            delete_replica_rows(transaction, seqs).await?;
-        }
+        delete_replica_rows(transaction, &self.cleared_tasks).await?;
         transaction.insert_rows(self.inserts).await?;
         transaction.update_rows(self.updates).await.map(drop)
     }
@@ -88,8 +86,11 @@ impl ReplicaRowChanges {
 
 /// Deletes all the replica rows of the tasks that have these `seq`s.
 pub async fn delete_replica_rows(transaction: &WriterTransaction<'_>, task_seqs: &[i64]) -> Result<()> {
-    let of_tasks = in_padded_list(replica::Column::TaskSeq, task_seqs);
-    transaction.execute(replica::Entity::delete_many().filter(of_tasks)).await.map(drop)
+    for seqs in task_seqs.chunks(TASKS_PER_STATEMENT) {
+        let of_tasks = in_padded_list(replica::Column::TaskSeq, seqs);
+        transaction.execute(replica::Entity::delete_many().filter(of_tasks)).await?;
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -1,12 +1,13 @@
 //! Finds the rows of staged jobs, which are the jobs of a large sweep that is stored but whose tasks have not all been
 //! created yet. `tasks/staged_sweeps.rs` explains staging.
 
-use std::ops::RangeInclusive;
+use std::{collections::HashSet, ops::RangeInclusive};
 
 use sea_orm::{
     ColumnTrait, EntityTrait, QueryFilter, QuerySelect, QueryTrait, Statement,
     sea_query::{Expr, ExprTrait},
 };
+use uuid::Uuid;
 
 use crate::{
     domain::{Result, base::id::VcId},
@@ -28,6 +29,20 @@ pub async fn count_staged_jobs(source: &impl RowSource, vc: VcId, owner: Option<
         .filter(ColumnTrait::eq(&Column::Vc, vc.0))
         .apply_if(owner, |query, owner| query.filter(ColumnTrait::eq(&Column::Owner, owner)));
     Ok(source.values::<Option<i64>>(query).await?.pop().flatten().map_or(0, i64::unsigned_abs))
+}
+
+/// Returns the keys of the staged pages whose jobs name any of `ids` as their `parent` or in their `after`.
+pub async fn pages_referring_to(source: &impl RowSource, ids: &HashSet<Uuid>) -> Result<Vec<i64>> {
+    if ids.is_empty() {
+        return Ok(Vec::new());
+    }
+    let query = staged_page::Entity::find()
+        .select_only()
+        .columns([Column::FirstSeq, Column::ReferencedIds])
+        .filter(ColumnTrait::is_not_null(&Column::ReferencedIds));
+    let pages: Vec<(i64, Vec<u8>)> = source.rows(query, |row| Ok((row.column()?, row.column()?))).await?;
+    let has_any_id = |bytes: &[u8]| bytes.as_chunks().0.iter().any(|id| ids.contains(Uuid::from_bytes_ref(id)));
+    Ok(pages.into_iter().filter(|(_, referenced_ids)| has_any_id(referenced_ids)).map(|(key, _)| key).collect())
 }
 
 /// Returns the ranges of `seq`s that a list of tasks must leave out, so that the list shows no part of a sweep that is

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QuerySelect, Set};
 use uuid::Uuid;
 
-use super::replicas::delete_replica_rows;
+use super::{TASKS_PER_STATEMENT, replicas::delete_replica_rows};
 use crate::{
     domain::Result,
     store::db::{
@@ -15,8 +15,6 @@ use crate::{
         writer_connection::WriterTransaction,
     },
 };
-
-const TASKS_PER_STATEMENT: usize = 1024;
 
 /// The parent that each deleted task had, by the deleted task's id.
 #[derive(Default)]
@@ -43,9 +41,9 @@ pub async fn delete_task_rows(transaction: &WriterTransaction<'_>, seqs: &[i64])
         parents.0.extend(transaction.rows(query, |row| Ok((row.column::<Uuid>()?, row.column()?))).await?);
         transaction.execute(task::Entity::delete_many().filter(in_padded_list(Seq, seqs))).await?;
         transaction.execute(label::Entity::delete_many().filter(in_padded_list(label::Column::TaskSeq, seqs))).await?;
-        // Only a damaged task can have ended and still have such rows.
-        delete_replica_rows(transaction, seqs).await?;
     }
+    // Only a damaged task can have ended and still have such rows.
+    delete_replica_rows(transaction, seqs).await?;
 
     for ids in Vec::from_iter(parents.0.keys().copied()).chunks(TASKS_PER_STATEMENT) {
         let commands = in_padded_list(job_command::Column::TaskId, ids);

@@ -103,7 +103,7 @@ impl From<TaskRecordRow> for TaskRecord {
         let status = row.status.decode().filter(|task| task.id == id && task.state() == row.state);
         let (status, spec) = match (status, spec) {
             (Some(status), Some(spec)) if status.state() != TaskState::Unspecified => {
-                let mut task = Task { spec: Some(spec), version: row.version, ..status };
+                let mut task = Task { spec: Some(spec.into()), version: row.version, ..status };
                 task.set_priority(task.priority);
                 return Self { id: TaskId(row.id), task, seq, sweep, vc, quota_gpus, is_newly_damaged: false };
             }
@@ -121,7 +121,7 @@ impl From<TaskRecordRow> for TaskRecord {
             reason: Reason::Unreadable.into(),
             message: "The task's stored record is damaged. Delete the task, and submit it again if it did not finish."
                 .into(),
-            spec,
+            spec: spec.map(Box::new),
             create_time: status.and_then(|status| status.create_time),
             version: row.version,
             ..Task::default()

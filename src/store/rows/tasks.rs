@@ -18,10 +18,10 @@ use crate::{
         cluster::shape::TaskShape,
         spec::{dependency, update::SpecUpdate},
     },
-    proto::TaskSpec,
+    proto::{Event, TaskSpec},
     store::db::{
         bulk_update::RowUpdate,
-        entities::{label, pending_dependency, task},
+        entities::{event, label, pending_dependency, task},
         row_source::RowSource,
         writer_connection::WriterTransaction,
     },
@@ -45,7 +45,7 @@ pub fn request_key(owner: &str, request_id: &str) -> Option<Uuid> {
 /// Writes one of a job's parameters for the `parameters` column. No entry can be a part of another entry, because JSON
 /// has no line feed of its own.
 pub fn parameter_entry((name, value): (&String, &String)) -> String {
-    format!("\n{}\n", serde_json::json!([name, value]))
+    ["\n", &serde_json::to_string(&[name, value]).unwrap_or_default(), "\n"].concat()
 }
 
 /// Returns the value of the `max_run_time` column.
@@ -73,7 +73,7 @@ pub fn new_task_row(record: &TaskRecord, columns: SpecColumns, now: Timestamp) -
     let task = &record.task;
     let status = encode_status(task, ReplicaStorage::InStatus);
     let empty_spec = TaskSpec::default();
-    let task_spec = task.spec.as_ref().unwrap_or(&empty_spec);
+    let task_spec = task.spec.as_deref().unwrap_or(&empty_spec);
 
     task::Model {
         seq: record.seq,
@@ -113,6 +113,19 @@ pub fn new_task_row(record: &TaskRecord, columns: SpecColumns, now: Timestamp) -
     }
 }
 
+/// Builds the row of one of a task's events. The task writer fills in the row's `seq`.
+pub fn unnumbered_event_row(record: &TaskRecord, event: &Event) -> event::Model {
+    event::Model {
+        seq: 0,
+        task_seq: record.seq,
+        task_id: record.id.0,
+        vc: record.vc.0,
+        owner: record.task.owner.clone(),
+        kind: event.r#type(),
+        body: event.encode_to_vec(),
+    }
+}
+
 pub fn label_rows(record: &TaskRecord) -> impl Iterator<Item = label::Model> {
     record.task.spec.iter().flat_map(|spec| spec.labels.clone()).map(|(key, value)| label::Model {
         key,
@@ -134,12 +147,19 @@ pub fn dependency_rows(record: &TaskRecord) -> impl Iterator<Item = pending_depe
     })
 }
 
-/// Builds the update of a changed task's row, which must still be at `stored_version`. Without `replica_storage`, the
-/// update leaves the status out, and writes only the columns which say that the task has ended.
+/// What the update of a task's row writes.
+pub enum RowUpdateExtent {
+    /// The status, and the columns that repeat parts of it.
+    Status(ReplicaStorage),
+    /// Only the columns which say that the task has ended.
+    StateOnly,
+}
+
+/// Builds the update of a changed task's row, which must still be at `stored_version`.
 pub fn task_row_update(
     record: &TaskRecord,
     stored_version: i64,
-    replica_storage: Option<ReplicaStorage>,
+    extent: RowUpdateExtent,
 ) -> RowUpdate<task::ActiveModel> {
     let charged_gpus = Set(record.charged_gpus().map(|gpus| gpus as i64));
     let task = &record.task;
@@ -151,7 +171,7 @@ pub fn task_row_update(
         row.end_time = Set(end);
         row.log_end_time = Set(end);
     }
-    if let Some(replica_storage) = replica_storage {
+    if let RowUpdateExtent::Status(replica_storage) = extent {
         if task.is_awaiting_scheduler() {
             row.shape = Set(TaskShape::encode(task));
         }

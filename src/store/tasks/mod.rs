@@ -96,7 +96,8 @@ impl Store {
     /// Returns the task with its submitted spec, and with only its latest attempt.
     pub async fn get_task_with_submitted_spec(&self, permit: &Permit<TaskId>) -> Result<Task> {
         let mut task = self.get_task(permit).await?;
-        task.submitted_spec = self.submitted_spec(*permit.subject()).await?.or_else(|| task.spec_without_own_folders());
+        task.submitted_spec =
+            self.submitted_spec(*permit.subject()).await?.or_else(|| task.spec_without_own_folders()).map(Box::new);
         Ok(task)
     }
 

@@ -8,6 +8,9 @@
 //! No call shows a part of a sweep as if it were the whole. Lists leave the sweep and its jobs out until it is whole,
 //! and a call that names the sweep first waits for it. Staged jobs count towards their owner's limit on active tasks.
 //! The jobs' events are numbered as the tasks are created, so the first jobs may start before the last are created.
+//!
+//! Staged jobs may name other tasks as their `parent` or in their `after`. The task writer creates such jobs before it
+//! kills or deletes a task that they name, so the result is the same as if the whole sweep had been created at once.
 
 use std::{pin::pin, sync::Arc};
 

@@ -4,10 +4,7 @@
 use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
-use sea_orm::{
-    ConnectionTrait, DerivePartialModel, EntityTrait, FromQueryResult, PartialModelTrait, QueryFilter, QueryResult,
-    QuerySelect, QueryTrait, Select,
-};
+use sea_orm::{EntityTrait, QueryFilter, QuerySelect, Select};
 use uuid::Uuid;
 
 use crate::{
@@ -55,8 +52,6 @@ pub struct TaskSummary {
 }
 
 /// The columns that a `TaskSummary` is made from.
-#[derive(DerivePartialModel)]
-#[sea_orm(entity = "task::Entity")]
 struct TaskSummaryRow {
     id: Uuid,
     seq: i64,
@@ -73,6 +68,37 @@ struct TaskSummaryRow {
     max_parallel: Option<i32>,
     retry_time: Option<i64>,
     shape: Vec<u8>,
+}
+
+impl TaskSummaryRow {
+    /// Reads the rows of the tasks that `query` finds.
+    async fn load(connection: &DatabasePool, query: Select<task::Entity>) -> Result<Vec<Self>> {
+        use task::Column::*;
+        let query = query
+            .select_only()
+            .columns([Id, Seq, Kind, Vc, Owner, Priority, Preemptible, State, Reason, CreateNanos])
+            .columns([MaxRunTime, Sweep, MaxParallel, RetryTime, Shape]);
+        let rows = connection.rows(query, |row| {
+            Ok(Self {
+                id: row.column()?,
+                seq: row.column()?,
+                kind: row.column()?,
+                vc: row.column()?,
+                owner: row.column()?,
+                priority: row.column()?,
+                preemptible: row.column()?,
+                state: row.column()?,
+                reason: row.column()?,
+                create_nanos: row.column()?,
+                max_run_time: row.column()?,
+                sweep: row.column()?,
+                max_parallel: row.column()?,
+                retry_time: row.column()?,
+                shape: row.column()?,
+            })
+        });
+        rows.await
+    }
 }
 
 impl TaskSummary {
@@ -111,11 +137,10 @@ impl SchedulingRequestCache {
 }
 
 /// Decodes `TaskSummaryRow`s, and loads the status of each task that has nodes assigned.
-async fn decode_summaries(connection: &DatabasePool, rows: Vec<QueryResult>) -> Result<Vec<TaskSummary>> {
+async fn decode_summaries(connection: &DatabasePool, rows: Vec<TaskSummaryRow>) -> Result<Vec<TaskSummary>> {
     let mut requests = SchedulingRequestCache::default();
     let mut summaries = Vec::with_capacity(rows.len());
     for row in rows {
-        let row = TaskSummaryRow::from_query_result(&row, "")?;
         summaries.push(TaskSummary {
             id: TaskId(row.id),
             rank: QueueRank { priority: Reverse(row.priority), submission_order: row.seq },
@@ -170,16 +195,15 @@ pub async fn visit_summary_pages(
     mut next_query: impl FnMut(Option<i64>) -> Option<Select<task::Entity>>,
     mut visit: impl FnMut(&TaskSummary),
 ) -> Result<()> {
-    let mut rows = Vec::<QueryResult>::new();
+    let mut rows = Vec::<TaskSummaryRow>::new();
     loop {
-        let query = next_query(rows.last().map(|row| row.try_get("", "seq")).transpose()?);
+        let query = next_query(rows.last().map(|row| row.seq));
         let visit_page = async {
             decode_summaries(connection, rows).await?.iter().for_each(&mut visit);
             Ok::<_, Error>(())
         };
         let Some(query) = query else { return visit_page.await };
-        let query = TaskSummaryRow::select_cols(query.select_only()).into_query();
-        (rows, ()) = tokio::try_join!(biased; async { Ok(connection.query_all(&query).await?) }, visit_page)?;
+        (rows, ()) = tokio::try_join!(biased; TaskSummaryRow::load(connection, query), visit_page)?;
     }
 }
 

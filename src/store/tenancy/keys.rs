@@ -33,8 +33,8 @@ impl InstallationKeys {
     /// Returns the replica that `token` was made for, or `None` if the token is not genuine.
     pub fn verify_report_token(&self, token: &str) -> Option<ReplicaLogId> {
         let (claim, proof) = token.rsplit_once('_')?;
-        self.mac(claim).verify_slice(&hex::decode(proof).ok()?).ok()?;
         let mut parts = claim.strip_prefix(REPORT_TOKEN_PREFIX)?.split('_');
+        self.mac(claim).verify_slice(&hex::decode(proof).ok()?).ok()?;
         let attempt = AttemptId { task: parts.next()?.parse().ok()?, number: parts.next()?.parse().ok()? };
         Some(ReplicaLogId { attempt, replica: parts.next()?.to_owned() })
     }

@@ -179,7 +179,7 @@ async fn sum_live_attempts(snapshot: &Transaction, vcs: Option<Vec<i64>>, query:
     let periods = query.periods();
     let now = clock::now();
     let to_sum = |(vc, is_preemptible, spec, status): (i64, bool, Vec<u8>, EncodedStatus)| {
-        let task = Task { spec: TaskSpec::decode(&spec[..]).ok(), ..status.decode()? };
+        let task = Task { spec: TaskSpec::decode(&spec[..]).ok().map(Box::new), ..status.decode()? };
         let span = usage_row(0, &task, VcId(vc), is_preemptible, now)?;
         let overlap = |period: &Range<i64>| {
             Ord::max(Ord::min(span.end_time, period.end) - Ord::max(span.start_time, period.start), 0) as f64

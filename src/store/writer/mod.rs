@@ -13,7 +13,8 @@
 //! 3. `WriteBatch::save` writes the changed rows, with their events and audit records.
 //! 4. The writer commits, wakes the subscribers, and only then replies to the callers.
 //!
-//! While one batch is synced to disk, the callers prepare their writes for the next batch (`prepared_task.rs`).
+//! While one batch is synced to disk, the callers prepare their writes for the next batch (`prepared_task.rs` and
+//! `sweep_pages.rs`).
 //!
 //! Each server has its own writer, and the write lock makes the writers take turns. `tasks/events.rs` explains how that
 //! lock also orders the events.
@@ -24,18 +25,25 @@ pub(in crate::store) mod submission;
 pub(in crate::store) mod sweep_pages;
 pub(in crate::store) mod task_tree;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
-use tokio::sync::{mpsc, oneshot};
+use sea_orm::EntityTrait;
+use tokio::{
+    sync::{mpsc, oneshot},
+    time::timeout,
+};
 
 use super::{
     db::{
+        entities::staged_page,
         pool::DatabasePool,
+        row_source::RowSource,
         writer_connection::{WriterConnection, WriterTransaction},
     },
     directory_cache::DirectoryCache,
     ha::leader_election::LeaderTerm,
     notifications::{StoreNotifications, change_signal::ChangeSignal},
+    rows::staged_jobs::pages_referring_to,
     spawn_on_own_thread,
 };
 use crate::{
@@ -44,8 +52,11 @@ use crate::{
     proto::Task,
 };
 use batch::{WriteBatch, WriteOperation};
+use sweep_pages::DecodedStagedPage;
 
 const MAX_WRITES_PER_BATCH: usize = 128;
+/// After this long without a write, the writer frees its connection's cache.
+const IDLE_TIME_BEFORE_FREEING_CACHE: Duration = Duration::from_secs(2);
 
 /// The result of one write: the tasks that it applied to, as they are after the write.
 type WriteOutcome = Result<Vec<Task>>;
@@ -121,8 +132,8 @@ struct WriterThread {
     retry_policy: RetryPolicy,
 }
 
-/// A batch that has been saved but not committed, with the outcome that each write will have if the commit succeeds.
-type SavedBatch<'a> = (WriterTransaction<'a>, WriteBatch, Vec<WriteOutcome>);
+/// A batch that has not been committed yet, with the outcome that each write will have if the commit succeeds.
+type PendingBatch<'a> = (WriterTransaction<'a>, WriteBatch, Vec<WriteOutcome>);
 
 impl WriterThread {
     /// Commits the queued writes in batches and replies to their callers, until the `TaskWriter` is dropped.
@@ -131,7 +142,16 @@ impl WriterThread {
             matches!(write, WriteOperation::SubmitSweep(_) | WriteOperation::CreateStagedJobs(_))
         };
         let mut requests = Vec::new();
-        while receiver.recv_many(&mut requests, MAX_WRITES_PER_BATCH).await > 0 {
+        loop {
+            let receive = receiver.recv_many(&mut requests, MAX_WRITES_PER_BATCH);
+            if timeout(IDLE_TIME_BEFORE_FREEING_CACHE, receive).await.is_err() {
+                self.connection.free_cache();
+                receiver.recv_many(&mut requests, MAX_WRITES_PER_BATCH).await;
+            }
+            if requests.is_empty() {
+                return;
+            }
+
             let (writes, terms, replies): (Vec<_>, Vec<_>, Vec<_>) =
                 requests.drain(..).map(|request| (request.operation, request.term, request.reply)).collect();
             let mut remaining_terms = terms.as_slice();
@@ -170,7 +190,38 @@ impl WriterThread {
     }
 
     /// Begins a transaction, and loads, applies and saves `writes` in it without committing.
-    async fn save_batch(&self, writes: &[WriteOperation], terms: &[Option<LeaderTerm>]) -> Result<SavedBatch<'_>> {
+    ///
+    /// If the writes kill or delete a task that staged jobs refer to, those jobs are created first. Otherwise the kill
+    /// of a parent would miss them, and the deletion of a job that they wait for would take its outcome from them.
+    async fn save_batch(&self, writes: &[WriteOperation], terms: &[Option<LeaderTerm>]) -> Result<PendingBatch<'_>> {
+        loop {
+            let (transaction, mut batch, outcomes) = self.apply_batch(writes, terms).await?;
+            let page_keys = pages_referring_to(&transaction, &batch.killed_and_deleted_ids()).await?;
+            if page_keys.is_empty() {
+                batch.save(&transaction).await?;
+                return Ok((transaction, batch, outcomes));
+            }
+            // This rolls the transaction back. The writes are applied again once the jobs exist.
+            drop(transaction);
+            for key in page_keys {
+                Box::pin(self.create_staged_page(key)).await?;
+            }
+        }
+    }
+
+    /// Creates the jobs of one staged page in a commit of their own, unless they exist by now.
+    async fn create_staged_page(&self, key: i64) -> Result<()> {
+        let Some(row) = self.pool.models(staged_page::Entity::find_by_id(key)).await?.pop() else { return Ok(()) };
+        let write = WriteOperation::CreateStagedJobs(Arc::new(DecodedStagedPage::from_row(row)));
+        let (transaction, mut batch, outcomes) = self.apply_batch(&[write], &[None]).await?;
+        batch.save(&transaction).await?;
+        let outcomes = self.commit_and_notify(Ok((transaction, batch, outcomes)), 1).await;
+        self.connection.checkpoint_if_due();
+        outcomes.into_iter().try_for_each(|outcome| outcome.map(drop))
+    }
+
+    /// Begins a transaction, loads what `writes` need, and applies them in memory.
+    async fn apply_batch(&self, writes: &[WriteOperation], terms: &[Option<LeaderTerm>]) -> Result<PendingBatch<'_>> {
         let transaction = self.connection.begin().await?;
         let mut batch = WriteBatch::load(&transaction, &self.directory_cache, self.retry_policy, writes).await?;
 
@@ -189,13 +240,11 @@ impl WriterThread {
             batch.apply(write)
         };
         let outcomes = writes.iter().zip(terms).map(apply).collect();
-
-        batch.save(&transaction).await?;
         Ok((transaction, batch, outcomes))
     }
 
     /// Commits a saved batch and wakes its subscribers. If saving or the commit failed, every write gets that error.
-    async fn commit_and_notify(&self, saved: Result<SavedBatch<'_>>, write_count: usize) -> Vec<WriteOutcome> {
+    async fn commit_and_notify(&self, saved: Result<PendingBatch<'_>>, write_count: usize) -> Vec<WriteOutcome> {
         let (transaction, batch, outcomes) = match saved {
             Ok(saved) => saved,
             Err(error) => return vec![Err(error); write_count],

@@ -5,19 +5,23 @@
 
 use std::collections::BTreeSet;
 
+use jiff::Timestamp;
 use prost::Message;
 
 use crate::{
     domain::{
         Error, Result,
-        base::id::TaskId,
+        base::id::{TaskId, VcId},
         cluster::shape::TaskShape,
+        lifecycle,
+        lifecycle::Approval,
+        spec::dependency::parse_stored_dependencies,
         submit::{NewTask, initial_task},
         tenancy::{access::Permit, quota},
     },
     proto::{Task, TaskSpec},
     scheduler::UserInVc,
-    store::rows::{stored_task::StoredTask, tasks::SpecColumns},
+    store::rows::{new_task::NewTaskRows, stored_task::StoredTask, task_record::TaskRecord, tasks::SpecColumns},
 };
 
 /// A new task that has no state yet. The writer gives the task its first state.
@@ -47,12 +51,37 @@ impl PreparedTask {
             shape: TaskShape::encode(&task),
             gpus: new_task.demand.requested.gpus,
         };
-        Self { id: new_task.id, task: Task { submitted_spec: None, ..task }, columns }
+        Self { id: new_task.id, task, columns }
     }
 
     /// Returns the GPUs that will count towards the owner's quota.
     pub fn quota_gpus(&self) -> u64 {
         quota::gpus_charged_to_owner(self.columns.gpus, self.task.is_preemptible())
+    }
+
+    /// Returns the ids of the task's parent, and of the jobs and sweeps that it waits for.
+    pub fn referenced_ids(&self) -> impl Iterator<Item = TaskId> {
+        let awaited_ids = parse_stored_dependencies(&self.task.awaited).map(|(id, _)| id);
+        awaited_ids.chain(self.task.parent_id.parse().ok())
+    }
+
+    /// Gives the task its first state, and builds its rows. `approval` is `None` for a job's own TensorBoard.
+    pub fn into_rows(
+        self,
+        vc: VcId,
+        approval: Option<Approval>,
+        seq: i64,
+        create_time: Timestamp,
+    ) -> (TaskRecord, NewTaskRows) {
+        let quota_gpus = self.quota_gpus();
+        let Self { id, task, columns } = self;
+        let sweep = task.sweep_id.parse().ok();
+        let task = Task { version: 1, ..task };
+        let mut record = TaskRecord { id, task, seq, sweep, vc, quota_gpus, is_newly_damaged: false };
+
+        let events = lifecycle::submit(&mut record.task, approval, create_time);
+        let rows = NewTaskRows::new(&record, columns, &events, create_time);
+        (record, rows)
     }
 
     /// Appends the task to `bytes`, in the form that `decode_all` reads.
@@ -67,7 +96,7 @@ impl PreparedTask {
             let StagedJob { status, columns } =
                 StagedJob::decode_length_delimited(&mut bytes).map_err(Error::internal)?;
             let spec = TaskSpec::decode(columns.spec.as_slice()).map_err(Error::internal)?;
-            let task = Task { spec: Some(spec), ..status.into() };
+            let task = Task { spec: Some(spec.into()), ..status.into() };
             tasks.push(Self { id: task.id.parse().map_err(Error::internal)?, task, columns });
         }
         Ok(tasks)
@@ -83,8 +112,6 @@ pub struct SubmissionPrerequisites {
     /// The number of new tasks, including each TensorBoard task that is created together with a job.
     pub task_count: u64,
     pub parents: BTreeSet<TaskId>,
-    /// Whether any of the tasks waits for other jobs.
-    pub has_dependencies: bool,
     /// The ids of the code uploads that the tasks use.
     pub code_ids: BTreeSet<String>,
 }
@@ -103,7 +130,6 @@ impl SubmissionPrerequisites {
     pub fn add_task(&mut self, new_task: &NewTask) {
         self.task_count += new_task.self_and_own_tensorboard().count() as u64;
         self.parents.extend(new_task.parent);
-        self.has_dependencies |= !new_task.spec.message().after.is_empty();
         self.code_ids.extend(new_task.spec.message().code.clone());
     }
 }

@@ -41,7 +41,7 @@ const OVERHEAD_BYTES_PER_TASK: usize = 1024;
 
 /// An authorized new task, with what the writer needs to check it and to recognize a repeated request.
 pub struct TaskSubmission {
-    pub(in crate::store) permit: Permit<NewTask>,
+    pub(in crate::store) permit: Box<Permit<NewTask>>,
     pub(super) task: PreparedTask,
     /// The TensorBoard that is created with the job, if the job asks for one.
     pub(super) own_tensorboard: Option<Box<PreparedTask>>,
@@ -67,7 +67,7 @@ impl TaskSubmission {
             task: prepare(permit.subject()),
             own_tensorboard: permit.subject().tensorboard.as_ref().map(|tensorboard| prepare(tensorboard).into()),
             prerequisites: SubmissionPrerequisites::for_task(&permit),
-            permit,
+            permit: Box::new(permit),
             request_id: request_id.to_owned(),
             request_key,
             request_digest,
@@ -157,12 +157,8 @@ impl SweepSubmission {
     }
 
     /// Whether the jobs are created in later commits than the sweep itself.
-    ///
-    /// Jobs that refer to other tasks never are. A kill of their parent would miss the jobs that did not exist yet, and
-    /// the deletion of a job that they wait for would take that job's outcome from them.
     pub(in crate::store) fn is_staged(&self) -> bool {
-        let refers_to_tasks = !self.prerequisites.parents.is_empty() || self.prerequisites.has_dependencies;
-        self.pages.closed_pages.len() > 1 && !refers_to_tasks
+        self.pages.closed_pages.len() > 1
     }
 
     /// Estimates how much the database will grow by the sweep's tasks.

@@ -6,7 +6,9 @@ use rpds::RedBlackTreeMapSync;
 /// Joins names into a key. Each part ends with a line feed, which no name contains, so the keys that start with the
 /// same parts are next to each other.
 pub fn join_key(parts: &[&str]) -> String {
-    parts.iter().flat_map(|part| [part, "\n"]).collect()
+    let mut key = String::with_capacity(parts.iter().map(|part| part.len() + 1).sum());
+    key.extend(parts.iter().flat_map(|part| [part, "\n"]));
+    key
 }
 
 /// An ordered map from keys made by [`join_key`] to values. A clone is cheap, because it shares the unchanged entries.

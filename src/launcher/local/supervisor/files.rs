@@ -18,7 +18,7 @@ use crate::{
 };
 
 /// Creates the folders and files that the program needs. The spec chooses their paths, so if the program is confined to
-/// certain paths, the work is done on a thread with the same limits.
+/// certain paths, the work is done on a thread that can reach no more than the program can.
 pub(super) fn prepare_files(
     folder: &ReplicaFolder,
     definition: &ProcessDefinition,
@@ -38,7 +38,12 @@ pub(super) fn prepare_files(
     confinement.writable.iter().chain(&confinement.read_only).try_for_each(HostFolder::create_or_check)?;
     let confine = || {
         confinement.make_folders()?;
-        let mut rules = confinement.landlock_rules()?;
+        // Copying an input runs the system's programs. Otherwise the shorter list of rules is enough.
+        let mut rules = if definition.inputs.is_empty() {
+            confinement.landlock_rules_for_folders()?
+        } else {
+            confinement.landlock_rules()?
+        };
         rules.allow(&folder.0.canonicalize()?, Rights::Write)?;
         rules.enforce()
     };

@@ -139,9 +139,14 @@ pub fn run_supervisor(folder: PathBuf) -> io::Result<()> {
         }
 
         let group = process_group(&start_process(&definition, &definition.command, &output)?);
-        // The status is written on a thread of its own, so that a full disk cannot keep the program from being stopped.
+        let running = SupervisorStatus::Running { start, group: group.as_raw() };
         Ok(thread::scope(|scope| {
-            scope.spawn(|| report_status(SupervisorStatus::Running { start, group: group.as_raw() }));
+            if folder.write_status(&running).is_ok() {
+                notify_server(STATUS_CHANGED);
+            } else {
+                // The retries get a thread of their own, so that a full disk cannot keep the program from being stopped.
+                scope.spawn(|| report_status(running));
+            }
             supervise(group, &definition, &event_sender, &events)
         }))
     };

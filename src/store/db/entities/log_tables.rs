@@ -4,7 +4,8 @@
 //! These tables have a SQLite file or PostgreSQL connections of their own, so that their size does not slow other
 //! calls.
 
-use super::*;
+use sea_orm::entity::prelude::*;
+
 use crate::domain::artifacts::report::Reduction;
 
 /// What a chunk of a log holds.

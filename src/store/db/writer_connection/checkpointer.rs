@@ -12,9 +12,8 @@ use std::{
 
 use rusqlite::{Connection, OpenFlags};
 
-/// A checkpoint is due once the log has this many pages, which is 32 MiB. The longer the log, the less often a page
-/// that changes all the time is copied.
-const CHECKPOINT_WAL_PAGES: i64 = 8192;
+use crate::store::db::connect::{CHECKPOINT_WAL_PAGES, WAL_KEPT_BYTES};
+
 /// The writer copies up to this many pages itself.
 const MAX_PAGES_COPIED_BY_WRITER: i64 = 1024;
 /// If the log has grown to this many pages, the other thread is not keeping up, and the writer copies all that is left.
@@ -29,7 +28,7 @@ const MEASURE_WAL: &str = "PRAGMA wal_checkpoint(NOOP)";
 pub fn open_connection(file: &Path) -> rusqlite::Result<Connection> {
     let flags = OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX;
     let connection = Connection::open_with_flags(file, flags)?;
-    connection.execute_batch("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = 67108864")?;
+    connection.execute_batch(&format!("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = {WAL_KEPT_BYTES}"))?;
     Ok(connection)
 }
 

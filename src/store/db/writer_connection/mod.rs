@@ -49,6 +49,13 @@ impl WriterConnection {
         })
     }
 
+    /// Frees the pages of SQLite's file that the connection has cached.
+    pub fn free_cache(&self) {
+        if let Self::Sqlite(writer) = self {
+            writer.free_cache();
+        }
+    }
+
     /// Keeps SQLite's write-ahead log short. Call this after each commit, once the callers have their replies.
     pub fn checkpoint_if_due(&self) {
         if let Self::Sqlite(writer) = self {

@@ -54,6 +54,12 @@ impl SqliteWriter {
         Ok(SqliteTransaction { connection: &self.connection, _write_guard: guard })
     }
 
+    pub fn free_cache(&self) {
+        if let Err(error) = self.connection.lock().execute_batch("PRAGMA shrink_memory") {
+            tracing::warn!(%error, "cannot free the writer's cache");
+        }
+    }
+
     pub fn checkpoint_if_due(&self) {
         self.checkpointer.lock().checkpoint_if_due(&self.connection.lock());
     }

@@ -3,12 +3,10 @@
 //! A job may ask for a TensorBoard. That TensorBoard is a second task, which is created with the job and is called the
 //! job's own TensorBoard.
 
-use jiff::Timestamp;
-
 use super::{BatchTask, SaveAction, WriteBatch};
 use crate::{
     domain::{
-        Error, Result, lifecycle,
+        Error, Result,
         lifecycle::Approval,
         submit::{check_parent_not_killed, launch_checks::check_code_uploaded},
         tenancy::vc::Vc,
@@ -16,7 +14,7 @@ use crate::{
     proto::Task,
     scheduler::UserInVc,
     store::{
-        rows::{task_record::TaskRecord, tasks},
+        rows::new_task::NewTaskRows,
         writer::{
             prepared_task::{PreparedTask, SubmissionPrerequisites},
             submission::TaskSubmission,
@@ -25,29 +23,14 @@ use crate::{
 };
 
 impl WriteBatch {
-    /// Gives a new task its first state, adds the task's rows and events to the batch, and returns its record. The
-    /// task's row is the last of `new_task_rows`. `approval` is `None` for a job's own TensorBoard.
-    pub(super) fn add_new_task_rows(
-        &mut self,
-        prepared: PreparedTask,
-        account: &UserInVc,
-        approval: Option<Approval>,
-        seq: i64,
-        create_time: Timestamp,
-    ) -> TaskRecord {
-        let quota_gpus = prepared.quota_gpus();
-        let PreparedTask { id, task, columns } = prepared;
-        let sweep = task.sweep_id.parse().ok();
-        let task = Task { version: 1, ..task };
-        let mut record = TaskRecord { id, task, seq, sweep, vc: account.0, quota_gpus, is_newly_damaged: false };
-
-        let events = lifecycle::submit(&mut record.task, approval, create_time);
-        self.event_buffer.append_events(&record, events);
-        self.update_user_quota_usage(account, None, record.charged_gpus());
-        self.new_task_rows.push(tasks::new_task_row(&record, columns, create_time));
-        self.new_label_rows.extend(tasks::label_rows(&record));
-        self.new_dependency_rows.extend(tasks::dependency_rows(&record));
-        record
+    /// Adds a new task's rows to the batch, and counts the task towards its owner's limits. The task's row becomes the
+    /// last of `new_task_rows`.
+    pub(super) fn add_new_task_rows(&mut self, rows: NewTaskRows, account: &UserInVc) {
+        self.update_user_quota_usage(account, None, rows.task.charged_gpus.map(i64::unsigned_abs));
+        self.event_buffer.append_rows(rows.events);
+        self.new_task_rows.push(rows.task);
+        self.new_label_rows.extend(rows.labels);
+        self.new_dependency_rows.extend(rows.dependencies);
     }
 
     /// Creates the submitted task and its own TensorBoard, if any. A repeated request returns the task that the first
@@ -117,8 +100,8 @@ impl WriteBatch {
 
     /// Adds a new task to the batch, where later writes of the batch can find it.
     fn create_task(&mut self, prepared: &PreparedTask, account: &UserInVc, approval: Option<Approval>) -> &Task {
-        let record =
-            self.add_new_task_rows(prepared.clone(), account, approval, self.event_buffer.last_seq + 1, self.now);
+        let (record, rows) = prepared.clone().into_rows(account.0, approval, self.event_buffer.last_seq + 1, self.now);
+        self.add_new_task_rows(rows, account);
         if let Ok(parent) = record.task.parent_id.parse() {
             self.task_tree.add_child(parent, record.id);
         }

@@ -63,6 +63,7 @@ impl WriteBatch {
             ended_tasks: HashMap::new(),
             has_resolved_dependencies: false,
             task_tree: TaskTree::default(),
+            killed_ids: Vec::new(),
             new_audit_rows: Vec::new(),
             admitted_attempts: Vec::new(),
             ended_attempts: Vec::new(),

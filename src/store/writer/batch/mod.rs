@@ -52,6 +52,7 @@ use crate::{
         },
         rows::{
             audit, dependencies::ResolvedDependency, gpu_usage, quota_usage::UserQuotaUsage, task_record::TaskRecord,
+            tasks::unnumbered_event_row,
         },
     },
 };
@@ -118,18 +119,15 @@ pub struct EventBuffer {
 
 impl EventBuffer {
     /// Numbers `events`, and adds them to the buffer as events of the record's task.
-    fn append_events(&mut self, TaskRecord { id, seq, vc, task, .. }: &TaskRecord, events: Vec<Event>) {
-        for event in events {
+    fn append_events(&mut self, record: &TaskRecord, events: Vec<Event>) {
+        self.append_rows(events.iter().map(|event| unnumbered_event_row(record, event)));
+    }
+
+    /// Numbers the rows of some events, and adds them to the buffer.
+    fn append_rows(&mut self, rows: impl IntoIterator<Item = event::Model>) {
+        for row in rows {
             self.last_seq += 1;
-            self.events.push(event::Model {
-                seq: self.last_seq,
-                task_seq: *seq,
-                task_id: id.0,
-                vc: vc.0,
-                owner: task.owner.clone(),
-                kind: event.r#type(),
-                body: event.encode_to_vec(),
-            });
+            self.events.push(event::Model { seq: self.last_seq, ..row });
         }
     }
 }
@@ -179,6 +177,8 @@ pub struct WriteBatch {
     has_resolved_dependencies: bool,
     /// The descendants of the tasks that are to be killed.
     task_tree: TaskTree,
+    /// The tasks that a user's kill has reached, including those that had ended already.
+    killed_ids: Vec<TaskId>,
     event_buffer: EventBuffer,
     new_audit_rows: Vec<entities::audit_record::Model>,
     admitted_attempts: Vec<attempt::Model>,
@@ -244,6 +244,14 @@ impl WriteBatch {
             }
         };
         Ok(vec![task?])
+    }
+
+    /// Returns the tasks and sweeps that a new job can no longer refer to once the applied writes are committed: the
+    /// killed tasks with all their descendants, and the deleted tasks with their sweeps.
+    pub fn killed_and_deleted_ids(&self) -> HashSet<uuid::Uuid> {
+        let deleted = self.tasks.values().filter(|entry| entry.save_action == SaveAction::Delete);
+        let deleted_ids = deleted.flat_map(|entry| [Some(entry.record.id.0), entry.record.sweep]).flatten();
+        deleted_ids.chain(self.killed_ids.iter().map(|id| id.0)).collect()
     }
 
     /// Returns a task of the batch. Fails if the task was not loaded, or if an earlier write has deleted it.
@@ -321,7 +329,9 @@ impl WriteBatch {
         let vc = self.loaded_task(id)?.record.vc;
 
         if matches!(operation, TaskOperation::Kill) {
+            self.killed_ids.push(id);
             for descendant in self.task_tree.descendants(id) {
+                self.killed_ids.push(descendant);
                 // A descendant that was not loaded has ended already.
                 let _ = self.apply_change(descendant, TaskChange::Kill { by: format!("{by}, with task {id}") });
             }

@@ -22,7 +22,7 @@ use crate::{
         },
         rows::{
             code_uploads, dependencies, replicas::ReplicaRowChanges, sweeps, task_deletion,
-            task_status::ReplicaStorage, tasks,
+            task_status::ReplicaStorage, tasks, tasks::RowUpdateExtent,
         },
     },
 };
@@ -78,16 +78,17 @@ impl WriteBatch {
         let mut ids = Vec::new();
         let mut replica_changes = ReplicaRowChanges::default();
         for entry in self.tasks.values() {
-            let replica_storage = match entry.save_action {
+            let extent = match entry.save_action {
                 SaveAction::Nothing | SaveAction::Delete => continue,
-                SaveAction::StateOnly => None,
+                SaveAction::StateOnly => RowUpdateExtent::StateOnly,
                 SaveAction::Status => {
                     let replicas = entry.replicas_for_rows();
                     replica_changes.add_task(entry.record.seq, &entry.stored_replicas, replicas);
-                    Some(if replicas.is_empty() { ReplicaStorage::InStatus } else { ReplicaStorage::InRows })
+                    let storage = if replicas.is_empty() { ReplicaStorage::InStatus } else { ReplicaStorage::InRows };
+                    RowUpdateExtent::Status(storage)
                 }
             };
-            row_updates.push(tasks::task_row_update(&entry.record, entry.stored_version, replica_storage));
+            row_updates.push(tasks::task_row_update(&entry.record, entry.stored_version, extent));
             ids.push(entry.record.id);
             if let Some(updates) = self.spec_updates.get(&entry.record.id) {
                 tasks::update_spec_rows(transaction, &entry.record, updates).await?;

@@ -12,7 +12,7 @@ use sea_orm::EntityTrait;
 
 use super::WriteBatch;
 use crate::{
-    domain::Result,
+    domain::{Result, lifecycle::Approval},
     scheduler::UserInVc,
     store::{
         db::{entities::staged_page, writer_connection::WriterTransaction},
@@ -46,17 +46,26 @@ impl WriteBatch {
 
     /// Creates the jobs of a staged page, unless another server has just done so.
     pub(super) fn apply_staged_page(&mut self, page: &Arc<DecodedStagedPage>) {
-        if !self.is_repeated_sweep_write {
-            for (seq, job) in (page.first_seq..).zip(&page.jobs) {
-                self.create_sweep_job(job.clone(), &page.account, seq, page.create_time);
-            }
-            self.sweep_write = Some(SweepWrite::StagedPage(page.clone()));
+        if self.is_repeated_sweep_write {
+            return;
         }
+        let is_within_quota = matches!(self.approval_for_gpus(&page.account, page.quota_gpus), Approval::Given);
+        let prepared_rows = page.rows_if_approved.lock().take().filter(|_| is_within_quota);
+        if let Some(jobs) = prepared_rows {
+            jobs.into_iter().for_each(|rows| self.add_new_task_rows(rows, &page.account));
+        } else {
+            // The jobs of a damaged page are in `lost_job_count`.
+            for (seq, job) in (page.first_seq..).zip(decode_page(&page.body).unwrap_or_default()) {
+                self.create_sweep_job(job, &page.account, seq, page.create_time);
+            }
+        }
+        self.sweep_write = Some(SweepWrite::StagedPage(page.clone()));
     }
 
     fn create_sweep_job(&mut self, job: PreparedTask, account: &UserInVc, seq: i64, create_time: Timestamp) {
         let approval = self.approval_for_gpus(account, job.quota_gpus());
-        self.add_new_task_rows(job, account, Some(approval), seq, create_time);
+        let (_, rows) = job.into_rows(account.0, Some(approval), seq, create_time);
+        self.add_new_task_rows(rows, account);
     }
 
     /// Inserts the batch's new sweep with its jobs or its staged pages, or deletes the staged page whose jobs the batch
@@ -90,6 +99,7 @@ impl WriteBatch {
         let (vc, owner) = &sweep.prerequisites.account;
         let mut rows = Vec::new();
         for page in &sweep.pages.closed_pages {
+            let referenced_ids = Vec::from_iter(page.referenced_ids.iter().flat_map(|id| id.0.into_bytes()));
             rows.push(staged_page::Model {
                 first_seq: self.event_buffer.last_seq + 1,
                 sweep: sweep.id.0,
@@ -98,6 +108,7 @@ impl WriteBatch {
                 job_count: page.job_count as i32,
                 create_nanos: unix_nanos(self.now),
                 body: page.body.clone(),
+                referenced_ids: Some(referenced_ids).filter(|bytes| !bytes.is_empty()),
             });
             self.event_buffer.last_seq += page.job_count as i64;
         }
