@@ -167,6 +167,46 @@ fn measure_turnover(node_count: usize, changes: usize) -> f64 {
     median
 }
 
+/// Fills `node_count` nodes with jobs of one virtual cluster, and keeps 1,000 more jobs waiting, so that every cycle
+/// plans reservations. The jobs have 1 to 16 GPUs, and four in five have a run-time limit. Then, again and again, the
+/// next job ends and a new job joins the queue. Prints the times of the cycles, and returns their median in milliseconds.
+fn measure_turnover_with_queue(node_count: usize, changes: usize) -> f64 {
+    let nodes = (0..node_count).map(|index| gpu_node(format!("node-{index}"), "a100", 8));
+    let mut cluster = SimulatedCluster::new(SchedulerSettings::default(), nodes);
+    cluster.set_vcs(vcs(1, Some(8 * node_count as i32)));
+    let mut requests = Vec::new();
+    for gpus in [1, 1, 1, 1, 1, 1, 2, 4, 8, 16] {
+        for limit in [None, Some(100 * HOUR), Some(200 * HOUR), Some(300 * HOUR), Some(400 * HOUR)] {
+            requests.push((gpus, scheduling_request(1, "ana", TaskKind::Job, spec(gpus, 8, false, limit))));
+        }
+    }
+    let mut rng = Rng::with_seed(4);
+    let mut submit = |cluster: &mut SimulatedCluster| {
+        let (gpus, request) = rng.choice(&requests).unwrap();
+        cluster.submit(request.clone(), 100, rng.i64(HOUR..50 * HOUR), 0);
+        *gpus as usize
+    };
+    let mut requested_gpus = 0;
+    while requested_gpus < 8 * node_count {
+        requested_gpus += submit(&mut cluster);
+    }
+    (0..1000).for_each(|_| _ = submit(&mut cluster));
+    cluster.decide_until_stable(|_, _| {});
+
+    let mut times = Vec::new();
+    for _ in 0..changes {
+        cluster.advance_time(Millis::MAX);
+        submit(&mut cluster);
+        let started_at = Instant::now();
+        let decisions = cluster.decide();
+        times.push(started_at.elapsed());
+        decisions.into_iter().for_each(|decision| cluster.apply_decision(decision));
+    }
+    let [median, p99] = [50, 99].map(|percent| percentile(&mut times, percent));
+    println!("  {node_count:>7} nodes: median {median:.3} ms, p99 {p99:.3} ms");
+    median
+}
+
 /// Measures at two lengths of the queue and at two numbers of live tasks, and prints the ratios.
 pub fn run(is_full_size: bool) {
     let (queued, vc_count, changes) = if is_full_size { (100_000, 1000, 3000) } else { (200, 8, 20) };
@@ -181,5 +221,11 @@ pub fn run(is_full_size: bool) {
     println!("\nReplacing one job on a full cluster, {changes} times:");
     let node_count = if is_full_size { 500 } else { 4 };
     let [small, large] = [node_count, 10 * node_count].map(|node_count| measure_turnover(node_count, changes));
+    println!("  with ten times the nodes and the live tasks: {:.2} times as long", large / small);
+
+    let changes = changes.min(1000);
+    println!("\nReplacing one job on a full cluster while 1000 jobs wait, {changes} times:");
+    let [small, large] =
+        [node_count, 10 * node_count].map(|node_count| measure_turnover_with_queue(node_count, changes));
     println!("  with ten times the nodes and the live tasks: {:.2} times as long", large / small);
 }

@@ -107,6 +107,12 @@ impl AdmittedTask {
         ending_soon_at.into_iter().chain(preemptible_at).min()
     }
 
+    /// A lower bound on when the task's resources come free, if the task is preempted as soon as it may be. Returns
+    /// `None` if the task is not preemptible and may run for ever.
+    pub fn earliest_end_by_preemption(&self) -> Option<Millis> {
+        self.latest_end.into_iter().chain(self.preemptible.then_some(self.preemptible_at)).min()
+    }
+
     pub fn is_releasing_resources(&self) -> bool {
         matches!(self.stage, AdmissionStage::EndingSoon | AdmissionStage::Stopping)
     }

@@ -73,18 +73,9 @@ impl<'a> SchedulingCycle<'a> {
         let vc = &self.vc_usage[candidate.vc_index];
         let need = candidate.resources();
 
-        // A preemptible task is measured against its virtual cluster's whole `preemptible_gpus`, because it may make
-        // room under that cap by preempting others.
-        let obtainable_quota = |gpu_type| {
-            if request.demand.is_preemptible {
-                vc.quota_limit(request, gpu_type)
-            } else {
-                vc.remaining_quota(request, gpu_type)
-            }
-        };
         let mut choices = self.gpu_choices(candidate);
         choices.retain(|choice| {
-            obtainable_quota(choice.gpu_type).covers(need)
+            vc.obtainable_quota(request, choice.gpu_type).covers(need)
                 && self.blocking_quota_reservation(candidate, *choice).is_none()
         });
         if choices.is_empty() {
@@ -195,10 +186,12 @@ impl<'a> SchedulingCycle<'a> {
 
     /// A list that has every node with a GPU available in `view`. It may have other nodes too.
     fn nodes_with_gpus(&self, view: CapacityView) -> &[NodePosition] {
-        if matches!(view, CapacityView::FreeNow | CapacityView::FreeSoon) {
-            &self.nodes_with_free_gpus
-        } else {
-            &self.node_index.all_nodes
+        match view {
+            CapacityView::FreeNow | CapacityView::FreeSoon => &self.nodes_with_free_gpus,
+            CapacityView::AfterPreemption | CapacityView::AfterReclaim => {
+                &self.scheduler.live_usage.nodes_with_free_or_preemptible_gpus
+            }
+            CapacityView::AfterAllTasksEnd | CapacityView::Unreserved => &self.node_index.all_nodes,
         }
     }
 

@@ -7,9 +7,13 @@ use smallvec::SmallVec;
 
 use super::{
     AdmissionStage, AdmittedTask, Candidate, SchedulingCycle, candidate::may_preempt_by_priority,
-    gpu_type_usage::part_counted_against_quota, reservation::ExpectedStart,
+    reservation::ExpectedStart,
 };
-use crate::scheduler::{Millis, indexes::NodePosition, placement::GpuTypeChoice, resources::Resources};
+use crate::scheduler::{
+    Millis,
+    indexes::{AdmittedTaskIndex, NodePosition},
+    resources::Resources,
+};
 
 /// The resources of one node or one quota that are free now, and the times at which more come free.
 pub struct ResourceForecast {
@@ -21,7 +25,7 @@ pub struct ResourceForecast {
 }
 
 impl ResourceForecast {
-    fn new(free_now: Resources, releases: impl Iterator<Item = (Option<Millis>, Resources)>) -> Self {
+    pub fn new(free_now: Resources, releases: impl Iterator<Item = (Option<Millis>, Resources)>) -> Self {
         let mut forecast =
             Self { free_now, timed_releases: SmallVec::new(), open_ended_releases: Resources::default() };
         for (time, resources) in releases {
@@ -49,6 +53,16 @@ impl ResourceForecast {
         starting_with(self.free_now, false).or_else(|| starting_with(self.free_now + self.open_ended_releases, true))
     }
 
+    /// The first known time at which `gpus` GPUs are free. It is `Millis::MIN` if they are free now.
+    pub fn time_with_free_gpus(&self, gpus: i64) -> Option<Millis> {
+        let releases = self.timed_releases.iter().map(|(time, resources)| (*time, resources.gpus()));
+        let mut free_gpus = 0i64;
+        [(Millis::MIN, self.free_now.gpus())].into_iter().chain(releases).find_map(|(time, released_gpus)| {
+            free_gpus = free_gpus.saturating_add(released_gpus);
+            (free_gpus >= gpus).then_some(time)
+        })
+    }
+
     /// What is certainly free at `time`.
     pub fn free_at(&self, time: Millis) -> Resources {
         let released = self.timed_releases.iter().take_while(|(release_time, _)| *release_time <= time);
@@ -71,17 +85,19 @@ impl SchedulingCycle<'_> {
         Some(task.latest_end.map_or(preemptible_at, |end| end.min(preemptible_at)))
     }
 
-    /// Forecasts the quota that the candidate counts against.
-    pub(super) fn forecast_quota(&self, candidate: &Candidate, choice: GpuTypeChoice) -> ResourceForecast {
+    /// The tasks that a preemptible candidate may preempt by their priority, now or once they are old enough. They are
+    /// all in the candidate's own virtual cluster. The result is empty for a candidate within quota.
+    pub(super) fn outranked_tasks_of_own_vc(&self, candidate: &Candidate) -> impl Iterator<Item = AdmittedTaskIndex> {
         let vc = &self.vc_usage[candidate.vc_index];
-        let preemptible = candidate.request.demand.is_preemptible;
-        let quota_key = vc.quota_key(preemptible, choice.gpu_type);
-        let sharing_quota = self.admitted_tasks_of(candidate.vc_index).filter(|task| task.preemptible == preemptible);
-        let releases = sharing_quota.map(|task| {
-            let released = part_counted_against_quota(quota_key, &task.gpu_type, task.resources);
-            (self.release_time(candidate, task), released.into())
-        });
-        ResourceForecast::new(vc.remaining_quota(candidate.request, choice.gpu_type), releases)
+        let priority = candidate.queue_key.priority.0;
+        let old_tasks = vc.live.preemptible_tasks.range(..(priority, 0)).map(|(_, index)| *index);
+        let young_tasks = vc.live.young_tasks.iter().map(|(_, index)| index).chain(&vc.new_tasks).copied();
+        let is_outranked = move |index: &AdmittedTaskIndex| {
+            let task = &self.admitted_tasks[*index];
+            task.preemptible && task.queue_key.priority.0 < priority
+        };
+        let outranked_tasks = old_tasks.chain(young_tasks.filter(is_outranked));
+        candidate.request.demand.is_preemptible.then_some(outranked_tasks).into_iter().flatten()
     }
 
     /// Forecasts the part of a node that is neither promised to another task nor reserved for one.

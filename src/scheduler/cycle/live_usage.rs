@@ -13,7 +13,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use foldhash::{HashMap, HashSet};
 use slab::Slab;
 
-use super::{AdmittedTask, gpu_type_usage::UsageByGpuType, node_usage::NodeUsages};
+use super::{
+    AdmittedTask, forecast::ResourceForecast, gpu_type_usage::UsageByGpuType, node_usage::NodeUsages,
+    release_index::ReleaseIndex,
+};
 use crate::scheduler::{
     LiveTaskKey, Millis, Scheduler, duration_to_millis,
     fair_share::{FairShareUsage, LiveAttemptSums},
@@ -39,6 +42,9 @@ pub struct VcLiveUsage {
     pub releasing: [UsageByGpuType; 2],
     /// The tasks, by submission order.
     pub tasks: BTreeMap<i64, AdmittedTaskIndex>,
+    /// The tasks that have a `latest_end`, by that time and then by submission order. The tasks within quota are at
+    /// index 0, and the preemptible tasks at 1.
+    pub tasks_by_end: [BTreeMap<(Millis, i64), AdmittedTaskIndex>; 2],
     /// The priority and the index of each task that could be preempted now, lowest priority first.
     pub preemptible_tasks: BTreeSet<(i32, AdmittedTaskIndex)>,
     /// The `preemptible_at` and the index of each task that is still too young to be preempted, earliest first.
@@ -60,6 +66,12 @@ pub struct LiveUsage {
     pub tasks_and_nodes: TasksAndNodes,
     /// The nodes that have a GPU free now or soon, in order.
     pub nodes_with_free_gpus: Vec<NodePosition>,
+    /// The nodes that would have a GPU free if every task that can be preempted now were preempted, in order.
+    pub nodes_with_free_or_preemptible_gpus: Vec<NodePosition>,
+    /// When the nodes' GPUs come free if no task is preempted.
+    pub(super) releases_without_preemption: ReleaseIndex,
+    /// When the nodes' GPUs come free if every preemptible task is preempted as soon as it may be.
+    pub(super) releases_with_preemption: ReleaseIndex,
     /// The usage of each VC, indexed by `vc_index_of`.
     pub vcs: Vec<VcLiveUsage>,
     counted_tasks: HashMap<LiveTaskKey, CountedTask>,
@@ -83,6 +95,9 @@ impl VcLiveUsage {
             self.young_tasks.insert((task.preemptible_at, counted.index));
         }
         self.tasks.insert(task.queue_key.submission_order, counted.index);
+        if let Some(end) = task.latest_end {
+            self.tasks_by_end[limit_index].insert((end, task.queue_key.submission_order), counted.index);
+        }
         *self.usage_by_owner.entry(task.request.owner.clone()).or_default() += counted.fair_share_usage;
     }
 
@@ -95,6 +110,9 @@ impl VcLiveUsage {
         self.preemptible_tasks.remove(&(task.queue_key.priority.0, counted.index));
         self.young_tasks.remove(&(task.preemptible_at, counted.index));
         self.tasks.remove(&task.queue_key.submission_order);
+        if let Some(end) = task.latest_end {
+            self.tasks_by_end[limit_index].remove(&(end, task.queue_key.submission_order));
+        }
         if let Some(usage) = self.usage_by_owner.get_mut(&task.request.owner) {
             *usage -= counted.fair_share_usage;
             if *usage == LiveAttemptSums::default() {
@@ -153,13 +171,27 @@ impl LiveUsage {
 
         let TasksAndNodes { admitted_tasks, node_usage } = &mut self.tasks_and_nodes;
         for node in node_usage.recount_changed_nodes(admitted_tasks, &scheduler.node_index.schedulable, now) {
-            let has_free_gpus = node_usage[node].free_soon().gpus() > 0;
-            match self.nodes_with_free_gpus.binary_search(&node) {
-                Ok(position) if !has_free_gpus => drop(self.nodes_with_free_gpus.remove(position)),
-                Err(position) if has_free_gpus => self.nodes_with_free_gpus.insert(position, node),
-                _ => {}
-            }
+            self.index_node(scheduler, node);
         }
+    }
+
+    /// Brings the lists and the indexes of nodes up to date with one node that has just been counted.
+    fn index_node(&mut self, scheduler: &Scheduler, node: NodePosition) {
+        let TasksAndNodes { admitted_tasks, node_usage } = &self.tasks_and_nodes;
+        let usage = &node_usage[node];
+        let after_preemption = usage.free_soon() + usage.preemptible_now;
+        set_membership(&mut self.nodes_with_free_gpus, node, usage.free_soon().gpus() > 0);
+        set_membership(&mut self.nodes_with_free_or_preemptible_gpus, node, after_preemption.gpus() > 0);
+
+        // With only one node, a reservation has no nodes to choose from.
+        let is_indexed = node_usage.len() > 1 && scheduler.node_index.schedulable[node].gpus() > 0;
+        let forecast = |end_of: fn(&AdmittedTask) -> Option<Millis>| {
+            let releases =
+                usage.allocations(admitted_tasks).map(|(index, taken)| (end_of(&admitted_tasks[index]), *taken));
+            is_indexed.then(|| ResourceForecast::new(usage.free, releases))
+        };
+        self.releases_without_preemption.set_node(node, forecast(|task| task.latest_end).as_ref());
+        self.releases_with_preemption.set_node(node, forecast(AdmittedTask::earliest_end_by_preemption).as_ref());
     }
 
     fn remove_task(&mut self, key: LiveTaskKey) {
@@ -191,6 +223,15 @@ impl LiveUsage {
         self.tasks_and_nodes.admitted_tasks.insert(task);
         self.outdated_times.extend(counted.outdated_at.map(|time| (time, key)));
         self.counted_tasks.insert(key, counted);
+    }
+}
+
+/// Adds `node` to a sorted list if `is_member` is true, and otherwise removes it.
+fn set_membership(sorted_nodes: &mut Vec<NodePosition>, node: NodePosition, is_member: bool) {
+    match sorted_nodes.binary_search(&node) {
+        Ok(position) if !is_member => drop(sorted_nodes.remove(position)),
+        Err(position) if is_member => sorted_nodes.insert(position, node),
+        _ => {}
     }
 }
 

@@ -22,6 +22,7 @@
 mod admitted_task;
 mod backfill;
 mod candidate;
+mod earliest_nodes;
 mod fair_share_order;
 mod feasibility;
 mod forecast;
@@ -30,6 +31,8 @@ mod gpu_type_usage;
 mod live_usage;
 mod node_usage;
 mod preemption;
+mod quota_forecast;
+mod release_index;
 mod reservation;
 mod reservation_planning;
 mod restarting_gangs;

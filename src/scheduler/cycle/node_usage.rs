@@ -86,6 +86,17 @@ impl NodeUsage {
         self.pending_resources.as_ref().map_or(&[], |pending| &pending.backfill_limits)
     }
 
+    /// For each task on this node, the task's index in `tasks` and what the task takes of the node.
+    pub fn allocations<'a>(
+        &'a self,
+        tasks: &'a Slab<AdmittedTask>,
+    ) -> impl Iterator<Item = (AdmittedTaskIndex, &'a Resources)> {
+        self.allocations.iter().map(|index| {
+            let (_, resources) = &tasks[index.task as usize].allocations[index.allocation as usize];
+            (index.task as usize, resources)
+        })
+    }
+
     /// Counts one of a task's allocations against this node. `task_index` is the task's index in `admitted_tasks`.
     fn add_allocation(
         &mut self,
@@ -99,7 +110,7 @@ impl NodeUsage {
 
         if resources.gpus() > 0 {
             let end = task.latest_end.unwrap_or(Millis::MAX);
-            let end_if_preempted = if task.preemptible { end.min(task.preemptible_at) } else { end };
+            let end_if_preempted = task.earliest_end_by_preemption().unwrap_or(Millis::MAX);
             self.all_gpus_free_with_preemption_at = self.all_gpus_free_with_preemption_at.max(end_if_preempted);
             self.all_gpus_free_without_preemption_at = self.all_gpus_free_without_preemption_at.max(end);
         }
@@ -192,9 +203,6 @@ impl IndexMut<NodePosition> for NodeUsages {
 impl SchedulingCycle<'_> {
     /// For each task on a node, the task's index in `admitted_tasks` and what the task takes of that node.
     pub fn allocations_on_node(&self, node: NodePosition) -> impl Iterator<Item = (AdmittedTaskIndex, &Resources)> {
-        self.node_usage[node].allocations.iter().map(|index| {
-            let (_, resources) = &self.admitted_tasks[index.task as usize].allocations[index.allocation as usize];
-            (index.task as usize, resources)
-        })
+        self.node_usage[node].allocations(&self.admitted_tasks)
     }
 }

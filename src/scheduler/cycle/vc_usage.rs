@@ -102,6 +102,16 @@ impl<'a> VcUsage<'a> {
             - self.allocated[usize::from(preemptible)].counted_against_quota(self.quota_key(preemptible, gpu_type))
     }
 
+    /// The most quota that a request could get in this cycle. A preemptible request is measured against the VC's whole
+    /// cap, because it may make room under that cap by preempting others.
+    pub fn obtainable_quota(&self, request: &SchedulingRequest, gpu_type: &str) -> Resources {
+        if request.demand.is_preemptible {
+            self.quota_limit(request, gpu_type)
+        } else {
+            self.remaining_quota(request, gpu_type)
+        }
+    }
+
     /// Like `remaining_quota`, but for a preemptible request it includes the part of the cap that tasks are about to
     /// release. A task within quota is never promised quota that another task still holds.
     pub fn remaining_quota_soon(&self, request: &SchedulingRequest, gpu_type: &str) -> Resources {

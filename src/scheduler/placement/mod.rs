@@ -67,6 +67,8 @@ struct NodeScores {
     /// How well each node matches the group's preferred affinity, or `None` if the group may not use the node.
     score_by_node: Vec<Option<i16>>,
     eligible_node_count: usize,
+    /// The highest score in `score_by_node`.
+    best_score: i16,
     /// How many nodes the group may not use, for each reason.
     excluded_node_counts: BTreeMap<NodeRejection, u64>,
 }
@@ -79,6 +81,11 @@ pub struct EligibleNodes<'a> {
 }
 
 impl EligibleNodes<'_> {
+    /// An upper bound on the `score` of every eligible node.
+    pub fn best_score(&self) -> i16 {
+        self.scores.best_score
+    }
+
     /// How well the node matches the group's preferred affinity, or `None` if the node is not eligible.
     pub fn score(&self, node: NodePosition) -> Option<i16> {
         let score = self.scores.score_by_node[node]?;
@@ -282,7 +289,12 @@ impl NodeIndex {
                 }
             }
         }
-        NodeScores { eligible_node_count: score_by_node.iter().flatten().count(), score_by_node, excluded_node_counts }
+        NodeScores {
+            best_score: score_by_node.iter().flatten().copied().max().unwrap_or(0),
+            eligible_node_count: score_by_node.iter().flatten().count(),
+            score_by_node,
+            excluded_node_counts,
+        }
     }
 
     /// A task's replica groups in the order in which they are placed. The group with the fewest eligible nodes is

@@ -182,7 +182,8 @@ mod tests {
         fixture.edit("ana", |editor| editor.set_ace_on_jobs(&admin, &jobs)).unwrap();
         fixture.edit("ana", |editor| editor.set_ace_on_jobs(&ace_for_ben("COLLABORATOR"), &jobs[..1])).unwrap();
 
-        let mut revoke = |user, level| fixture.edit(user, |editor| editor.delete_ace_from_jobs(&ace_for_ben(level), &jobs));
+        let mut revoke =
+            |user, level| fixture.edit(user, |editor| editor.delete_ace_from_jobs(&ace_for_ben(level), &jobs));
         assert!(matches!(revoke("cleo", "ADMIN"), Err(Error::PermissionDenied(_))));
         assert_eq!(revoke("ana", "ADMIN").unwrap(), 2);
         assert_eq!(revoke("ana", "UNSPECIFIED").unwrap(), 1);
