@@ -24,8 +24,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut config = tonic_prost_build::Config::new();
     // Ordered maps make equal specs encode to equal bytes, which request ids rely on.
     config.enable_type_names().btree_map(["."]);
-    // These three fields would otherwise make up most of a `Task`, which the server moves about and keeps by the
-    // thousand.
+    // Boxing these large fields keeps `Task` small. The server holds thousands of tasks, and moves each many times.
     for field in ["spec", "submitted_spec", "explanation"] {
         config.boxed(format!(".marshalyard.v1.Task.{field}"));
     }

@@ -29,19 +29,25 @@ pub struct TargetTable(Mutex<Vec<[String; 6]>>);
 
 impl TargetTable {
     /// Adds a figure whose target is a ratio to a baseline. The baseline comes with its name, and has the same `unit`.
-    pub fn add_ratio(&self, work: &str, (value, unit): (f64, &str), (name, baseline): (&str, f64), target: Target) {
+    pub fn add_ratio(
+        &self,
+        label: &str,
+        (value, unit): (f64, &str),
+        (baseline_name, baseline): (&str, f64),
+        target: Target,
+    ) {
         let ratio = value / baseline;
         let [target, verdict] = target.describe_and_judge(ratio, "times");
-        let baseline = format!("{name}: {} {unit}", format_figure(baseline));
+        let baseline = format!("{baseline_name}: {} {unit}", format_figure(baseline));
         let value = format!("{} {unit}", format_figure(value));
-        self.0.lock().push([work.to_owned(), baseline, value, format_figure(ratio), target, verdict]);
+        self.0.lock().push([label.to_owned(), baseline, value, format_figure(ratio), target, verdict]);
     }
 
     /// Adds a figure that has a target but no baseline.
-    pub fn add_value(&self, work: &str, (value, unit): (f64, &str), target: Target) {
+    pub fn add_value(&self, label: &str, (value, unit): (f64, &str), target: Target) {
         let [target, verdict] = target.describe_and_judge(value, unit);
         let value = format!("{} {unit}", format_figure(value));
-        self.0.lock().push([work.to_owned(), String::new(), value, String::new(), target, verdict]);
+        self.0.lock().push([label.to_owned(), String::new(), value, String::new(), target, verdict]);
     }
 
     /// Prints the table in Markdown, unless it has no rows.

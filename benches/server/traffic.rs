@@ -25,6 +25,8 @@ const MIB: f64 = (1 << 20) as f64;
 /// The text that follows the number on each line of the log.
 const FILLER: &str = "epoch 3 step 1200 loss 0.4213 accuracy 0.8712 learning_rate 0.0003 images_per_second 1830.4";
 
+const PAUSE_AFTER_READY: Duration = Duration::from_millis(700);
+
 /// Checks that numbered lines arrive in order, and that none is missing.
 #[derive(Default)]
 struct LineChecker {
@@ -51,6 +53,7 @@ impl LineChecker {
 #[derive(Default)]
 struct Transfer {
     bytes: usize,
+    bytes_of_first_read: usize,
     first_at: Option<Instant>,
     last_at: Option<Instant>,
 }
@@ -63,13 +66,18 @@ impl Transfer {
         }
         let now = Instant::now();
         self.bytes += data.len();
-        self.first_at.get_or_insert(now);
+        if self.first_at.is_none() {
+            self.first_at = Some(now);
+            self.bytes_of_first_read = data.len();
+        }
         self.last_at = Some(now);
     }
 
-    /// Returns the MiB per second from the first byte until the last.
+    /// Returns the MiB per second that arrived after the first read.
     fn rate(&self) -> f64 {
-        self.bytes as f64 / MIB / (self.last_at.unwrap() - self.first_at.unwrap()).as_secs_f64()
+        (self.bytes - self.bytes_of_first_read) as f64
+            / MIB
+            / (self.last_at.unwrap() - self.first_at.unwrap()).as_secs_f64()
     }
 
     /// Returns the percentage that was received of the log that `log_script` writes.
@@ -79,11 +87,11 @@ impl Transfer {
     }
 }
 
-/// Returns a script that gives its reader time to connect, and then writes `line_count` numbered lines flat out. The
-/// line before those wakes a reader that polls slowly, so that the reader's first numbered line is not late.
+/// Returns a script that gives its reader time to connect, and then writes `line_count` numbered lines as fast as it can.
+/// The line `ready` comes first, to wake a reader that polls slowly. The numbered lines begin `PAUSE_AFTER_READY` later.
 fn log_script(line_count: usize) -> String {
     let write_lines = format!(r#"awk 'BEGIN {{ for (n = 1; n <= {line_count}; n++) print n, "{FILLER}" }}'"#);
-    format!("sleep 3; echo ready; sleep 0.7; {write_lines}")
+    format!("sleep 3; echo ready; sleep {}; {write_lines}", PAUSE_AFTER_READY.as_secs_f64())
 }
 
 /// Runs `log_script` in a bare pod, and follows the pod's log with kubectl.

@@ -59,14 +59,13 @@ const TASKS_BETWEEN_COMPACTIONS: usize = 1 << 16;
 impl EquivalenceClass {
     /// Adds a task, and now and then compacts a large class.
     ///
-    /// New tasks go at the end, which leaves every node of a `BTreeMap` half empty. `append` builds the tree anew from
-    /// full nodes, which almost halves its memory.
+    /// New tasks go at the end, which leaves every node of a `BTreeMap` half empty. Collecting the tasks into a new
+    /// tree fills the nodes, which almost halves the memory.
     fn insert_task(&mut self, key: QueueKey, task: TaskId, submitted_at: Millis) {
-        if self.tasks.len() < self.length_at_last_compaction + TASKS_BETWEEN_COMPACTIONS {
-            self.length_at_last_compaction = self.length_at_last_compaction.min(self.tasks.len());
-            self.tasks.insert(key, (task, submitted_at));
-        } else {
-            self.tasks.append(&mut BTreeMap::from([(key, (task, submitted_at))]));
+        self.length_at_last_compaction = self.length_at_last_compaction.min(self.tasks.len());
+        self.tasks.insert(key, (task, submitted_at));
+        if self.tasks.len() >= self.length_at_last_compaction + TASKS_BETWEEN_COMPACTIONS {
+            self.tasks = std::mem::take(&mut self.tasks).into_iter().collect();
             self.length_at_last_compaction = self.tasks.len();
         }
     }

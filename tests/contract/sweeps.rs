@@ -45,6 +45,28 @@ async fn a_batch_is_stored_whole_or_not_at_all_and_once_for_one_request_id() {
 }
 
 #[tokio::test]
+async fn a_sweep_that_is_expanded_in_parts_keeps_its_order_and_is_refused_whole_for_its_last_part() {
+    let (_site, client) = Site::started_without_pods().await;
+    client.update_vc(json!({"name": "default", "drained": true, "maximums": {"activeTasksPerUser": 600}}), "").await;
+    client.add_vc(json!({"name": "other", "drained": true})).await;
+    // These are exactly the jobs of the first part.
+    let first_spec = json!({"name": "m", "script": "true", "matrix": {"N": Vec::from_iter(0..500)}});
+    for (last_spec, expected) in [
+        (json!({"script": "true", "resources": {"memory": "1GB"}}), "specs[1].resources.memory"),
+        (json!({"script": "true", "virtualCluster": "other"}), "must be in one virtual cluster"),
+        (json!({"script": "true", "matrix": {"N": Vec::from_iter(0..101)}}), "ResourceExhausted"),
+    ] {
+        let request = json!({"specs": [first_spec, last_spec]});
+        assert_contains(client.call_expecting_error("SubmitJobs", request).await, expected);
+    }
+
+    let last_spec = json!({"name": "m", "script": "true", "matrix": {"N": Vec::from_iter(500..600)}});
+    let jobs = client.sweep_jobs(&client.submit_sweep(json!([first_spec, last_spec])).await).await;
+    let names = Vec::from_iter(jobs.into_iter().map(|job| job.name));
+    assert_eq!(names, Vec::from_iter((0..600).map(|number| format!("m N={number}"))));
+}
+
+#[tokio::test]
 async fn max_parallel_holds_across_a_restart_and_blocks_no_other_job_and_a_kill_ends_the_whole_sweep() {
     let (mut site, client) = Site::started_without_pods().await;
     let sweep = client

@@ -1,6 +1,7 @@
 //! Implements the calls on a whole sweep, which is the group of jobs that one SubmitJobs call creates. This file
 //! gives a sweep's jobs to another task, as an input or as the sources of a TensorBoard.
 
+mod expansion;
 mod operations;
 mod queries;
 mod rerun;

@@ -2,7 +2,7 @@
 
 use std::{collections::HashSet, sync::Arc};
 
-use super::submit::UnexpandedSweepSpec;
+use super::expansion::UnexpandedSweepSpec;
 use crate::{
     api::Api,
     auth::{LookupMatches, LookupTarget},

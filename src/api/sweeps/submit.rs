@@ -1,14 +1,11 @@
-//! Validates, expands and stores the submission of a sweep.
-//!
-//! One spec may make many jobs, such as one for each combination of the values in its `matrix`. `domain::spec::sweep`
-//! works out each job's parameters.
+//! Validates and stores the submission of a sweep. `expansion.rs` makes the sweep's jobs from its specs.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
-use jiff::Timestamp;
 use prost::Message;
 use uuid::Uuid;
 
+use super::expansion::{SweepExpansion, UnexpandedSweepSpec, check_total_spec_size, move_error_under};
 use crate::{
     api::Api,
     domain::{
@@ -16,62 +13,14 @@ use crate::{
         base::{
             error::{AtField, require},
             id::TaskId,
-            quantity::format_bytes,
         },
-        spec::sweep::{MAX_SWEEP_BYTES, SweepParameters},
-        submit::{
-            ProposedTask, ReferencedTask, Rerun, SweepMember,
-            launch_checks::{check_request_id, check_spec_size},
-        },
+        spec::sweep::SweepParameters,
+        submit::launch_checks::{check_request_id, check_spec_size},
         tenancy::access::Caller,
     },
-    proto::{SubmitJobsRequest, SubmitJobsResponse, Task, TaskKind, TaskSpec},
-    store::{SweepRequest, SweepSubmission},
+    proto::{SubmitJobsRequest, SubmitJobsResponse, Task, TaskSpec},
+    store::SweepRequest,
 };
-
-/// The maximum number of labels and dependencies, summed over all jobs of a sweep. Each label or dependency is a row of
-/// its own in the database.
-const MAX_LABEL_AND_DEPENDENCY_ROWS: usize = 500_000;
-
-/// One spec of a request, with its jobs' parameters split off.
-pub(super) struct UnexpandedSweepSpec {
-    pub spec: TaskSpec,
-    pub parameters: SweepParameters,
-    pub referenced_tasks: BTreeMap<String, ReferencedTask>,
-    pub rerun: Option<Rerun>,
-    /// The path of the request's field that errors in the spec are reported under, such as `specs[0]`.
-    pub request_field: String,
-}
-
-/// Returns a function that rewrites an error's field from `spec.x` or `x` to `x` under `request_field`.
-fn move_error_under(request_field: &str) -> impl Fn(Error) -> Error {
-    move |error| match error {
-        Error::Invalid { field, problem } if field == "spec" => Error::invalid(request_field, problem),
-        Error::Invalid { field, problem } => {
-            Error::invalid(format!("{request_field}.{}", field.strip_prefix("spec.").unwrap_or(&field)), problem)
-        }
-        other => other,
-    }
-}
-
-/// Returns ids for a sweep's jobs, in order. The jobs that one commit creates then share a few pages of the database's
-/// index of ids, where they would otherwise each change a page of their own.
-fn sorted_random_ids(count: u64) -> impl Iterator<Item = TaskId> {
-    let mut ids = Vec::from_iter((0..count).map(|_| Uuid::new_v4()));
-    ids.sort_unstable();
-    ids.into_iter().map(TaskId)
-}
-
-fn check_total_spec_size(total_bytes: u64) -> Result<()> {
-    let problem = || format!("the jobs' specs together are larger than the limit of {}", format_bytes(MAX_SWEEP_BYTES));
-    require(total_bytes <= MAX_SWEEP_BYTES, problem).at_field("specs")
-}
-
-fn check_total_row_count(rows: usize) -> Result<()> {
-    let limit = MAX_LABEL_AND_DEPENDENCY_ROWS;
-    let problem = || format!("the jobs' labels and entries of `after` together are more than the limit of {limit}");
-    require(rows <= limit, problem).at_field("specs")
-}
 
 impl Api {
     /// Checks the specs and the size of the sweep. Jobs are only counted here, so an oversized matrix is refused before
@@ -124,56 +73,6 @@ impl Api {
         Ok(sweep_specs)
     }
 
-    /// Makes each spec's jobs, and checks and authorizes every job.
-    fn expand_sweep(
-        &self,
-        caller: &Caller,
-        sweep: TaskId,
-        sweep_specs: &[UnexpandedSweepSpec],
-        request: &SweepRequest,
-    ) -> Result<SweepSubmission> {
-        let now = Timestamp::now();
-        let mut ids = sorted_random_ids(sweep_specs.iter().map(|spec| spec.parameters.job_count()).sum());
-        let mut submission = None::<SweepSubmission>;
-        let mut total_bytes = 0;
-        let mut row_count = 0;
-        for UnexpandedSweepSpec { spec, parameters, referenced_tasks, rerun, request_field } in sweep_specs {
-            for number in 0..parameters.job_count() {
-                let parameters = &parameters.job_parameters(number);
-                let mut submitted_spec = spec.clone();
-                submitted_spec.env.extend(parameters.clone());
-                let proposal = ProposedTask {
-                    id: ids.next().filter(|_| !request.validate_only),
-                    kind: TaskKind::Job,
-                    sent_spec: &submitted_spec,
-                    referenced_tasks,
-                    images: &self.images,
-                    ssh_public_key: "",
-                    now,
-                    sweep_member: Some(SweepMember { sweep, parameters }),
-                    rerun: rerun.as_ref(),
-                    notices: &[],
-                };
-                let job = caller
-                    .authorize_submit(&proposal)
-                    .and_then(|job| self.check_launchable(job.subject()).map(|()| job))
-                    .map_err(move_error_under(request_field))?;
-
-                let stored_spec = job.subject().spec.message();
-                total_bytes += stored_spec.encoded_len() as u64;
-                row_count += stored_spec.labels.len() + stored_spec.after.len();
-                check_total_spec_size(total_bytes)?;
-                check_total_row_count(row_count)?;
-
-                match &mut submission {
-                    Some(submission) => submission.add_job(&job)?,
-                    None => submission = Some(SweepSubmission::new(sweep, job, request.clone())?),
-                }
-            }
-        }
-        submission.ok_or_else(|| Error::invalid("specs", "there is nothing to run"))
-    }
-
     /// Expands and stores a sweep whose specs `load_specs` returns. With `validate_only` nothing is stored, and the
     /// reply describes the first job.
     async fn create_or_preview_sweep(
@@ -193,7 +92,7 @@ impl Api {
             let request = request.clone();
             // `slot` limits how many heavy operations the user runs at once. The blocking task holds the slot, because
             // the blocking task keeps running if the call is cancelled.
-            move || (api.expand_sweep(&caller, id, &sweep_specs, &request), slot)
+            move || (SweepExpansion::new(&api, &caller, id, &sweep_specs, &request).run(), slot)
         });
         let (sweep, _slot) = expansion.await.map_err(Error::internal)?;
         let sweep = sweep?;

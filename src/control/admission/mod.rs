@@ -53,7 +53,7 @@ const CONCURRENT_DECISIONS: usize = 64;
 const NOT_ALLOWED_RECHECKS_PER_CYCLE: usize = 256;
 /// How long the loop lets changes gather after a cycle in which tasks only joined the queue, and none could start. A
 /// burst of submissions then takes a few large reads of the store, and not a read for each commit.
-const GATHERING_TIME: Duration = Duration::from_millis(25);
+const SUBMISSION_BATCHING_DELAY: Duration = Duration::from_millis(25);
 
 /// The state that the loop derives from the store. It can be thrown away and rebuilt at any time.
 struct AdmissionState {
@@ -270,7 +270,7 @@ impl AdmissionLoop<'_> {
 
             let wait_for_task_changes = async {
                 if is_queue_only_growing {
-                    sleep(GATHERING_TIME).await;
+                    sleep(SUBMISSION_BATCHING_DELAY).await;
                 }
                 task_changes.notified().await;
             };

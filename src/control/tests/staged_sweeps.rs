@@ -130,7 +130,7 @@ async fn staged_jobs_keep_the_outcome_of_a_job_that_they_wait_for_although_it_is
 }
 
 #[tokio::test]
-async fn the_jobs_of_a_staged_sweep_need_approval_from_the_first_that_passes_the_quota() {
+async fn the_jobs_of_a_staged_sweep_need_approval_from_the_first_that_exceeds_the_quota() {
     let server = SimulatedServer::start(1).await;
     server.add_vc(json!({"name": "lab", "drained": true, "quota": {"gpusPerUser": 300}})).await;
     let (_, sweep) = server.prepare_sweep(json!({"virtualCluster": "lab", "resources": {"gpus": 1}}), JOBS).await;

@@ -3,13 +3,12 @@
 //! Usually the search reads only a few nodes, which it takes from the release index (`release_index.rs`). It reads
 //! every node if the replicas need no GPUs, or if the gang requires a level of the network.
 
-use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
-
-use super::{
-    AdmittedTask, Candidate, SchedulingCycle,
-    forecast::ResourceForecast,
-    release_index::{FREE_AT_KNOWN_TIME, NodeWaitRank, WAITS_FOR_INTERACTIVE_TASKS, WAITS_FOR_UNLIMITED_JOBS},
+use std::{
+    cmp::Reverse,
+    collections::{BTreeMap, BTreeSet, BinaryHeap},
 };
+
+use super::{AdmittedTask, Candidate, SchedulingCycle, forecast::ResourceForecast, release_index::NodeWaitRank};
 use crate::{
     proto::TaskKind,
     scheduler::{
@@ -20,9 +19,13 @@ use crate::{
     },
 };
 
-/// Room for one replica on one node, as the wait for it, the node's negated affinity score, and the node. The smaller
-/// slot is the better one.
-type Slot = (NodeWaitRank, i16, NodePosition);
+/// Room for one replica on one node. The smaller slot is the better one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Slot {
+    wait_rank: NodeWaitRank,
+    affinity_score: Reverse<i16>,
+    node: NodePosition,
+}
 
 /// A search for the best slots for one group of alike replicas.
 struct SlotSearch<'s> {
@@ -37,18 +40,18 @@ struct SlotSearch<'s> {
     nodes_with_victims: &'s BTreeSet<NodePosition>,
 }
 
-/// Ranks the wait for all of a gang's nodes: by the last node if run-time limits give every time, and otherwise by what
-/// the nodes with no known time lack together.
-fn gang_wait_rank(node_ranks: &[NodeWaitRank]) -> NodeWaitRank {
-    let worst @ (tier, ..) = node_ranks.iter().copied().max().unwrap_or_default();
-    if tier == FREE_AT_KNOWN_TIME {
-        return worst;
-    }
-    let open_ended = node_ranks.iter().filter(|(tier, ..)| *tier != FREE_AT_KNOWN_TIME);
-    open_ended.fold((tier, 0, 0), |(tier, gpus, cpu), (_, more_gpus, more_cpu)| {
+/// Ranks the wait for two sets of nodes together. If both have a known time, the later time decides. Otherwise the
+/// summed shortage of the sets without a known time decides.
+fn combined_wait_rank(first: NodeWaitRank, second: NodeWaitRank) -> NodeWaitRank {
+    let mut combined = first.max(second);
+    if let NodeWaitRank::OpenEnded { lacking_gpus, lacking_cpu_millis, .. } = &mut combined
+        && let NodeWaitRank::OpenEnded { lacking_gpus: more_gpus, lacking_cpu_millis: more_cpu, .. } = first.min(second)
+    {
         // The shortage of an unlimited resource is a huge negative number, so a plain sum could overflow.
-        (tier, more_gpus.saturating_add(gpus), more_cpu.saturating_add(cpu))
-    })
+        *lacking_gpus = lacking_gpus.saturating_add(more_gpus);
+        *lacking_cpu_millis = lacking_cpu_millis.saturating_add(more_cpu);
+    }
+    combined
 }
 
 impl SlotSearch<'_> {
@@ -62,22 +65,24 @@ impl SlotSearch<'_> {
     /// Returns what `search_nodes` would return for all nodes, but reads only the nodes that might be among the best.
     fn search_release_index(&self) -> Vec<Slot> {
         // The index knows neither this cycle's decisions, nor whom a preemptible candidate might preempt.
-        let unindexed_nodes = &self.cycle.node_usage.changed_nodes | self.nodes_with_victims;
+        let nodes_read_directly = &self.cycle.node_usage.changed_nodes | self.nodes_with_victims;
         let mut best_slots = BinaryHeap::new();
-        unindexed_nodes.iter().for_each(|node| self.add_slots_of_node(*node, &mut best_slots));
+        nodes_read_directly.iter().for_each(|node| self.add_slots_of_node(*node, &mut best_slots));
 
+        // A preemptible candidate can preempt only on `nodes_with_victims`, which have been read already.
         let live_usage = &self.cycle.scheduler.live_usage;
         let index = if self.candidate.request.demand.is_preemptible {
             &live_usage.releases_without_preemption
         } else {
             &live_usage.releases_with_preemption
         };
-        for (lowest_rank, node) in index.nodes_by_lowest_rank(self.replica_need) {
-            let best_possible_slot = (lowest_rank, -self.eligible.best_score(), node);
+        for (lower_bound, node) in index.nodes_by_wait_bound(self.replica_need) {
+            let affinity_score = Reverse(self.eligible.best_score());
+            let best_possible_slot = Slot { wait_rank: lower_bound, affinity_score, node };
             if self.slot_to_beat(&best_slots).is_some_and(|worst| worst < best_possible_slot) {
                 break;
             }
-            if !unindexed_nodes.contains(&node) {
+            if !nodes_read_directly.contains(&node) {
                 self.add_slots_of_node(node, &mut best_slots);
             }
         }
@@ -100,7 +105,8 @@ impl SlotSearch<'_> {
 
         // Once every replica has a slot that is free at a known time, a node that is not free by the latest of those
         // times needs no forecast.
-        if let Some(((FREE_AT_KNOWN_TIME, latest_start, _), _, _)) = self.slot_to_beat(best_slots) {
+        let rank_to_beat = self.slot_to_beat(best_slots).map(|slot| slot.wait_rank);
+        if let Some(NodeWaitRank::KnownTime { time: latest_start, .. }) = rank_to_beat {
             let can_preempt_nothing =
                 candidate.request.demand.is_preemptible && !self.nodes_with_victims.contains(&node);
             if !cycle.node_fits_by_time(candidate, node, need + self.replica_need, latest_start, can_preempt_nothing) {
@@ -112,7 +118,7 @@ impl SlotSearch<'_> {
         for _ in 0..self.replica_count {
             need += self.replica_need;
             let Some(wait_rank) = cycle.node_wait_rank(candidate, node, &forecast, need) else { break };
-            best_slots.push((wait_rank, -score, node));
+            best_slots.push(Slot { wait_rank, affinity_score: Reverse(score), node });
             if best_slots.len() > self.replica_count {
                 best_slots.pop();
             }
@@ -174,13 +180,13 @@ impl SchedulingCycle<'_> {
                 return None;
             }
 
-            for (rank, (wait_rank, _, node)) in group.ranks.iter().zip(slots) {
+            for (replica_rank, Slot { wait_rank, node, .. }) in group.ranks.iter().zip(slots) {
                 wait_ranks.push(wait_rank);
-                placement.nodes[*rank] = node;
+                placement.nodes[*replica_rank] = node;
                 *taken_by_node.entry(node).or_default() += replica_need;
             }
         }
-        Some((gang_wait_rank(&wait_ranks), placement))
+        Some((wait_ranks.into_iter().reduce(combined_wait_rank)?, placement))
     }
 
     /// Ranks a node by how soon `need` is free on it. Returns `None` if `need` never comes free there.
@@ -196,7 +202,7 @@ impl SchedulingCycle<'_> {
     ) -> Option<NodeWaitRank> {
         let start = forecast.earliest_start(need, self.now)?;
         if !start.is_open_ended {
-            return Some((FREE_AT_KNOWN_TIME, start.time, forecast.free_now.gpus()));
+            return Some(NodeWaitRank::KnownTime { time: start.time, free_gpus: forecast.free_now.gpus() });
         }
 
         let may_never_end =
@@ -208,9 +214,11 @@ impl SchedulingCycle<'_> {
             .sum();
         let certainly_free = forecast.free_at(Millis::MAX);
         let free_after_all_jobs = certainly_free + forecast.open_ended_releases - held_by_interactive_tasks;
-        let tier =
-            if free_after_all_jobs.covers(need) { WAITS_FOR_UNLIMITED_JOBS } else { WAITS_FOR_INTERACTIVE_TASKS };
         let lacking = need - certainly_free;
-        Some((tier, lacking.gpus(), lacking.cpu_millis()))
+        Some(NodeWaitRank::OpenEnded {
+            waits_for_interactive_tasks: !free_after_all_jobs.covers(need),
+            lacking_gpus: lacking.gpus(),
+            lacking_cpu_millis: lacking.cpu_millis(),
+        })
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! A forecast assumes that each task runs until its `max_run_time` and then stops at once, unless the waiting task may
 //! preempt that task earlier. Reservations take their expected start and their backfill limits from forecasts.
+//!
+//! This module forecasts nodes, and `quota_forecast.rs` forecasts quotas.
 
 use smallvec::SmallVec;
 
@@ -90,13 +92,13 @@ impl SchedulingCycle<'_> {
     pub(super) fn outranked_tasks_of_own_vc(&self, candidate: &Candidate) -> impl Iterator<Item = AdmittedTaskIndex> {
         let vc = &self.vc_usage[candidate.vc_index];
         let priority = candidate.queue_key.priority.0;
-        let old_tasks = vc.live.preemptible_tasks.range(..(priority, 0)).map(|(_, index)| *index);
+        let preemptible_now = vc.live.preemptible_tasks.range(..(priority, 0)).map(|(_, index)| *index);
         let young_tasks = vc.live.young_tasks.iter().map(|(_, index)| index).chain(&vc.new_tasks).copied();
         let is_outranked = move |index: &AdmittedTaskIndex| {
             let task = &self.admitted_tasks[*index];
             task.preemptible && task.queue_key.priority.0 < priority
         };
-        let outranked_tasks = old_tasks.chain(young_tasks.filter(is_outranked));
+        let outranked_tasks = preemptible_now.chain(young_tasks.filter(is_outranked));
         candidate.request.demand.is_preemptible.then_some(outranked_tasks).into_iter().flatten()
     }
 

@@ -1,7 +1,7 @@
 //! This module forecasts when a virtual cluster (VC) will have enough free quota for a waiting task.
 //!
-//! A VC may have tens of thousands of live tasks. A forecast reads them in the order of their ends, and only as far as
-//! its question requires.
+//! A VC may have tens of thousands of live tasks. A forecast reads them in the order of their ends, and stops once enough
+//! quota is free.
 
 use foldhash::HashSet;
 
@@ -14,20 +14,22 @@ use crate::{
     scheduler::{Millis, placement::GpuTypeChoice, resources::Resources},
 };
 
-/// More of each resource than any cluster has, but far less than what an unlimited quota has left.
-const MORE_THAN_ANY_CLUSTER: ResourceAmount =
+/// What an unlimited quota counts as when a forecast decides whether it may stop. The amount is more than any cluster
+/// has, but far less than what an unlimited quota has left, so the forecast stops at once.
+const UNLIMITED_QUOTA_CEILING: ResourceAmount =
     ResourceAmount { gpus: 1 << 61, cpu_millis: 1 << 61, memory_bytes: 1 << 61, replicas: 1 << 61 };
 
 impl SchedulingCycle<'_> {
-    /// When the quota that the candidate counts against first has room for the candidate. Returns `None` if it never
-    /// has.
+    /// Returns the earliest time at which the candidate's quota has room for it, or `None` if there is no such time.
     pub(super) fn earliest_quota_start(&self, candidate: &Candidate, choice: GpuTypeChoice) -> Option<ExpectedStart> {
         let need = candidate.resources();
         self.forecast_quota(candidate, choice, |free, _| free.covers(need)).earliest_start(need, self.now)
     }
 
-    /// The quota that later tasks may use without delaying the candidate, which starts at the time `start`. If that is
-    /// more than this cycle could give to later tasks, the result may be any amount that is also more.
+    /// The quota that later tasks may use without delaying the candidate, which starts at the time `start`.
+    ///
+    /// The forecast stops once the limit covers all the quota that this cycle could give out. So a large result may be
+    /// below the true limit, which changes no decision.
     pub(super) fn quota_backfill_limit(
         &self,
         candidate: &Candidate,
@@ -36,7 +38,7 @@ impl SchedulingCycle<'_> {
     ) -> Resources {
         let vc = &self.vc_usage[candidate.vc_index];
         let need = candidate.resources();
-        let obtainable = vc.obtainable_quota(candidate.request, choice.gpu_type).min(MORE_THAN_ANY_CLUSTER.into());
+        let obtainable = vc.obtainable_quota(candidate.request, choice.gpu_type).min(UNLIMITED_QUOTA_CEILING.into());
         let has_read_enough = |free: Resources, next_end| next_end > start || (free - need).covers(obtainable);
         self.forecast_quota(candidate, choice, has_read_enough).free_at(start) - need
     }
@@ -58,11 +60,11 @@ impl SchedulingCycle<'_> {
             Resources::from(part_counted_against_quota(quota_key, &task.gpu_type, task.resources))
         };
 
-        // These tasks are not in `tasks_by_end`, or release their quota at another time than it says.
-        let mut unindexed_tasks = HashSet::from_iter(self.outranked_tasks_of_own_vc(candidate));
-        unindexed_tasks.extend(vc.new_tasks.iter().chain(self.victims.iter().map(|(index, _)| index)));
+        // `tasks_by_end` lacks this cycle's new tasks, and does not say when a task could be preempted or has been.
+        let mut tasks_read_directly = HashSet::from_iter(self.outranked_tasks_of_own_vc(candidate));
+        tasks_read_directly.extend(vc.new_tasks.iter().chain(self.victims.iter().map(|(index, _)| index)));
         let mut releases = Vec::new();
-        for task in unindexed_tasks.iter().map(|index| &self.admitted_tasks[*index]) {
+        for task in tasks_read_directly.iter().map(|index| &self.admitted_tasks[*index]) {
             if task.vc_index == candidate.vc_index && task.preemptible == preemptible {
                 releases.push((self.release_time(candidate, task), quota_held_by(task)));
             }
@@ -74,7 +76,7 @@ impl SchedulingCycle<'_> {
             if has_read_enough(certainly_free, end) {
                 break;
             }
-            if !unindexed_tasks.contains(index) {
+            if !tasks_read_directly.contains(index) {
                 let released = quota_held_by(&self.admitted_tasks[*index]);
                 certainly_free += released;
                 releases.push((Some(end), released));

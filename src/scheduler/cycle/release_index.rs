@@ -13,21 +13,23 @@ use std::{cmp::Reverse, collections::BTreeSet};
 use super::forecast::ResourceForecast;
 use crate::scheduler::{Millis, indexes::NodePosition, resources::Resources};
 
-/// How long a replica would wait for a node, as a tier and two tie-breakers. The smaller rank is the better node.
-///
-/// In the first tier, the tie-breakers are the time at which the node has room, and the GPUs that are free now. In the
-/// other tiers, they are the GPUs and the CPU that the node will still lack once all its run-time limits have passed.
-pub type NodeWaitRank = (u8, i64, i64);
+/// How long a replica would wait for a node. The smaller rank is the better node.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum NodeWaitRank {
+    /// Run-time limits say when the node has room. `free_gpus` counts the GPUs that are free now.
+    KnownTime { time: Millis, free_gpus: i64 },
+    /// The node has room only once tasks without a `max_run_time` end.
+    OpenEnded {
+        /// Whether a notebook, a shell or a TensorBoard must end, which may never happen.
+        waits_for_interactive_tasks: bool,
+        /// The GPUs and the CPU that the node will still lack once all its run-time limits have passed.
+        lacking_gpus: i64,
+        lacking_cpu_millis: i64,
+    },
+}
 
-/// The best tier of `NodeWaitRank`: run-time limits say when the node has room.
-pub const FREE_AT_KNOWN_TIME: u8 = 0;
-/// The middle tier: the node has room only once jobs without a `max_run_time` end.
-pub const WAITS_FOR_UNLIMITED_JOBS: u8 = 1;
-/// The worst tier: the node has room only once a notebook, a shell or a TensorBoard ends, which may be never.
-pub const WAITS_FOR_INTERACTIVE_TASKS: u8 = 2;
-
-/// The index has an order for each number of GPUs up to this one. A larger replica uses the last order, whose bounds
-/// hold for it too.
+/// The index keeps one sorted set of nodes for each number of GPUs up to this limit. Larger replicas use the set for
+/// this limit.
 const MAX_INDEXED_GPUS: usize = 8;
 
 /// What the index knows about one node.
@@ -88,20 +90,23 @@ impl ReleaseIndex {
         self.entries[node] = new_entry;
     }
 
-    /// Yields each node of the index once, with a lower bound on its rank for a replica that needs `need`. The pairs
+    /// Yields each node of the index once, with a lower bound on its `NodeWaitRank` for a replica that needs `need`. The pairs
     /// come in ascending order. `need` must include a GPU.
-    pub fn nodes_by_lowest_rank(&self, need: Resources) -> impl Iterator<Item = (NodeWaitRank, NodePosition)> {
+    pub fn nodes_by_wait_bound(&self, need: Resources) -> impl Iterator<Item = (NodeWaitRank, NodePosition)> {
         let indexed_gpus = need.gpus().clamp(1, MAX_INDEXED_GPUS as i64);
         let nodes_with_known_time = self.nodes_by_time[indexed_gpus as usize - 1]
             .iter()
-            .map(|&(time, free_gpus, node)| ((FREE_AT_KNOWN_TIME, time, free_gpus), node));
+            .map(|&(time, free_gpus, node)| (NodeWaitRank::KnownTime { time, free_gpus }, node));
 
         let first_with_too_few_gpus = (Reverse((indexed_gpus - 1, i64::MAX)), 0);
         let other_nodes =
             self.nodes_by_certainly_free.range(first_with_too_few_gpus..).map(move |&(Reverse((gpus, cpu)), node)| {
-                let lacking_gpus = need.gpus().saturating_sub(gpus);
-                let lacking_cpu = need.cpu_millis().saturating_sub(cpu);
-                ((WAITS_FOR_UNLIMITED_JOBS, lacking_gpus, lacking_cpu), node)
+                let lower_bound = NodeWaitRank::OpenEnded {
+                    waits_for_interactive_tasks: false,
+                    lacking_gpus: need.gpus().saturating_sub(gpus),
+                    lacking_cpu_millis: need.cpu_millis().saturating_sub(cpu),
+                };
+                (lower_bound, node)
             });
         nodes_with_known_time.chain(other_nodes)
     }

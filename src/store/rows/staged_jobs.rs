@@ -4,7 +4,7 @@
 use std::{collections::HashSet, ops::RangeInclusive};
 
 use sea_orm::{
-    ColumnTrait, EntityTrait, QueryFilter, QuerySelect, QueryTrait, Statement,
+    ColumnTrait, EntityTrait, QueryFilter, QueryOrder, QuerySelect, QueryTrait, Statement,
     sea_query::{Expr, ExprTrait},
 };
 use uuid::Uuid;
@@ -31,7 +31,7 @@ pub async fn count_staged_jobs(source: &impl RowSource, vc: VcId, owner: Option<
     Ok(source.values::<Option<i64>>(query).await?.pop().flatten().map_or(0, i64::unsigned_abs))
 }
 
-/// Returns the keys of the staged pages whose jobs name any of `ids` as their `parent` or in their `after`.
+/// Returns, in order, the keys of the staged pages whose jobs name any of `ids` as their `parent` or in their `after`.
 pub async fn pages_referring_to(source: &impl RowSource, ids: &HashSet<Uuid>) -> Result<Vec<i64>> {
     if ids.is_empty() {
         return Ok(Vec::new());
@@ -39,7 +39,8 @@ pub async fn pages_referring_to(source: &impl RowSource, ids: &HashSet<Uuid>) ->
     let query = staged_page::Entity::find()
         .select_only()
         .columns([Column::FirstSeq, Column::ReferencedIds])
-        .filter(ColumnTrait::is_not_null(&Column::ReferencedIds));
+        .filter(ColumnTrait::is_not_null(&Column::ReferencedIds))
+        .order_by_asc(Column::FirstSeq);
     let pages: Vec<(i64, Vec<u8>)> = source.rows(query, |row| Ok((row.column()?, row.column()?))).await?;
     let has_any_id = |bytes: &[u8]| bytes.as_chunks().0.iter().any(|id| ids.contains(Uuid::from_bytes_ref(id)));
     Ok(pages.into_iter().filter(|(_, referenced_ids)| has_any_id(referenced_ids)).map(|(key, _)| key).collect())

@@ -10,7 +10,8 @@
 //!    the writes need.
 //! 2. `WriteBatch::apply` runs each write in memory, in the order of arrival. A refused write changes nothing, and does
 //!    not affect the other writes. A write from a server that is no longer the leader is refused here.
-//! 3. `WriteBatch::save` writes the changed rows, with their events and audit records.
+//! 3. `WriteBatch::save` writes the changed rows, with their events and audit records. In one rare case, which
+//!    `save_batch` describes, the writer first creates some jobs of a sweep and repeats the steps above.
 //! 4. The writer commits, wakes the subscribers, and only then replies to the callers.
 //!
 //! While one batch is synced to disk, the callers prepare their writes for the next batch (`prepared_task.rs` and
@@ -189,10 +190,11 @@ impl WriterThread {
         }
     }
 
-    /// Begins a transaction, and loads, applies and saves `writes` in it without committing.
+    /// Begins a transaction, and loads, applies and saves `writes` in it. The caller commits that transaction.
     ///
-    /// If the writes kill or delete a task that staged jobs refer to, those jobs are created first. Otherwise the kill
-    /// of a parent would miss them, and the deletion of a job that they wait for would take its outcome from them.
+    /// If the writes kill or delete a task that staged jobs refer to, this method first creates and commits those jobs,
+    /// while all other writes wait. Otherwise the kill of a parent would miss the staged jobs, and they would never
+    /// learn how a deleted dependency had ended.
     async fn save_batch(&self, writes: &[WriteOperation], terms: &[Option<LeaderTerm>]) -> Result<PendingBatch<'_>> {
         loop {
             let (transaction, mut batch, outcomes) = self.apply_batch(writes, terms).await?;
@@ -204,13 +206,13 @@ impl WriterThread {
             // This rolls the transaction back. The writes are applied again once the jobs exist.
             drop(transaction);
             for key in page_keys {
-                Box::pin(self.create_staged_page(key)).await?;
+                Box::pin(self.create_jobs_of_staged_page(key)).await?;
             }
         }
     }
 
     /// Creates the jobs of one staged page in a commit of their own, unless they exist by now.
-    async fn create_staged_page(&self, key: i64) -> Result<()> {
+    async fn create_jobs_of_staged_page(&self, key: i64) -> Result<()> {
         let Some(row) = self.pool.models(staged_page::Entity::find_by_id(key)).await?.pop() else { return Ok(()) };
         let write = WriteOperation::CreateStagedJobs(Arc::new(DecodedStagedPage::from_row(row)));
         let (transaction, mut batch, outcomes) = self.apply_batch(&[write], &[None]).await?;

@@ -132,4 +132,11 @@ impl SubmissionPrerequisites {
         self.parents.extend(new_task.parent);
         self.code_ids.extend(new_task.spec.message().code.clone());
     }
+
+    /// Adds what must be checked for more tasks of the same user and virtual cluster.
+    pub fn append(&mut self, other: Self) {
+        self.task_count += other.task_count;
+        self.parents.extend(other.parents);
+        self.code_ids.extend(other.code_ids);
+    }
 }

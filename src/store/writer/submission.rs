@@ -139,13 +139,23 @@ impl SweepSubmission {
     /// Adds a job. Fails if the job is not in the first job's virtual cluster.
     pub fn add_job(&mut self, job: &Permit<NewTask>) -> Result<()> {
         let new_task = job.subject();
-        let sweep_vc = &self.prerequisites.vc_name;
-        let job_vc = new_task.spec.message().virtual_cluster();
-        let problem = || format!("all jobs of a sweep must be in one virtual cluster, not in {sweep_vc} and {job_vc}");
-        require(new_task.demand.vc == self.prerequisites.account.0, problem).at_field("specs")?;
-
+        self.check_same_vc(new_task)?;
         self.prerequisites.add_task(new_task);
         self.pages.add_job(PreparedTask::from_new_task(job.user(), new_task))
+    }
+
+    /// Adds the jobs of a later part of the same sweep. Fails if they are not in the first job's virtual cluster.
+    pub fn append(&mut self, later_part: Self) -> Result<()> {
+        self.check_same_vc(later_part.first_job.subject())?;
+        self.prerequisites.append(later_part.prerequisites);
+        self.pages.append(later_part.pages)
+    }
+
+    fn check_same_vc(&self, job: &NewTask) -> Result<()> {
+        let sweep_vc = &self.prerequisites.vc_name;
+        let job_vc = job.spec.message().virtual_cluster();
+        let problem = || format!("all jobs of a sweep must be in one virtual cluster, not in {sweep_vc} and {job_vc}");
+        require(job.demand.vc == self.prerequisites.account.0, problem).at_field("specs")
     }
 
     pub fn first_job(&self) -> &Permit<NewTask> {

@@ -1,4 +1,5 @@
-//! Packs the jobs of a sweep into compressed pages. The task writer creates the tasks of one page at a time.
+//! Packs the jobs of a sweep into compressed pages, and unpacks a stored page into rows. The task writer creates the
+//! tasks of one page at a time.
 //!
 //! A sweep's jobs differ in little but their ids and parameters, so a job takes only a few dozen bytes of a page.
 
@@ -60,6 +61,16 @@ impl SweepPages {
         if is_full { self.close_page() } else { Ok(()) }
     }
 
+    /// Adds the jobs of `later_pages` after all the jobs that have been added so far.
+    pub fn append(&mut self, mut later_pages: Self) -> Result<()> {
+        self.close_page()?;
+        later_pages.close_page()?;
+        self.closed_pages.extend(later_pages.closed_pages);
+        self.job_count += later_pages.job_count;
+        self.uncompressed_bytes += later_pages.uncompressed_bytes;
+        Ok(())
+    }
+
     /// Makes a page of the jobs that are in none yet. Call this after the last job.
     pub fn close_page(&mut self) -> Result<()> {
         if self.open_job_count > 0 {
@@ -89,7 +100,7 @@ pub struct DecodedStagedPage {
     /// The jobs' rows for the usual case, in which no job needs approval. They are built beforehand to save the
     /// writer's time, and the writer takes them out.
     pub rows_if_approved: Mutex<Option<Vec<NewTaskRows>>>,
-    /// The page's `body`, from which the writer builds the rows itself if some job needs approval.
+    /// The page's `body`, from which the writer builds the rows itself if it cannot use `rows_if_approved`.
     pub body: Vec<u8>,
     /// How many jobs are lost because the page is damaged. They count as failed and deleted.
     pub lost_job_count: usize,

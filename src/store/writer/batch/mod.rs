@@ -246,8 +246,9 @@ impl WriteBatch {
         Ok(vec![task?])
     }
 
-    /// Returns the tasks and sweeps that a new job can no longer refer to once the applied writes are committed: the
-    /// killed tasks with all their descendants, and the deleted tasks with their sweeps.
+    /// Returns the ids of the tasks that the applied writes have killed, with all their descendants, and of the tasks
+    /// that they have deleted, with their sweeps. Staged jobs that refer to any of these ids must be created before
+    /// this batch commits.
     pub fn killed_and_deleted_ids(&self) -> HashSet<uuid::Uuid> {
         let deleted = self.tasks.values().filter(|entry| entry.save_action == SaveAction::Delete);
         let deleted_ids = deleted.flat_map(|entry| [Some(entry.record.id.0), entry.record.sweep]).flatten();

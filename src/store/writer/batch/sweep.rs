@@ -49,10 +49,10 @@ impl WriteBatch {
         if self.is_repeated_sweep_write {
             return;
         }
-        let is_within_quota = matches!(self.approval_for_gpus(&page.account, page.quota_gpus), Approval::Given);
-        let prepared_rows = page.rows_if_approved.lock().take().filter(|_| is_within_quota);
-        if let Some(jobs) = prepared_rows {
-            jobs.into_iter().for_each(|rows| self.add_new_task_rows(rows, &page.account));
+        let needs_no_approval = matches!(self.approval_for_gpus(&page.account, page.quota_gpus), Approval::Given);
+        let prepared_rows = page.rows_if_approved.lock().take().filter(|_| needs_no_approval);
+        if let Some(rows_of_all_jobs) = prepared_rows {
+            rows_of_all_jobs.into_iter().for_each(|rows| self.add_new_task_rows(rows, &page.account));
         } else {
             // The jobs of a damaged page are in `lost_job_count`.
             for (seq, job) in (page.first_seq..).zip(decode_page(&page.body).unwrap_or_default()) {
