@@ -155,7 +155,12 @@ mod tests {
             fixture.grant(user, "COLLABORATOR", DEFAULT_VC);
         }
         let vc = fixture.directory.vc(DEFAULT_VC).unwrap().id();
-        let job = |_| TaskIdentity { id: TaskId(uuid::Uuid::new_v4()), kind: TaskKind::Job, owner: "ana".into(), vc };
+        let job = |number| TaskIdentity {
+            id: TaskId(uuid::Uuid::from_u128(number as u128)),
+            kind: TaskKind::Job,
+            owner: "ana".into(),
+            vc,
+        };
         (fixture, (0..count).map(job).collect())
     }
 
