@@ -169,7 +169,8 @@ fn measure_turnover(node_count: usize, changes: usize) -> f64 {
 
 /// Fills `node_count` nodes with jobs of one virtual cluster, and keeps 1,000 more jobs waiting, so that every cycle
 /// plans reservations. The jobs have 1 to 16 GPUs, and four in five have a run-time limit. Then, again and again, the
-/// next job ends and a new job joins the queue. Prints the times of the cycles, and returns their median in milliseconds.
+/// next job ends and a new job joins the queue. Prints the times of the cycles, and returns their median in
+/// milliseconds.
 fn measure_turnover_with_queue(node_count: usize, changes: usize) -> f64 {
     let nodes = (0..node_count).map(|index| gpu_node(format!("node-{index}"), "a100", 8));
     let mut cluster = SimulatedCluster::new(SchedulerSettings::default(), nodes);

@@ -87,8 +87,9 @@ impl Transfer {
     }
 }
 
-/// Returns a script that gives its reader time to connect, and then writes `line_count` numbered lines as fast as it can.
-/// The line `ready` comes first, to wake a reader that polls slowly. The numbered lines begin `PAUSE_AFTER_READY` later.
+/// Returns a script that gives its reader time to connect, and then writes `line_count` numbered lines as fast as it
+/// can. The line `ready` comes first, to wake a reader that polls slowly. The numbered lines begin `PAUSE_AFTER_READY`
+/// later.
 fn log_script(line_count: usize) -> String {
     let write_lines = format!(r#"awk 'BEGIN {{ for (n = 1; n <= {line_count}; n++) print n, "{FILLER}" }}'"#);
     format!("sleep 3; echo ready; sleep {}; {write_lines}", PAUSE_AFTER_READY.as_secs_f64())

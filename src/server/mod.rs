@@ -91,8 +91,8 @@ impl Server {
         }
     }
 
-    /// Calls `open_and_listen`. The future is boxed so that it is compiled with the library. Otherwise each program that
-    /// starts a server would compile most of the server again.
+    /// Calls `open_and_listen`. The future is boxed so that it is compiled with the library. Otherwise each program
+    /// that starts a server would compile most of the server again.
     fn try_start(
         config: &ServerSettings,
         given_launcher: Option<Arc<dyn Launcher>>,

@@ -89,8 +89,7 @@ impl AclApi {
         edit: impl FnOnce(&mut DirectoryEditor, &Ace, &[TaskIdentity]) -> Result<usize> + Send + 'static,
     ) -> Result<i32> {
         let matches = self.0.access.find_matches(caller, LookupTarget::Sweep, "sweep_id", sweep_id).await;
-        let level = if ace.level() == Level::Unspecified { "access" } else { ace.level().as_str() };
-        let describe_target = |id| format!("{level} for {} on sweep {id}", ace.describe_principal());
+        let describe_target = |id| format!("{} on sweep {id}", ace.describe_level_and_principal());
         let select = LookupMatches::only_visible_match;
         let (sweep, audit_entry) =
             self.0.select_task_and_audit_entry(caller, matches, select, sweep_id, describe_target).await?;

@@ -130,6 +130,33 @@ async fn staged_jobs_keep_the_outcome_of_a_job_that_they_wait_for_although_it_is
 }
 
 #[tokio::test]
+async fn a_submission_is_refused_if_the_job_that_it_waits_for_was_deleted_after_its_validation() {
+    let server = start_server().await;
+    let awaited = run_to_success(&server, json!({})).await;
+    let spec = json!({"virtualCluster": "lab", "after": [awaited.to_string()]});
+    let (_, sweep) = server.prepare_sweep(spec.clone(), JOBS).await;
+    let job = server.prepare_submission(spec, |_, _| ReplicaScript::RunUntilStopped).await;
+
+    server.apply(awaited, TaskOperation::Delete).await;
+    assert!(matches!(server.store.submit_sweep(sweep).await, Err(Error::NotFound(_))));
+    assert!(matches!(server.store.submit_task(job).await, Err(Error::NotFound(_))));
+    assert_eq!(listed_counts(&server).await, (0, 0));
+}
+
+#[tokio::test]
+async fn a_job_runs_if_the_job_that_it_waits_for_is_deleted_in_the_commit_that_creates_it() {
+    let server = start_server().await;
+    let awaited = run_to_success(&server, json!({})).await;
+    let spec = json!({"after": [awaited.to_string()]});
+    let job = server.prepare_submission(spec, |_, _| ReplicaScript::RunUntilStopped).await;
+    let deletion = vec![server.authorize(awaited, TaskOperation::Delete).await];
+
+    let writes = tokio::try_join!(biased; server.store.submit_task(job), server.store.apply_user_operations(deletion));
+    let (job, _) = writes.unwrap();
+    server.wait_for_state(job.id.parse().unwrap(), TaskState::Running).await;
+}
+
+#[tokio::test]
 async fn the_jobs_of_a_staged_sweep_need_approval_from_the_first_that_exceeds_the_quota() {
     let server = SimulatedServer::start(1).await;
     server.add_vc(json!({"name": "lab", "drained": true, "quota": {"gpusPerUser": 300}})).await;

@@ -1,7 +1,7 @@
 //! This module forecasts when a virtual cluster (VC) will have enough free quota for a waiting task.
 //!
-//! A VC may have tens of thousands of live tasks. A forecast reads them in the order of their ends, and stops once enough
-//! quota is free.
+//! A VC may have tens of thousands of live tasks. A forecast reads them in the order of their ends, and stops once
+//! enough quota is free.
 
 use foldhash::HashSet;
 

@@ -90,8 +90,8 @@ impl ReleaseIndex {
         self.entries[node] = new_entry;
     }
 
-    /// Yields each node of the index once, with a lower bound on its `NodeWaitRank` for a replica that needs `need`. The pairs
-    /// come in ascending order. `need` must include a GPU.
+    /// Yields each node of the index once, with a lower bound on its `NodeWaitRank` for a replica that needs `need`.
+    /// The pairs come in ascending order. `need` must include a GPU.
     pub fn nodes_by_wait_bound(&self, need: Resources) -> impl Iterator<Item = (NodeWaitRank, NodePosition)> {
         let indexed_gpus = need.gpus().clamp(1, MAX_INDEXED_GPUS as i64);
         let nodes_with_known_time = self.nodes_by_time[indexed_gpus as usize - 1]

@@ -8,6 +8,7 @@ use std::collections::{HashMap, HashSet};
 use sea_orm::{ColumnTrait, EntityTrait, QueryFilter, QuerySelect, Set};
 use uuid::Uuid;
 
+use super::TASKS_PER_STATEMENT;
 use crate::{
     domain::{Result, base::id::TaskId, spec::dependency::DependencyOutcome},
     proto::TaskState,
@@ -27,6 +28,18 @@ pub struct ResolvedDependency {
     /// The job or sweep that `waiter` waits for.
     pub awaited: TaskId,
     pub outcome: DependencyOutcome,
+}
+
+/// Returns those of `ids` that are the id of a task or of a sweep.
+pub async fn existing_tasks_and_sweeps(source: &impl RowSource, ids: &[Uuid]) -> Result<HashSet<Uuid>> {
+    let mut existing_ids = HashSet::new();
+    for ids in ids.chunks(TASKS_PER_STATEMENT) {
+        let tasks = task::Entity::find().select_only().column(task::Column::Id);
+        existing_ids.extend(source.values::<Uuid>(tasks.filter(in_padded_list(task::Column::Id, ids))).await?);
+        let sweeps = sweep::Entity::find().select_only().column(sweep::Column::Id);
+        existing_ids.extend(source.values::<Uuid>(sweeps.filter(in_padded_list(sweep::Column::Id, ids))).await?);
+    }
+    Ok(existing_ids)
 }
 
 /// Returns two outcomes of the job or sweep `id`: the first for waiting jobs that need it to succeed, and the second
@@ -51,15 +64,15 @@ async fn dependency_outcomes(
 }
 
 /// Records the outcome of each job or sweep in `candidate_ids`, if some job waits for it and the outcome is now
-/// decided. Returns whether any outcome was recorded. `ended_tasks` holds the tasks that have ended in this
-/// transaction.
+/// decided. Returns whether any outcome was recorded. `ended_tasks` holds the final states of the tasks that have
+/// ended in this transaction, or that it has deleted.
 pub async fn record_dependency_outcomes(
     transaction: &WriterTransaction<'_>,
     candidate_ids: HashSet<Uuid>,
     ended_tasks: &HashMap<TaskId, TaskState>,
 ) -> Result<bool> {
     let mut has_recorded = false;
-    for candidate_ids in Vec::from_iter(candidate_ids).chunks(1000) {
+    for candidate_ids in Vec::from_iter(candidate_ids).chunks(TASKS_PER_STATEMENT) {
         let undecided = pending_dependency::Entity::find()
             .select_only()
             .column(Column::Awaited)

@@ -112,6 +112,8 @@ pub struct SubmissionPrerequisites {
     /// The number of new tasks, including each TensorBoard task that is created together with a job.
     pub task_count: u64,
     pub parents: BTreeSet<TaskId>,
+    /// The jobs and sweeps that the new tasks wait for.
+    pub awaited_ids: BTreeSet<TaskId>,
     /// The ids of the code uploads that the tasks use.
     pub code_ids: BTreeSet<String>,
 }
@@ -130,6 +132,7 @@ impl SubmissionPrerequisites {
     pub fn add_task(&mut self, new_task: &NewTask) {
         self.task_count += new_task.self_and_own_tensorboard().count() as u64;
         self.parents.extend(new_task.parent);
+        self.awaited_ids.extend(parse_stored_dependencies(&new_task.spec.message().after).map(|(id, _)| id));
         self.code_ids.extend(new_task.spec.message().code.clone());
     }
 
@@ -137,6 +140,7 @@ impl SubmissionPrerequisites {
     pub fn append(&mut self, other: Self) {
         self.task_count += other.task_count;
         self.parents.extend(other.parents);
+        self.awaited_ids.extend(other.awaited_ids);
         self.code_ids.extend(other.code_ids);
     }
 }

@@ -328,7 +328,14 @@ impl Ace {
 
     /// Names the entry as the audit log does, such as `admin for group leads on the cluster`.
     pub fn audit_target(&self) -> String {
-        format!("{} for {} on {}", self.level().as_str(), self.describe_principal(), self.describe_scope())
+        format!("{} on {}", self.describe_level_and_principal(), self.describe_scope())
+    }
+
+    /// Returns words such as `admin for group leads`. A request to delete an entry may have no level, and then the
+    /// words are `access for group leads`.
+    pub fn describe_level_and_principal(&self) -> String {
+        let level = if self.level() == Level::Unspecified { "access" } else { self.level().as_str() };
+        format!("{level} for {}", self.describe_principal())
     }
 }
 

@@ -100,8 +100,8 @@ impl<'a> DirectoryEditor<'a> {
         Ok(stored.clone())
     }
 
-    /// Deletes the entries that the principal of `ace` has on a sweep's `jobs`, and returns their number. If `ace` has a
-    /// level, the entries with another level stay.
+    /// Deletes the entries that the principal of `ace` has on a sweep's `jobs`, and returns their number. If `ace` has
+    /// a level, the entries with another level stay.
     pub fn delete_ace_from_jobs(&mut self, ace: &Ace, jobs: &[TaskIdentity]) -> Result<usize> {
         let has_wanted_level = |stored: &&Ace| ace.level == i32::from(Level::Unspecified) || stored.level == ace.level;
         let mut entries = Vec::new();
@@ -111,7 +111,7 @@ impl<'a> DirectoryEditor<'a> {
         }
         if entries.is_empty() {
             return Err(Error::NotFound(format!(
-                "{} has no such entry on any job of the sweep; `yard acl check` shows which entry applies",
+                "{} has no such entry on any job of the sweep; `yard acl list --task JOB` shows one job's entries",
                 ace.describe_principal()
             )));
         }

@@ -144,7 +144,8 @@ pub fn run_supervisor(folder: PathBuf) -> io::Result<()> {
             if folder.write_status(&running).is_ok() {
                 notify_server(STATUS_CHANGED);
             } else {
-                // The retries get a thread of their own, so that a full disk cannot keep the program from being stopped.
+                // The retries get a thread of their own, so that a full disk cannot keep the program from being
+                // stopped.
                 scope.spawn(|| report_status(running));
             }
             supervise(group, &definition, &event_sender, &events)

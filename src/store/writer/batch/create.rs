@@ -83,7 +83,7 @@ impl WriteBatch {
     }
 
     /// Checks that new tasks may be created: their virtual cluster exists, their owner stays within the limit on active
-    /// tasks, their parents have not been killed, and their code has been uploaded.
+    /// tasks, their parents have not been killed, what they wait for still exists, and their code has been uploaded.
     pub(super) fn check_prerequisites(&mut self, prerequisites: &SubmissionPrerequisites) -> Result<()> {
         let vc = self.submission_vc(prerequisites)?;
         let (_, owner) = &prerequisites.account;
@@ -92,6 +92,12 @@ impl WriteBatch {
 
         for parent in &prerequisites.parents {
             check_parent_not_killed(&self.loaded_task(*parent)?.record.task)?;
+        }
+
+        if let Some(deleted) = prerequisites.awaited_ids.iter().find(|id| !self.existing_awaited_ids.contains(&id.0)) {
+            return Err(Error::NotFound(format!(
+                "there is no job or sweep {deleted} to wait for; it was just deleted"
+            )));
         }
 
         let is_uploaded = |code: &str| self.existing_uploads.contains(&(owner.clone(), code.to_owned()));

@@ -26,6 +26,7 @@ use crate::{
         directory_cache::DirectoryCache,
         rows::{
             code_uploads,
+            dependencies::existing_tasks_and_sweeps,
             quota_usage::load_user_quota_usage,
             task_record::{TaskRecord, TaskRecordRow},
             task_status::ReplicaStorage,
@@ -53,6 +54,7 @@ impl WriteBatch {
             tasks_by_request_key: HashMap::new(),
             user_quota_usage: HashMap::new(),
             existing_uploads: HashSet::new(),
+            existing_awaited_ids: HashSet::new(),
             latest_continuations: HashMap::new(),
             spec_updates: HashMap::new(),
             is_repeated_sweep_write: false,
@@ -135,6 +137,9 @@ impl WriteBatch {
         task_ids.extend(parents.into_iter().map(|parent| parent.0));
 
         batch.load_uploads(transaction, &submissions).await?;
+        let awaited_ids = submissions.iter().flat_map(|submission| &submission.awaited_ids).map(|id| id.0);
+        let awaited_ids = Vec::from_iter(awaited_ids);
+        batch.existing_awaited_ids = existing_tasks_and_sweeps(transaction, &awaited_ids).await?;
 
         let (task_tree, active_descendants) = TaskTree::load_descendants(transaction, &ids_to_kill).await?;
         batch.task_tree = task_tree;

@@ -160,6 +160,8 @@ pub struct WriteBatch {
     user_quota_usage: HashMap<UserInVc, UserQuotaUsage>,
     /// The owner and code id of each upload that these writes name and that exists.
     existing_uploads: HashSet<(String, String)>,
+    /// The jobs and sweeps that new tasks wait for, and that existed when the batch began.
+    existing_awaited_ids: HashSet<uuid::Uuid>,
     /// For each folder that a new job asks to continue, the newest job that has continued it, by the folder's key.
     latest_continuations: HashMap<uuid::Uuid, TaskId>,
     /// The updates that have changed each task's spec, in their order.

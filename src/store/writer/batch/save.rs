@@ -170,8 +170,12 @@ impl WriteBatch {
         let mut candidate_ids = HashSet::from_iter(self.new_dependency_rows.iter().map(|row| row.awaited));
         candidate_ids.extend(counts.keys().copied().chain(self.ended_tasks.keys().map(|id| id.0)));
         transaction.insert_rows(take(&mut self.new_dependency_rows)).await?;
+        // A new task may wait for a job that this same batch has deleted, and whose row is gone by now.
+        let deleted = self.tasks.iter().filter(|(_, entry)| entry.save_action == SaveAction::Delete);
+        let mut final_states = self.ended_tasks.clone();
+        final_states.extend(deleted.map(|(id, entry)| (*id, entry.record.task.state())));
         self.has_resolved_dependencies =
-            dependencies::record_dependency_outcomes(transaction, candidate_ids, &self.ended_tasks).await?;
+            dependencies::record_dependency_outcomes(transaction, candidate_ids, &final_states).await?;
 
         for (sweep, _) in counts.iter().filter(|(_, counts)| counts.deleted > 0) {
             sweeps::delete_sweep_if_empty(transaction, *sweep).await?;
