@@ -171,10 +171,12 @@ fn measure_turnover(node_count: usize, changes: usize) -> f64 {
 /// plans reservations. The jobs have 1 to 16 GPUs, and four in five have a run-time limit. Then, again and again, the
 /// next job ends and a new job joins the queue. Prints the times of the cycles, and returns their median in
 /// milliseconds.
-fn measure_turnover_with_queue(node_count: usize, changes: usize) -> f64 {
+///
+/// With `has_quota`, the quota is the whole cluster, and the jobs wait for that quota. Otherwise they wait for nodes.
+fn measure_turnover_with_queue(node_count: usize, has_quota: bool, changes: usize) -> f64 {
     let nodes = (0..node_count).map(|index| gpu_node(format!("node-{index}"), "a100", 8));
     let mut cluster = SimulatedCluster::new(SchedulerSettings::default(), nodes);
-    cluster.set_vcs(vcs(1, Some(8 * node_count as i32)));
+    cluster.set_vcs(vcs(1, has_quota.then_some(8 * node_count as i32)));
     let mut requests = Vec::new();
     for gpus in [1, 1, 1, 1, 1, 1, 2, 4, 8, 16] {
         for limit in [None, Some(100 * HOUR), Some(200 * HOUR), Some(300 * HOUR), Some(400 * HOUR)] {
@@ -225,8 +227,10 @@ pub fn run(is_full_size: bool) {
     println!("  with ten times the nodes and the live tasks: {:.2} times as long", large / small);
 
     let changes = changes.min(1000);
-    println!("\nReplacing one job on a full cluster while 1000 jobs wait, {changes} times:");
-    let [small, large] =
-        [node_count, 10 * node_count].map(|node_count| measure_turnover_with_queue(node_count, changes));
-    println!("  with ten times the nodes and the live tasks: {:.2} times as long", large / small);
+    for (has_quota, awaited) in [(true, "quota"), (false, "nodes")] {
+        println!("\nReplacing one job on a full cluster while 1000 jobs wait for {awaited}, {changes} times:");
+        let measure = |node_count| measure_turnover_with_queue(node_count, has_quota, changes);
+        let [small, large] = [node_count, 10 * node_count].map(measure);
+        println!("  with ten times the nodes and the live tasks: {:.2} times as long", large / small);
+    }
 }
