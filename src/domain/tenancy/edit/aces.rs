@@ -37,8 +37,8 @@ impl<'a> DirectoryEditor<'a> {
             shares += usize::from(self.stored_ace(&ace).is_none());
             if shares > MAX_SHARES_PER_PRINCIPAL {
                 return Err(Error::ResourceExhausted(format!(
-                    "the sweep's {} jobs would exceed the limit of {MAX_SHARES_PER_PRINCIPAL} tasks shared with one user \
-                     or group; revoke other shares, or grant the level on the virtual cluster",
+                    "the sweep's {} jobs would exceed the limit of {MAX_SHARES_PER_PRINCIPAL} tasks shared with one \
+                     user or group; revoke other shares, or grant the level on the virtual cluster",
                     jobs.len()
                 )));
             }
