@@ -117,8 +117,24 @@ impl Browser {
     }
 
     /// Types `code` into the notebook cell that has the focus, and runs the cell.
+    ///
+    /// JupyterLab may ignore the keys while it reconnects to the server. So they are pressed until JupyterLab adds the
+    /// next cell, which shows that it has taken the command.
     async fn run_cell(&mut self, code: &str) {
+        let count_cells = "document.querySelectorAll('.jp-Notebook .jp-Cell').length";
+        let cell_count = self.evaluate(count_cells).await;
         self.call("Input.insertText", json!({"text": code})).await;
+        let press_until_taken = async || {
+            let is_taken = self.evaluate(count_cells).await != cell_count;
+            if !is_taken {
+                self.press_shift_enter().await;
+            }
+            is_taken
+        };
+        wait_until("JupyterLab to run the cell", press_until_taken).await;
+    }
+
+    async fn press_shift_enter(&mut self) {
         for kind in ["rawKeyDown", "keyUp"] {
             let shift_enter =
                 json!({"type": kind, "key": "Enter", "code": "Enter", "windowsVirtualKeyCode": 13, "modifiers": 8});
