@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::simulated_server::{MINUTE, SimulatedServer};
+use super::simulated_server::{MINUTE, SECOND, SimulatedServer};
 use crate::{
     domain::{Error, base::id::TaskId, tenancy::access::TaskOperation},
     launcher::fake::ReplicaScript,
@@ -15,6 +15,7 @@ use crate::{
     },
 };
 
+const JOBS_PER_PAGE: usize = 256;
 /// Enough jobs for three pages.
 const JOBS: usize = 600;
 
@@ -33,9 +34,13 @@ async fn interrupt_a_sweep(server: &SimulatedServer) -> TaskId {
 /// Works as `interrupt_a_sweep` does, for jobs with the given spec.
 async fn interrupt_a_sweep_of(server: &SimulatedServer, spec: Value) -> TaskId {
     let (id, submission) = server.prepare_sweep(spec, JOBS).await;
+    // The paused clock moves only once the control loops are idle. A leader that was still starting would create the
+    // staged jobs at once, and any commit of its own would be counted below.
+    tokio::time::sleep(SECOND).await;
     set_database_state(DatabaseState::DownAfterCommits(1));
     server.store.submit_sweep(submission).await.unwrap();
     set_database_state(DatabaseState::Up);
+    assert_eq!(created_task_count(server).await, JOBS_PER_PAGE);
     id
 }
 
@@ -66,7 +71,6 @@ async fn run_to_success(server: &SimulatedServer, spec: Value) -> TaskId {
 async fn an_interrupted_sweep_is_hidden_but_counts_towards_limits_until_the_leader_has_made_it_whole() {
     let server = start_server().await;
     interrupt_a_sweep(&server).await;
-    assert!((1..JOBS).contains(&created_task_count(&server).await));
     assert_eq!(listed_counts(&server).await, (0, 0));
 
     // Other writes go on meanwhile.
@@ -96,8 +100,8 @@ async fn the_jobs_of_a_damaged_page_count_as_failed_and_the_other_pages_are_crea
 
     let identity = server.store.find_sweeps_by_prefix(&prefix).await.unwrap().remove(0);
     let sweep = server.store.get_sweep(&server.admin().await.authorize_read(&identity).unwrap()).await.unwrap();
-    assert_eq!((sweep.count, sweep.failed), (JOBS as i32, 256));
-    assert_eq!(listed_counts(&server).await, (JOBS - 256, 1));
+    assert_eq!((sweep.count, sweep.failed), (JOBS as i32, JOBS_PER_PAGE as i32));
+    assert_eq!(listed_counts(&server).await, (JOBS - JOBS_PER_PAGE, 1));
 }
 
 #[tokio::test]
@@ -109,7 +113,7 @@ async fn the_kill_of_an_ancestor_reaches_the_jobs_that_are_still_staged_and_anot
     interrupt_a_sweep_of(&server, json!({"virtualCluster": "lab", "parent": parent.to_string()})).await;
 
     server.apply(unrelated, TaskOperation::Kill).await;
-    assert!((1..JOBS).contains(&created_task_count(&server).await));
+    assert_eq!(created_task_count(&server).await, JOBS_PER_PAGE);
 
     server.apply(grandparent, TaskOperation::Kill).await;
     assert_eq!(count_in_state(&server, TaskState::Killed).await, JOBS);
@@ -120,7 +124,6 @@ async fn staged_jobs_keep_the_outcome_of_a_job_that_they_wait_for_although_it_is
     let server = start_server().await;
     let awaited = run_to_success(&server, json!({})).await;
     interrupt_a_sweep_of(&server, json!({"virtualCluster": "lab", "after": [awaited.to_string()]})).await;
-    assert!((1..JOBS).contains(&created_task_count(&server).await));
 
     server.apply(awaited, TaskOperation::Delete).await;
     tokio::time::sleep(MINUTE).await;
