@@ -73,7 +73,7 @@ pub use writer::submission::{SweepRequest, SweepSubmission, TaskSubmission};
 
 use self::{
     artifacts::logs::LogDatabase,
-    db::{connect::READERS_PER_POOL, entities::installation, pool::DatabasePool, writer_connection::WriterConnection},
+    db::{connect::PoolKind, entities::installation, pool::DatabasePool, writer_connection::WriterConnection},
     directory_cache::DirectoryCache,
     ha::notification_relay::NotificationRelay,
     notifications::StoreNotifications,
@@ -189,7 +189,7 @@ impl Store {
             _relay_task: relay.map(|relay| AbortOnDropHandle::new(tokio::spawn(relay.run(membership.clone())))),
             membership,
             readers: task_pools.readers,
-            list_readers: database.open_pool(READERS_PER_POOL, pool_context).await?,
+            list_readers: database.open_pool(PoolKind::ListReaders, pool_context).await?,
             writer,
             staged_jobs_lock: Default::default(),
             logs: LogDatabase::new(database.connect_log_database(pool_context).await?, notifications.clone()),

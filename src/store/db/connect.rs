@@ -16,7 +16,7 @@ use super::{
     pool::{ConnectionResetter, DatabasePool},
     postgres_hosts::{connect_to_primary, parse_hosts},
     sqlite_files::{LOGS_EXTENSION, log_database_path, resolve_database_path},
-    sqlite_library::configure_sqlite,
+    sqlite_library::{LIST_THREAD_NAME, configure_sqlite},
 };
 use crate::{
     domain::{Error, Result, base::id::ServerId},
@@ -50,6 +50,17 @@ pub enum Database {
 pub(in crate::store) struct ConnectionPools {
     pub writer: DatabasePool,
     pub readers: DatabasePool,
+}
+
+/// What the connections of a pool are for.
+#[derive(Clone, Copy, PartialEq)]
+pub(in crate::store) enum PoolKind {
+    /// Writes, through the given number of connections. SQLite has use for only one.
+    Writers(u32),
+    /// Reads that find their rows by a key.
+    Readers,
+    /// Reads that may examine many rows. On SQLite they run at a lower CPU priority than the rest of the server.
+    ListReaders,
 }
 
 /// What all the pools of one server share. A process that is not a server opens its pools without this context.
@@ -126,7 +137,7 @@ impl Database {
         writers: u32,
         server: Option<&ServerPoolContext>,
     ) -> Result<ConnectionPools> {
-        let writer = self.open_pool(writers, server).await?;
+        let writer = self.open_pool(PoolKind::Writers(writers), server).await?;
         let writer = writer.for_writes(server.and_then(|server| server.disk_reserve.clone()));
         let transaction = writer.begin_write().await?;
         if writer.get_database_backend() == DbBackend::Postgres {
@@ -145,13 +156,13 @@ impl Database {
 
         M::up(&transaction.inner, None).await?;
         transaction.commit().await?;
-        Ok(ConnectionPools { writer, readers: self.open_pool(READERS_PER_POOL, server).await? })
+        Ok(ConnectionPools { writer, readers: self.open_pool(PoolKind::Readers, server).await? })
     }
 
-    /// Opens a pool of `size` connections. On SQLite, a pool of one connection is the pool for writes.
+    /// Opens a pool of connections, and leaves the schema as it is.
     pub(in crate::store) async fn open_pool(
         &self,
-        size: u32,
+        kind: PoolKind,
         server: Option<&ServerPoolContext>,
     ) -> Result<DatabasePool> {
         let mut options = match self {
@@ -169,11 +180,15 @@ impl Database {
                 let file = file.clone();
                 // `auto_vacuum` has an effect only on a new file. On an existing file, setting it would take SQLite's
                 // write lock for nothing.
-                let is_new_logs_file = !file.exists() && file.to_string_lossy().ends_with(LOGS_EXTENSION) && size == 1;
+                let is_new_logs_file = !file.exists()
+                    && file.to_string_lossy().ends_with(LOGS_EXTENSION)
+                    && matches!(kind, PoolKind::Writers(_));
+                let thread_name = if kind == PoolKind::ListReaders { LIST_THREAD_NAME } else { "sqlite" };
                 let mut options = ConnectOptions::new("sqlite:");
                 options.test_before_acquire(false).map_sqlx_sqlite_opts(move |options| {
                     let options = options
                         .filename(&file)
+                        .thread_name(move |_| thread_name.to_owned())
                         .row_buffer_size(SQLITE_ROW_BUFFER_SIZE)
                         .statement_cache_capacity(STATEMENT_CACHE_CAPACITY)
                         .create_if_missing(true)
@@ -187,6 +202,10 @@ impl Database {
                 });
                 options
             }
+        };
+        let size = match kind {
+            PoolKind::Writers(count) => count,
+            PoolKind::Readers | PoolKind::ListReaders => READERS_PER_POOL,
         };
         options.max_connections(size).sqlx_logging(false).acquire_timeout(Duration::from_secs(10));
         Ok(DatabasePool::new(
@@ -237,5 +256,25 @@ mod tests {
             assert_eq!(row.unwrap().try_get_by_index::<String>(0).unwrap(), "wal2");
         }
         assert!(folder.path().join("a b?%.db").exists() && folder.path().join("a b?%.logs.db").exists());
+    }
+
+    #[cfg(target_os = "linux")]
+    #[tokio::test]
+    async fn on_sqlite_only_lists_run_at_a_lower_priority() {
+        let folder = tempfile::tempdir().unwrap();
+        let database = Database::Sqlite(folder.path().join("yard.db"));
+        let nice_value = || rustix::process::getpriority_process(None).unwrap();
+        let own_nice_value = nice_value();
+
+        for (kind, increase) in [(PoolKind::Writers(1), 0), (PoolKind::Readers, 0), (PoolKind::ListReaders, 5)] {
+            let pool = database.open_pool(kind, None).await.unwrap().current().inner;
+            let mut connection = pool.get_sqlite_connection_pool().acquire().await.unwrap();
+            // SQLite calls its progress handler on the thread that runs the statement.
+            let (sender, receiver) = std::sync::mpsc::channel();
+            connection.lock_handle().await.unwrap().set_progress_handler(1, move || sender.send(nice_value()).is_ok());
+            sqlx::query("SELECT 1").execute(&mut *connection).await.unwrap();
+            assert_eq!(receiver.try_recv(), Ok(Ord::min(own_nice_value + increase, 19)));
+        }
+        assert_eq!(nice_value(), own_nice_value);
     }
 }

@@ -17,7 +17,10 @@ use sea_orm::{
 
 use crate::{
     domain::{Error, Result},
-    store::db::{connect::Database, sqlite_files::log_database_path},
+    store::db::{
+        connect::{Database, PoolKind},
+        sqlite_files::log_database_path,
+    },
 };
 
 /// Lists the original's schema with the tables first, because indexes are quicker to build once the rows are there.
@@ -76,7 +79,7 @@ impl Database {
         let logs = log_database_path(from)?;
         let copied_logs = log_database_path(to)?;
 
-        let lock = Self::Sqlite(logs.clone()).open_pool(1, None).await?.begin_write().await?;
+        let lock = Self::Sqlite(logs.clone()).open_pool(PoolKind::Writers(1), None).await?.begin_write().await?;
         let (task_snapshot, log_snapshot) = tokio::try_join!(
             SqliteSnapshot::begin(from, to, SqliteAutoVacuum::None),
             SqliteSnapshot::begin(&logs, &copied_logs, SqliteAutoVacuum::Incremental)
