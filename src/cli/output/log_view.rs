@@ -46,6 +46,8 @@ pub struct LogView {
     options: LogViewOptions,
     attempt: i32,
     replicas: BTreeMap<String, ReplicaOutput>,
+    /// Whether a note about missing output has arrived since the last call of `take_has_gap`.
+    has_gap: bool,
 }
 
 impl LogView {
@@ -57,6 +59,7 @@ impl LogView {
     pub fn feed(&mut self, message: StreamLogsResponse) -> Vec<u8> {
         let mut shown = if message.attempt > self.attempt { self.finish() } else { Vec::new() };
         self.attempt = self.attempt.max(message.attempt);
+        self.has_gap |= message.gap;
 
         let new_replica = || ReplicaOutput { name: message.replica.clone(), ..ReplicaOutput::default() };
         let replica = self.replicas.entry(message.replica.clone()).or_insert_with(new_replica);
@@ -70,6 +73,11 @@ impl LogView {
         }
         shown.extend(replica.format_lines(data, &self.options));
         shown
+    }
+
+    /// Returns whether any output was missing from the log since the last call of this method.
+    pub fn take_has_gap(&mut self) -> bool {
+        std::mem::take(&mut self.has_gap)
     }
 
     /// Lets progress bars move from now on, and returns the latest state of each bar.

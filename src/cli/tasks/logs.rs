@@ -115,10 +115,21 @@ impl LogsArgs {
             }
         };
         if self.follow {
+            self.warn_of_unsearched_output(&mut view);
             write_stream(client, StreamLogsRequest { cursor, ..request }, &mut view).await?;
         }
         write_to_stdout(&view.finish()).await?;
+        self.warn_of_unsearched_output(&mut view);
         Ok(ExitCode::SUCCESS)
+    }
+
+    /// Warns if the log has a gap and `--grep` is given, since the pattern hides the log's own note about the gap.
+    fn warn_of_unsearched_output(&self, view: &mut LogView) {
+        if self.grep.is_some() && view.take_has_gap() {
+            print::stderr_line(
+                "Part of this log is missing, and was not searched. Without --grep, the log says where and why.",
+            );
+        }
     }
 }
 
