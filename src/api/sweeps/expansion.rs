@@ -7,7 +7,10 @@ use std::{
     collections::BTreeMap,
     num::NonZero,
     panic::resume_unwind,
-    sync::atomic::{AtomicU64, Ordering},
+    sync::{
+        LazyLock,
+        atomic::{AtomicU64, Ordering},
+    },
     thread,
 };
 
@@ -35,8 +38,11 @@ use crate::{
 /// The maximum number of labels and dependencies, summed over all jobs of a sweep. Each label or dependency is a row of
 /// its own in the database.
 const MAX_LABEL_AND_DEPENDENCY_ROWS: u64 = 500_000;
-/// How many threads expand one sweep at most, and how many jobs it takes to start another thread.
-const MAX_THREADS: usize = 4;
+/// How many threads expand a large sweep: one for each core, from two to four. A machine with one core thus splits a
+/// sweep as other machines do.
+static THREAD_COUNT: LazyLock<usize> =
+    LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get).clamp(2, 4));
+/// How many jobs it takes to start another thread.
 const MIN_JOBS_PER_THREAD: usize = 500;
 
 /// One spec of a request, with its jobs' parameters split off.
@@ -122,8 +128,7 @@ impl<'a> SweepExpansion<'a> {
         let numbered = self.specs.iter().flat_map(|spec| (0..spec.parameters.job_count()).map(move |n| (spec, n)));
         let jobs = Vec::from_iter(ids.zip(numbered).map(|(id, (spec, number))| PlannedJob { id, spec, number }));
 
-        let thread_count = thread::available_parallelism().map_or(1, NonZero::get).min(MAX_THREADS);
-        let mut parts = jobs.chunks(jobs.len().div_ceil(thread_count).max(MIN_JOBS_PER_THREAD));
+        let mut parts = jobs.chunks(jobs.len().div_ceil(*THREAD_COUNT).max(MIN_JOBS_PER_THREAD));
         let first_part = parts.next().unwrap_or_default();
         thread::scope(|scope| {
             let other_threads = Vec::from_iter(parts.map(|part| scope.spawn(|| self.expand_part(part))));

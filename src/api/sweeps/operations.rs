@@ -16,7 +16,6 @@ use crate::{
         base::amount::format_count,
         tenancy::access::{Caller, TaskIdentity, TaskOperation},
     },
-    proto::TaskKind,
     store::SweepJobOrder,
 };
 
@@ -58,8 +57,7 @@ impl Api {
         while let Some(jobs) = pages.try_next().await? {
             let mut permits = Vec::new();
             for job in jobs.iter().filter(|job| operation.may_apply_in_state(job.state)) {
-                let identity = TaskIdentity { id: job.id, kind: TaskKind::Job, ..sweep.clone() };
-                permits.push(caller.authorize_operation(&identity, operation)?);
+                permits.push(caller.authorize_operation(&sweep.for_job_of_sweep(job.id), operation)?);
             }
             if !permits.is_empty() {
                 job_count += self.store.apply_user_operations_where_possible(permits).await? as i32;

@@ -17,7 +17,7 @@ use crate::{
         },
         tenancy::access::{Caller, Permit, TaskIdentity},
     },
-    proto::{ListSweepsRequest, ListSweepsResponse, ListTrialsRequest, ListTrialsResponse, Task, TaskKind, Trial},
+    proto::{ListSweepsRequest, ListSweepsResponse, ListTrialsRequest, ListTrialsResponse, Task, Trial},
     store::{ReportedMetrics, SweepJobOrder, TaskListQuery},
 };
 
@@ -28,7 +28,7 @@ const FALLBACK_METRIC: &str = "loss";
 
 /// Returns the permit to read one job of `sweep`.
 fn authorize_job_read(caller: &Caller, sweep: &TaskIdentity, id: TaskId) -> Result<Permit<TaskId>> {
-    caller.authorize_read(&TaskIdentity { id, kind: TaskKind::Job, ..sweep.clone() })
+    caller.authorize_read(&sweep.for_job_of_sweep(id))
 }
 
 impl Api {

@@ -14,7 +14,7 @@ use crate::{
         submit::{Rerun, launch_checks::check_spec_size},
         tenancy::access::{Caller, TaskIdentity},
     },
-    proto::{RerunSweepRequest, SubmitJobsResponse, Task, TaskKind, TaskSpec, TaskState},
+    proto::{RerunSweepRequest, SubmitJobsResponse, Task, TaskSpec, TaskState},
     store::SweepRequest,
 };
 
@@ -93,8 +93,7 @@ impl Api {
         let mut specs = Vec::new();
         for job in jobs {
             check_parameters_unchanged(&changes, &job)?;
-            let identity =
-                TaskIdentity { id: job.id.parse().map_err(Error::internal)?, kind: TaskKind::Job, ..sweep.clone() };
+            let identity = sweep.for_job_of_sweep(job.id.parse().map_err(Error::internal)?);
             let earlier_job = self.store.get_task_with_submitted_spec(&caller.authorize_read(&identity)?).await?;
             let (rerun, spec) = Rerun::prepare(caller.user(), earlier_job, &changes, false)?;
 

@@ -69,9 +69,9 @@ impl Confinement {
 
     /// Builds the Landlock rules for a process of this replica.
     pub fn landlock_rules(&self) -> io::Result<Rules> {
-        let mut rules = self.landlock_rules_for_folders()?;
-        let home = self.server_home.as_ref().and_then(|home| home.canonicalize().ok());
         let mut private_and_home = self.real_private_paths();
+        let mut rules = self.rules_for_folders_except(&private_and_home)?;
+        let home = self.server_home.as_ref().and_then(|home| home.canonicalize().ok());
         private_and_home.extend(home.filter(|home| home.parent().is_some()));
 
         // Many of these paths are links to others, or lie inside others.
@@ -93,8 +93,12 @@ impl Confinement {
     /// Builds the rules that allow only the task's own folders, its mounts and shared memory. Those rules are not
     /// enough to run a program.
     pub fn landlock_rules_for_folders(&self) -> io::Result<Rules> {
+        self.rules_for_folders_except(&self.real_private_paths())
+    }
+
+    /// Builds the rules of `landlock_rules_for_folders`, given the canonical paths that no mount may expose.
+    fn rules_for_folders_except(&self, private: &[PathBuf]) -> io::Result<Rules> {
         let mut rules = Rules::new()?;
-        let private = self.real_private_paths();
 
         // Data loaders pass batches through shared memory. The files there have random names, which other tasks cannot
         // learn because listing the folder is forbidden.
@@ -110,7 +114,7 @@ impl Confinement {
         }
         for (folders, rights) in [(&self.writable, own_folder_rights), (&self.read_only, Rights::Read)] {
             for path in folders.iter().filter_map(HostFolder::real_path) {
-                allow_except(&mut rules, &path, rights, &private)?;
+                allow_except(&mut rules, &path, rights, private)?;
             }
         }
         Ok(rules)

@@ -33,7 +33,7 @@ pub enum NodeWaitRank {
 const MAX_INDEXED_GPUS: usize = 8;
 
 /// What the index knows about one node.
-#[derive(Default, PartialEq)]
+#[derive(PartialEq)]
 struct NodeReleases {
     free_gpus: i64,
     /// At each index `n`, the time at which `n + 1` GPUs are free, if such a time is known.

@@ -45,6 +45,13 @@ pub struct TaskIdentity {
     pub vc: VcId,
 }
 
+impl TaskIdentity {
+    /// Returns the identity of a job of the sweep that has this identity.
+    pub fn for_job_of_sweep(&self, job: TaskId) -> Self {
+        Self { id: job, kind: TaskKind::Job, ..self.clone() }
+    }
+}
+
 /// A change to a task that a user can ask for.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum TaskOperation {

@@ -252,9 +252,13 @@ impl WriteBatch {
     /// that they have deleted, with their sweeps. Staged jobs that refer to any of these ids must be created before
     /// this batch commits.
     pub fn killed_and_deleted_ids(&self) -> HashSet<uuid::Uuid> {
-        let deleted = self.tasks.values().filter(|entry| entry.save_action == SaveAction::Delete);
-        let deleted_ids = deleted.flat_map(|entry| [Some(entry.record.id.0), entry.record.sweep]).flatten();
+        let deleted_ids = self.deleted_tasks().flat_map(|record| [Some(record.id.0), record.sweep]).flatten();
         deleted_ids.chain(self.killed_ids.iter().map(|id| id.0)).collect()
+    }
+
+    /// Returns the tasks that the applied writes have deleted.
+    fn deleted_tasks(&self) -> impl Iterator<Item = &TaskRecord> {
+        self.tasks.values().filter(|entry| entry.save_action == SaveAction::Delete).map(|entry| &entry.record)
     }
 
     /// Returns a task of the batch. Fails if the task was not loaded, or if an earlier write has deleted it.

@@ -62,8 +62,7 @@ impl WriteBatch {
     }
 
     async fn save_deletions(&mut self, transaction: &WriterTransaction<'_>) -> Result<()> {
-        let deleted = self.tasks.values().filter(|entry| entry.save_action == SaveAction::Delete);
-        let seqs = Vec::from_iter(deleted.map(|entry| entry.record.seq));
+        let seqs = Vec::from_iter(self.deleted_tasks().map(|record| record.seq));
         let former_parents = task_deletion::delete_task_rows(transaction, &seqs).await?;
         // A child that this batch has created is not in the database yet.
         for row in &mut self.new_task_rows {
@@ -144,7 +143,8 @@ impl WriteBatch {
         transaction.execute(installation::Entity::update_many().set(counters)).await.map(drop)
     }
 
-    /// Counts ended and deleted jobs towards their sweeps, and records the outcomes that other jobs wait for.
+    /// Counts ended and deleted jobs towards their sweeps, and records the outcomes that other jobs wait for. This is
+    /// the last step of `save`, because it empties `ended_tasks`.
     async fn save_task_outcomes(&mut self, transaction: &WriterTransaction<'_>) -> Result<()> {
         let mut counts = HashMap::<_, sweeps::SweepCountDelta>::new();
         for (id, entry) in &self.tasks {
@@ -171,9 +171,8 @@ impl WriteBatch {
         candidate_ids.extend(counts.keys().copied().chain(self.ended_tasks.keys().map(|id| id.0)));
         transaction.insert_rows(take(&mut self.new_dependency_rows)).await?;
         // A new task may wait for a job that this same batch has deleted, and whose row is gone by now.
-        let deleted = self.tasks.iter().filter(|(_, entry)| entry.save_action == SaveAction::Delete);
-        let mut final_states = self.ended_tasks.clone();
-        final_states.extend(deleted.map(|(id, entry)| (*id, entry.record.task.state())));
+        let mut final_states = take(&mut self.ended_tasks);
+        final_states.extend(self.deleted_tasks().map(|record| (record.id, record.task.state())));
         self.has_resolved_dependencies =
             dependencies::record_dependency_outcomes(transaction, candidate_ids, &final_states).await?;
 
@@ -200,7 +199,7 @@ impl WriteBatch {
     }
 
     pub fn has_deletions(&self) -> bool {
-        self.tasks.values().any(|entry| entry.save_action == SaveAction::Delete)
+        self.deleted_tasks().next().is_some()
     }
 
     /// Returns the tasks that the batch created or changed. For a sweep's new jobs, it returns only the sweep's
