@@ -15,11 +15,35 @@ use crate::{
         lifecycle::{Cause, ReplicaObservation, TaskChange},
         spec::ParsedSpec,
     },
-    proto::{Reason, Replica, ReplicaState, TaskState},
+    proto::{Reason, Replica, ReplicaState, Task, TaskState},
 };
 
 /// The time left when no deadline applies.
 const NO_DEADLINE: Duration = Duration::MAX;
+
+/// The time limits in a task's spec. A reconciler keeps only these, because a whole `ParsedSpec` takes kilobytes.
+#[derive(Default)]
+pub(super) struct SpecTimeLimits {
+    max_run_time: Option<Duration>,
+    grace_period: Duration,
+    evaluator_timeout: Duration,
+    pub stall_timeout: Option<Duration>,
+}
+
+impl SpecTimeLimits {
+    /// Reads the limits from the task's spec. If the stored spec cannot be parsed, the result is the default.
+    pub(super) fn from_task(task: &Task) -> Self {
+        let Ok(spec) = ParsedSpec::parse_partial(*task.spec.clone().unwrap_or_default()) else {
+            return Self::default();
+        };
+        Self {
+            max_run_time: spec.max_run_time(),
+            grace_period: spec.grace_period(),
+            evaluator_timeout: spec.evaluator_timeout(),
+            stall_timeout: spec.stall_timeout(),
+        }
+    }
+}
 
 impl AttemptReconciler {
     /// Finds a replica that is pinned to a node, and that Kubernetes says it cannot place there. A pinned replica may
@@ -40,7 +64,7 @@ impl AttemptReconciler {
 
     /// How much longer a TensorFlow job whose chief replica has succeeded waits for its evaluator replica.
     fn evaluator_time_left(&self) -> Duration {
-        let timeout = self.spec.as_ref().map(ParsedSpec::evaluator_timeout).unwrap_or_default();
+        let timeout = self.time_limits.evaluator_timeout;
         self.chief_succeeded_at.map_or(NO_DEADLINE, |since| timeout.saturating_sub(since.elapsed()))
     }
 
@@ -60,7 +84,7 @@ impl AttemptReconciler {
     /// How much longer the attempt may run before it reaches its `max_run_time`.
     fn run_time_left(&self) -> Duration {
         let started_at = time::from_proto(self.attempt().and_then(|attempt| attempt.start_time));
-        match started_at.zip(self.spec.as_ref().and_then(ParsedSpec::max_run_time)) {
+        match started_at.zip(self.time_limits.max_run_time) {
             Some((started_at, limit)) => time::duration_until(time::saturating_add(started_at, limit), clock::now()),
             None => NO_DEADLINE,
         }
@@ -69,7 +93,7 @@ impl AttemptReconciler {
     /// The time until the deadline that applies in the task's current state. It is zero once the deadline has passed.
     pub(super) fn time_until_deadline(&self) -> Duration {
         let stop_deadline = self.control.settings.stop_deadline;
-        let grace_period = self.spec.as_ref().map(ParsedSpec::grace_period).unwrap_or_default();
+        let grace_period = self.time_limits.grace_period;
         let time_in_phase = self.phase_started_at.elapsed();
         let stop_time_left = (stop_deadline + grace_period).saturating_sub(time_in_phase);
         match (self.task.state(), self.phase) {

@@ -93,7 +93,8 @@ impl AttemptReconciler {
             Ok(())
         };
         if is_first_batch && peer_service_outcome.is_ok() {
-            self.admitted_attempt = Some(self.control.store.admitted_attempt(self.id).await?.unwrap_or_default());
+            self.admitted_attempt =
+                Some(Box::new(self.control.store.admitted_attempt(self.id).await?.unwrap_or_default()));
         }
 
         let outcomes = match &self.admitted_attempt {

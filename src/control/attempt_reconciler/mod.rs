@@ -42,12 +42,12 @@ use crate::{
         },
         lifecycle,
         lifecycle::{ReplicaObservation, TaskChange},
-        spec::ParsedSpec,
     },
     launcher::{ExposedPort, ReplicaHandle},
     metrics::METRICS,
     proto::{Attempt, Replica, ReplicaState, Task, TaskKind, TaskState},
 };
+use deadlines::SpecTimeLimits;
 use log_collector::LogCollectors;
 
 /// How many calls to the launcher one attempt has in flight at once.
@@ -139,11 +139,10 @@ struct AttemptReconciler {
     handles: Vec<ReplicaHandle>,
     /// The positions in `handles` of the replicas that the launcher has reported as gone.
     removed_positions: HashSet<usize>,
-    /// The task's spec, or `None` if the stored spec cannot be parsed.
-    spec: Option<ParsedSpec>,
+    time_limits: SpecTimeLimits,
     log_collectors: LogCollectors,
     /// The attempt as it was admitted, with its replicas' definitions. It is kept only while replicas remain to launch.
-    admitted_attempt: Option<Attempt>,
+    admitted_attempt: Option<Box<Attempt>>,
     /// The `code_delivery` loop, which runs while the task is STARTING if the task needs it.
     delivery_loop: Option<AbortOnDropHandle<()>>,
     /// The `probes_and_idle` loop, which runs while a task that is not a job is RUNNING.
@@ -188,7 +187,7 @@ impl AttemptReconciler {
             id: AttemptId { task: id, number: attempt.number },
             handles: ReplicaHandle::all_in_attempt(id, attempt),
             removed_positions: HashSet::new(),
-            spec: ParsedSpec::parse_partial(*task.spec.clone().unwrap_or_default()).ok(),
+            time_limits: SpecTimeLimits::from_task(&task),
             log_collectors: LogCollectors::default(),
             admitted_attempt: None,
             delivery_loop: None,
@@ -221,17 +220,13 @@ impl AttemptReconciler {
     /// Keeps a newer version of the task, whose spec a user may have updated.
     fn set_task(&mut self, task: Task) {
         if task.spec != self.task.spec {
-            let earlier_stall_timeout = self.stall_timeout();
-            self.spec = ParsedSpec::parse_partial(*task.spec.clone().unwrap_or_default()).ok();
-            if self.stall_timeout() != earlier_stall_timeout {
+            let time_limits = SpecTimeLimits::from_task(&task);
+            if time_limits.stall_timeout != self.time_limits.stall_timeout {
                 self.stall_loop = None;
             }
+            self.time_limits = time_limits;
         }
         self.task = task;
-    }
-
-    fn stall_timeout(&self) -> Option<Duration> {
-        self.spec.as_ref().and_then(ParsedSpec::stall_timeout)
     }
 
     /// The task's latest attempt.
@@ -322,7 +317,7 @@ impl AttemptReconciler {
             is_running && EarlyStoppingRule::for_trial(&self.task).is_some(),
             early_stopping::run(self.control.clone(), self.id.task),
         );
-        let stall_timeout = self.stall_timeout();
+        let stall_timeout = self.time_limits.stall_timeout;
         spawn_or_abort(
             &mut self.stall_loop,
             is_running && stall_timeout.is_some() && !self.task.is_exempt_from_stall_timeout(),
