@@ -123,12 +123,12 @@ async fn check_logs_in_bucket(server: &mut Server, s3: &S3Server) {
 
     assert_contains(server.run_yard(&["doctor"]).await.stdout, "The bucket for logs answers.");
 
-    // An object that someone has removed from the bucket reads as a note, and a search says that it is incomplete.
+    // If an object is removed from the bucket, the log shows a gap notice, and `--grep` warns of missing output.
     let search = ["logs", &id, "--grep", "no such text"];
     assert_eq!(server.run_yard(&search).await.stderr, "");
     s3.client.delete(&s3.objects_of(&id).await[0]).await.unwrap();
     assert_contains(admin.log(&id).await, "of output are missing from the bucket for logs");
-    assert_contains(server.run_yard(&search).await.stderr, "Part of this log is missing");
+    assert_contains(server.run_yard(&search).await.stderr, "Output is missing from this log");
 
     server.config["retention"] = json!({"logs": "1s"});
     let admin = start_with_endpoint(server, &s3.endpoint).await;

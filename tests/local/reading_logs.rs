@@ -3,6 +3,7 @@
 use std::{fs, process::Command};
 
 use marshalyard::proto::TaskState;
+use sea_orm::ConnectionTrait;
 use serde_json::json;
 
 use crate::{site::Site, support::*};
@@ -26,6 +27,34 @@ async fn logs_hides_reports_and_can_filter_lines_and_show_their_times() {
     assert_eq!(Vec::from_iter(lines.iter().map(|(_, text)| *text)), ["start", "warning: hot", "end"]);
     let times = Vec::from_iter(lines.iter().map(|(time, _)| time.parse::<jiff::Timestamp>().unwrap()));
     assert!(times[0] < times[1] && times[1] <= times[2], "{with_times}");
+}
+
+#[tokio::test]
+async fn a_last_line_without_a_line_feed_counts_towards_the_tail() {
+    let (site, client) = Site::started().await;
+    let id = client.submit(script_spec(r"printf 'a\nb\nc'")).await;
+    client.wait_for_state(&id, TaskState::Succeeded).await;
+
+    for flags in [&[][..], &["--grep", "."], &["--grep", ".", "-f"], &["--timestamps"]] {
+        let output = site.server.run_yard(&[&["logs", &id, "--tail", "1"], flags].concat()).await.expect_success();
+        assert!(output.lines().count() == 1 && output.trim_end().ends_with('c'), "{flags:?}: {output}");
+    }
+}
+
+#[tokio::test]
+async fn a_search_goes_on_past_damaged_output_and_warns_once() {
+    let (site, client) = Site::started().await;
+    let id = client.submit(script_spec("echo first; seq 200000")).await;
+    client.wait_for_state(&id, TaskState::Succeeded).await;
+    let damage_later_chunks = "UPDATE log_chunks SET body = x'00' WHERE end_offset > size";
+    let damaged = site.connection_to("yard.logs.db").await.execute_unprepared(damage_later_chunks).await.unwrap();
+    assert_ne!(damaged.rows_affected(), 0);
+
+    for flags in [&[][..], &["--tail", "1"], &["-f"]] {
+        let output = site.server.run_yard(&[&["logs", &id, "--grep", "first"], flags].concat()).await;
+        assert_eq!(output.stdout, "first\n", "{flags:?}");
+        assert_eq!(output.stderr.matches("Output is missing from this log").count(), 1, "{flags:?}");
+    }
 }
 
 #[tokio::test]

@@ -3,16 +3,25 @@
 //! The output of each replica (one pod or process of a task) passes through up to three stages: reports are hidden,
 //! progress bars are collapsed, and whole lines are filtered and given prefixes.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Once};
 
 use regex_lite::Regex;
 
-use super::{print::format_local_time, progress_bars::ProgressBarCollapser, report_lines::ReportHider};
+use super::{
+    print::{format_local_time, stderr_line},
+    progress_bars::ProgressBarCollapser,
+    report_lines::ReportHider,
+};
 use crate::proto::StreamLogsResponse;
 
 /// A line longer than this is printed in parts.
 const MAX_LINE_BYTES: usize = 64 << 10;
 const TIMESTAMP_FORMAT: &str = "%FT%T%.3f%:z ";
+
+const GAP_WARNING: &str =
+    "Output is missing from this log, and was not searched. Run the command without --grep to see where and why.";
+/// A command warns only once, even if it reads the same gap through several views.
+static GAP_WARNING_ONCE: Once = Once::new();
 
 /// What a view does to a log. By default it changes nothing.
 #[derive(Clone, Default)]
@@ -46,8 +55,6 @@ pub struct LogView {
     options: LogViewOptions,
     attempt: i32,
     replicas: BTreeMap<String, ReplicaOutput>,
-    /// Whether a note about missing output has arrived since the last call of `take_has_gap`.
-    has_gap: bool,
 }
 
 impl LogView {
@@ -55,11 +62,15 @@ impl LogView {
         Self { options, ..Self::default() }
     }
 
-    /// Takes one message, and returns the bytes that can be shown now.
+    /// Takes one message, and returns the bytes that can be shown now. If the message is a gap notice and the view has a
+    /// pattern, this method also warns on stderr that the search is incomplete.
     pub fn feed(&mut self, message: StreamLogsResponse) -> Vec<u8> {
         let mut shown = if message.attempt > self.attempt { self.finish() } else { Vec::new() };
         self.attempt = self.attempt.max(message.attempt);
-        self.has_gap |= message.gap;
+        // A pattern usually filters out the gap notice, which is the log's own line about missing output.
+        if message.gap && self.options.pattern.is_some() {
+            GAP_WARNING_ONCE.call_once(|| stderr_line(GAP_WARNING));
+        }
 
         let new_replica = || ReplicaOutput { name: message.replica.clone(), ..ReplicaOutput::default() };
         let replica = self.replicas.entry(message.replica.clone()).or_insert_with(new_replica);
@@ -73,11 +84,6 @@ impl LogView {
         }
         shown.extend(replica.format_lines(data, &self.options));
         shown
-    }
-
-    /// Returns whether any output was missing from the log since the last call of this method.
-    pub fn take_has_gap(&mut self) -> bool {
-        std::mem::take(&mut self.has_gap)
     }
 
     /// Lets progress bars move from now on, and returns the latest state of each bar.

@@ -53,7 +53,7 @@ pub struct LogsArgs {
     /// Start each line with the time at which it was written
     #[arg(short, long)]
     timestamps: bool,
-    /// Print only the lines that match this regular expression
+    /// Print only the lines that match this regular expression. It cannot be combined with --output
     #[arg(long, value_name = "PATTERN", value_parser = Regex::new, conflicts_with = "output")]
     grep: Option<Regex>,
     /// Also print the YARD_REPORT lines by which the job reports its metrics
@@ -100,36 +100,26 @@ impl LogsArgs {
             shows_time: self.timestamps,
             pattern: self.grep.clone(),
         };
-        let stored_log = StreamLogsRequest { follow: false, ..request.clone() };
         let (mut view, cursor) = match self.tail {
             Some(count) => {
-                let tail = read_tail(client, stored_log, options, count).await?;
+                let follow = self.follow && !task.state().has_ended();
+                let tail = read_tail(client, StreamLogsRequest { follow, ..request.clone() }, options, count).await?;
                 write_to_stdout(&tail.text).await?;
                 (tail.view, tail.cursor)
             }
             None => {
                 let mut view = LogView::new(options);
+                let stored_log = StreamLogsRequest { follow: false, ..request.clone() };
                 let cursor = write_stream(client, stored_log, &mut view).await?;
                 write_to_stdout(&view.stop_collapsing()).await?;
                 (view, cursor)
             }
         };
         if self.follow {
-            self.warn_of_unsearched_output(&mut view);
             write_stream(client, StreamLogsRequest { cursor, ..request }, &mut view).await?;
         }
         write_to_stdout(&view.finish()).await?;
-        self.warn_of_unsearched_output(&mut view);
         Ok(ExitCode::SUCCESS)
-    }
-
-    /// Warns if the log has a gap and `--grep` is given, since the pattern hides the log's own note about the gap.
-    fn warn_of_unsearched_output(&self, view: &mut LogView) {
-        if self.grep.is_some() && view.take_has_gap() {
-            print::stderr_line(
-                "Part of this log is missing, and was not searched. Without --grep, the log says where and why.",
-            );
-        }
     }
 }
 
@@ -173,33 +163,45 @@ pub struct LogTail {
 
 /// Reads the last `count` lines that a view with `options` shows. The server counts hidden lines too, so the log is
 /// read from further back until enough lines are shown.
+///
+/// This function reads only what is stored. If `request.follow` is set, the returned view holds back an unfinished
+/// last line, so that the caller can go on with that line.
 pub async fn read_tail(
     client: &ApiClient,
     request: StreamLogsRequest,
     options: LogViewOptions,
     count: u32,
 ) -> Result<LogTail> {
-    let mut requested_lines = i64::from(count);
+    // `None` asks for the whole log.
+    let mut requested_lines = Some(i64::from(count));
     loop {
-        let request = StreamLogsRequest { tail: Some(requested_lines), ..request.clone() };
-        let mut messages = pin!(resumable_streams::stream_logs(client, request));
+        let stored_log = StreamLogsRequest { tail: requested_lines, follow: false, ..request.clone() };
+        let mut messages = pin!(resumable_streams::stream_logs(client, stored_log));
         let mut view = LogView::new(options.clone());
         let mut lines = VecDeque::new();
         let mut cursor = String::new();
         let mut received_line_feeds = 0;
+        let mut has_gap = false;
         while let Some(message) = messages.try_next().await? {
             cursor.clone_from(&message.cursor);
             received_line_feeds += memchr::memchr_iter(b'\n', &message.data).count() as i64;
+            has_gap |= message.gap;
             keep_last_lines(&mut lines, &view.feed(message), count);
         }
         keep_last_lines(&mut lines, &view.stop_collapsing(), count);
-
-        // The last line may have no line feed.
-        let has_read_whole_log = received_line_feeds + 1 < requested_lines;
-        if lines.len() >= count as usize || has_read_whole_log {
-            return Ok(LogTail { text: lines.into_iter().flatten().collect(), view, cursor });
+        if !request.follow {
+            keep_last_lines(&mut lines, &view.finish(), count);
         }
-        requested_lines = requested_lines.saturating_mul(TAIL_GROWTH_FACTOR);
+
+        requested_lines = match requested_lines.filter(|_| lines.len() < count as usize) {
+            // The log may have earlier lines. The comparison allows for a last line that has no line feed.
+            Some(requested) if received_line_feeds + 1 >= requested => {
+                Some(requested.saturating_mul(TAIL_GROWTH_FACTOR))
+            }
+            // The server counts the lines that are missing too, so a short reply may not have reached the beginning.
+            Some(_) if has_gap => None,
+            _ => return Ok(LogTail { text: lines.into_iter().flatten().collect(), view, cursor }),
+        };
     }
 }
 
