@@ -95,7 +95,7 @@ impl AclApi {
             self.0.select_task_and_audit_entry(caller, matches, select, sweep_id, describe_target).await?;
 
         let pages = self.0.store.sweep_job_pages(caller.authorize_read(&sweep)?, SweepJobOrder::OldestFirst);
-        let jobs = Vec::from_iter(pages.try_concat().await?.into_iter().map(|job| sweep.for_job_of_sweep(job.id)));
+        let jobs = Vec::from_iter(pages.try_concat().await?.into_iter().map(|job| sweep.job_identity(job.id)));
         let edit = move |editor: &mut DirectoryEditor| {
             require(ace.scope.is_none(), || "give either a scope or `sweep_id`, not both".into())
                 .at_field("sweep_id")?;

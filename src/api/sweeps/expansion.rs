@@ -38,11 +38,11 @@ use crate::{
 /// The maximum number of labels and dependencies, summed over all jobs of a sweep. Each label or dependency is a row of
 /// its own in the database.
 const MAX_LABEL_AND_DEPENDENCY_ROWS: u64 = 500_000;
-/// How many threads expand a large sweep: one for each core, from two to four. A machine with one core thus splits a
-/// sweep as other machines do.
-static THREAD_COUNT: LazyLock<usize> =
+/// The maximum number of threads that expand one sweep: the number of cores, but at least 2 and at most 4. The minimum
+/// is 2 so that the tests also cover the joining of parts on a machine with one core.
+static MAX_THREADS: LazyLock<usize> =
     LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get).clamp(2, 4));
-/// How many jobs it takes to start another thread.
+/// Each part of a sweep, except for the last part, has at least this many jobs.
 const MIN_JOBS_PER_THREAD: usize = 500;
 
 /// One spec of a request, with its jobs' parameters split off.
@@ -128,7 +128,7 @@ impl<'a> SweepExpansion<'a> {
         let numbered = self.specs.iter().flat_map(|spec| (0..spec.parameters.job_count()).map(move |n| (spec, n)));
         let jobs = Vec::from_iter(ids.zip(numbered).map(|(id, (spec, number))| PlannedJob { id, spec, number }));
 
-        let mut parts = jobs.chunks(jobs.len().div_ceil(*THREAD_COUNT).max(MIN_JOBS_PER_THREAD));
+        let mut parts = jobs.chunks(jobs.len().div_ceil(*MAX_THREADS).max(MIN_JOBS_PER_THREAD));
         let first_part = parts.next().unwrap_or_default();
         thread::scope(|scope| {
             let other_threads = Vec::from_iter(parts.map(|part| scope.spawn(|| self.expand_part(part))));

@@ -57,7 +57,7 @@ impl Api {
         while let Some(jobs) = pages.try_next().await? {
             let mut permits = Vec::new();
             for job in jobs.iter().filter(|job| operation.may_apply_in_state(job.state)) {
-                permits.push(caller.authorize_operation(&sweep.for_job_of_sweep(job.id), operation)?);
+                permits.push(caller.authorize_operation(&sweep.job_identity(job.id), operation)?);
             }
             if !permits.is_empty() {
                 job_count += self.store.apply_user_operations_where_possible(permits).await? as i32;

@@ -28,7 +28,7 @@ const FALLBACK_METRIC: &str = "loss";
 
 /// Returns the permit to read one job of `sweep`.
 fn authorize_job_read(caller: &Caller, sweep: &TaskIdentity, id: TaskId) -> Result<Permit<TaskId>> {
-    caller.authorize_read(&sweep.for_job_of_sweep(id))
+    caller.authorize_read(&sweep.job_identity(id))
 }
 
 impl Api {

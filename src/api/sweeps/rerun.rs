@@ -93,7 +93,7 @@ impl Api {
         let mut specs = Vec::new();
         for job in jobs {
             check_parameters_unchanged(&changes, &job)?;
-            let identity = sweep.for_job_of_sweep(job.id.parse().map_err(Error::internal)?);
+            let identity = sweep.job_identity(job.id.parse().map_err(Error::internal)?);
             let earlier_job = self.store.get_task_with_submitted_spec(&caller.authorize_read(&identity)?).await?;
             let (rerun, spec) = Rerun::prepare(caller.user(), earlier_job, &changes, false)?;
 

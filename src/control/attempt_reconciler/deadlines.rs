@@ -31,7 +31,8 @@ pub(super) struct SpecTimeLimits {
 }
 
 impl SpecTimeLimits {
-    /// Reads the limits from the task's spec. If the stored spec cannot be parsed, the result is the default.
+    /// Reads the limits from the task's spec. If the stored spec cannot be parsed, the task has no limit on its run
+    /// time and no stall timeout, and the other two durations are zero.
     pub(super) fn from_task(task: &Task) -> Self {
         let Ok(spec) = ParsedSpec::parse_partial(*task.spec.clone().unwrap_or_default()) else {
             return Self::default();

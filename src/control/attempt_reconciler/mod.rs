@@ -142,6 +142,7 @@ struct AttemptReconciler {
     time_limits: SpecTimeLimits,
     log_collectors: LogCollectors,
     /// The attempt as it was admitted, with its replicas' definitions. It is kept only while replicas remain to launch.
+    /// The box keeps the field small after that.
     admitted_attempt: Option<Box<Attempt>>,
     /// The `code_delivery` loop, which runs while the task is STARTING if the task needs it.
     delivery_loop: Option<AbortOnDropHandle<()>>,

@@ -15,7 +15,8 @@ use crate::{
     },
 };
 
-const JOBS_PER_PAGE: usize = 256;
+/// This number equals `sweep_pages::MAX_JOBS_PER_PAGE`.
+const JOBS_PER_STAGED_PAGE: usize = 256;
 /// Enough jobs for three pages.
 const JOBS: usize = 600;
 
@@ -34,13 +35,13 @@ async fn interrupt_a_sweep(server: &SimulatedServer) -> TaskId {
 /// Works as `interrupt_a_sweep` does, for jobs with the given spec.
 async fn interrupt_a_sweep_of(server: &SimulatedServer, spec: Value) -> TaskId {
     let (id, submission) = server.prepare_sweep(spec, JOBS).await;
-    // The paused clock moves only once the control loops are idle. A leader that was still starting would create the
-    // staged jobs at once, and any commit of its own would be counted below.
+    // This sleep waits until the leader has started, since the paused clock advances only when the control loops are
+    // idle. A leader that is still starting could use up the commit that `DownAfterCommits(1)` allows.
     tokio::time::sleep(SECOND).await;
     set_database_state(DatabaseState::DownAfterCommits(1));
     server.store.submit_sweep(submission).await.unwrap();
     set_database_state(DatabaseState::Up);
-    assert_eq!(created_task_count(server).await, JOBS_PER_PAGE);
+    assert_eq!(created_task_count(server).await, JOBS_PER_STAGED_PAGE);
     id
 }
 
@@ -100,8 +101,8 @@ async fn the_jobs_of_a_damaged_page_count_as_failed_and_the_other_pages_are_crea
 
     let identity = server.store.find_sweeps_by_prefix(&prefix).await.unwrap().remove(0);
     let sweep = server.store.get_sweep(&server.admin().await.authorize_read(&identity).unwrap()).await.unwrap();
-    assert_eq!((sweep.count, sweep.failed), (JOBS as i32, JOBS_PER_PAGE as i32));
-    assert_eq!(listed_counts(&server).await, (JOBS - JOBS_PER_PAGE, 1));
+    assert_eq!((sweep.count, sweep.failed), (JOBS as i32, JOBS_PER_STAGED_PAGE as i32));
+    assert_eq!(listed_counts(&server).await, (JOBS - JOBS_PER_STAGED_PAGE, 1));
 }
 
 #[tokio::test]
@@ -113,7 +114,7 @@ async fn the_kill_of_an_ancestor_reaches_the_jobs_that_are_still_staged_and_anot
     interrupt_a_sweep_of(&server, json!({"virtualCluster": "lab", "parent": parent.to_string()})).await;
 
     server.apply(unrelated, TaskOperation::Kill).await;
-    assert_eq!(created_task_count(&server).await, JOBS_PER_PAGE);
+    assert_eq!(created_task_count(&server).await, JOBS_PER_STAGED_PAGE);
 
     server.apply(grandparent, TaskOperation::Kill).await;
     assert_eq!(count_in_state(&server, TaskState::Killed).await, JOBS);

@@ -69,9 +69,10 @@ impl Confinement {
 
     /// Builds the Landlock rules for a process of this replica.
     pub fn landlock_rules(&self) -> io::Result<Rules> {
-        let mut private_and_home = self.real_private_paths();
-        let mut rules = self.rules_for_folders_except(&private_and_home)?;
+        let private_paths = self.real_private_paths();
+        let mut rules = self.rules_for_folders_except(&private_paths)?;
         let home = self.server_home.as_ref().and_then(|home| home.canonicalize().ok());
+        let mut private_and_home = private_paths;
         private_and_home.extend(home.filter(|home| home.parent().is_some()));
 
         // Many of these paths are links to others, or lie inside others.
@@ -96,7 +97,8 @@ impl Confinement {
         self.rules_for_folders_except(&self.real_private_paths())
     }
 
-    /// Builds the rules of `landlock_rules_for_folders`, given the canonical paths that no mount may expose.
+    /// Builds the rules for the task's folders, its mounts and shared memory. No mount exposes the `private` paths,
+    /// which must be canonical.
     fn rules_for_folders_except(&self, private: &[PathBuf]) -> io::Result<Rules> {
         let mut rules = Rules::new()?;
 

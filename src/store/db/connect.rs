@@ -55,11 +55,11 @@ pub(in crate::store) struct ConnectionPools {
 /// What the connections of a pool are for.
 #[derive(Clone, Copy, PartialEq)]
 pub(in crate::store) enum PoolKind {
-    /// Writes, through the given number of connections. SQLite has use for only one.
+    /// The given number of connections for writes. SQLite allows only one writer at a time.
     Writers(u32),
-    /// Reads that find their rows by a key.
+    /// Connections for reads that find their rows by a key.
     Readers,
-    /// Reads that may examine many rows. On SQLite they run at a lower CPU priority than the rest of the server.
+    /// Connections for reads that may examine many rows. With SQLite on Linux, these reads have a lower CPU priority.
     ListReaders,
 }
 
@@ -159,7 +159,7 @@ impl Database {
         Ok(ConnectionPools { writer, readers: self.open_pool(PoolKind::Readers, server).await? })
     }
 
-    /// Opens a pool of connections, and leaves the schema as it is.
+    /// Opens a pool of connections without running migrations.
     pub(in crate::store) async fn open_pool(
         &self,
         kind: PoolKind,
@@ -183,6 +183,7 @@ impl Database {
                 let is_new_logs_file = !file.exists()
                     && file.to_string_lossy().ends_with(LOGS_EXTENSION)
                     && matches!(kind, PoolKind::Writers(_));
+                // `sqlite_library` lowers the priority of the threads that are named `LIST_THREAD_NAME`.
                 let thread_name = if kind == PoolKind::ListReaders { LIST_THREAD_NAME } else { "sqlite" };
                 let mut options = ConnectOptions::new("sqlite:");
                 options.test_before_acquire(false).map_sqlx_sqlite_opts(move |options| {

@@ -46,9 +46,9 @@ pub struct TaskIdentity {
 }
 
 impl TaskIdentity {
-    /// Returns the identity of a job of the sweep that has this identity.
-    pub fn for_job_of_sweep(&self, job: TaskId) -> Self {
-        Self { id: job, kind: TaskKind::Job, ..self.clone() }
+    /// Returns the identity of one of this sweep's jobs. `self` must be a sweep's identity.
+    pub fn job_identity(&self, job_id: TaskId) -> Self {
+        Self { id: job_id, kind: TaskKind::Job, ..self.clone() }
     }
 }
 

@@ -143,8 +143,8 @@ impl WriteBatch {
         transaction.execute(installation::Entity::update_many().set(counters)).await.map(drop)
     }
 
-    /// Counts ended and deleted jobs towards their sweeps, and records the outcomes that other jobs wait for. This is
-    /// the last step of `save`, because it empties `ended_tasks`.
+    /// Counts ended and deleted jobs towards their sweeps, and records the outcomes that other jobs wait for. `save`
+    /// must call this method last, because the method empties `ended_tasks`.
     async fn save_task_outcomes(&mut self, transaction: &WriterTransaction<'_>) -> Result<()> {
         let mut counts = HashMap::<_, sweeps::SweepCountDelta>::new();
         for (id, entry) in &self.tasks {
