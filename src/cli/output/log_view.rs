@@ -62,8 +62,8 @@ impl LogView {
         Self { options, ..Self::default() }
     }
 
-    /// Takes one message, and returns the bytes that can be shown now. If the message is a gap notice and the view has a
-    /// pattern, this method also warns on stderr that the search is incomplete.
+    /// Takes one message, and returns the bytes that can be shown now. If the message is a gap notice and the view has
+    /// a pattern, this method also warns on stderr that the search is incomplete.
     pub fn feed(&mut self, message: StreamLogsResponse) -> Vec<u8> {
         let mut shown = if message.attempt > self.attempt { self.finish() } else { Vec::new() };
         self.attempt = self.attempt.max(message.attempt);
