@@ -314,22 +314,17 @@ async fn an_audit_record_says_who_what_when_and_the_outcome_and_paging_loses_not
     });
     assert_eq!(record, expected);
 
-    // The server stores `lastSeenTime` in the background, so that field may change between two calls.
-    let without_last_seen_time = |mut item: serde_json::Value| {
-        item.as_object_mut().unwrap().remove("lastSeenTime");
-        item
-    };
     for (rpc, items) in [("ListAuditRecords", "records"), ("ListAces", "aces"), ("ListUsers", "users")] {
         let mut paged = Vec::new();
         let mut page_token = json!("");
         while !page_token.is_null() {
-            let mut page = admin.call(rpc, json!({"pageSize": 1, "pageToken": page_token})).await;
-            paged.push(without_last_seen_time(page[items][0].take()));
+            let request = json!({"pageSize": 1, "pageToken": page_token});
+            let mut page = without_last_seen_times(admin.call(rpc, request).await);
+            paged.push(page[items][0].take());
             page_token = page["nextPageToken"].take();
         }
-        let whole_list = admin.call(rpc, json!({})).await;
-        let unpaged = Vec::from_iter(whole_list[items].as_array().unwrap().iter().cloned().map(without_last_seen_time));
-        assert!(paged.len() > 1 && paged == unpaged, "{rpc}");
+        let whole_list = without_last_seen_times(admin.call(rpc, json!({})).await);
+        assert!(paged.len() > 1 && paged == *whole_list[items].as_array().unwrap(), "{rpc}");
     }
 }
 

@@ -190,10 +190,8 @@ async fn cookies_and_a_providers_groups_lapse_after_the_last_valid_token() {
 async fn a_name_of_no_configured_provider_is_refused_and_not_stored() {
     let ((site, admin, _provider), (site_without_provider, _)) = tokio::join!(start_with_provider(), Site::started());
     let stored = async || {
-        // Only the users' names are compared, because `lastSeenTime` is stored in the background.
-        let users = admin.call("ListUsers", json!({})).await;
-        let names = Vec::from_iter(users["users"].as_array().unwrap().iter().map(|user| user["name"].clone()));
-        (admin.call("ListAces", json!({})).await, names)
+        let users = without_last_seen_times(admin.call("ListUsers", json!({})).await);
+        (admin.call("ListAces", json!({})).await, users)
     };
     let before = stored().await;
 

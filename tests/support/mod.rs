@@ -52,6 +52,15 @@ pub fn message_from_json<M: prost::Name + Default>(fields: Value) -> M {
     DynamicMessage::deserialize(descriptor::<M>(), fields).unwrap().transcode_to().unwrap()
 }
 
+/// Removes `lastSeenTime` from each user in a reply of ListUsers, and leaves any other reply as it is. The server
+/// stores that time in the background, so it may change between two calls.
+pub fn without_last_seen_times(mut reply: Value) -> Value {
+    for user in reply.get_mut("users").and_then(Value::as_array_mut).into_iter().flatten() {
+        user.as_object_mut().unwrap().remove("lastSeenTime");
+    }
+    reply
+}
+
 /// Builds a task's spec from its JSON form.
 pub fn spec_from_json(fields: Value) -> TaskSpec {
     message_from_json(fields)
