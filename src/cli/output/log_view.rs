@@ -3,25 +3,16 @@
 //! The output of each replica (one pod or process of a task) passes through up to three stages: reports are hidden,
 //! progress bars are collapsed, and whole lines are filtered and given prefixes.
 
-use std::{collections::BTreeMap, sync::Once};
+use std::collections::BTreeMap;
 
 use regex_lite::Regex;
 
-use super::{
-    print::{format_local_time, stderr_line},
-    progress_bars::ProgressBarCollapser,
-    report_lines::ReportHider,
-};
+use super::{print::format_local_time, progress_bars::ProgressBarCollapser, report_lines::ReportHider};
 use crate::proto::StreamLogsResponse;
 
 /// A line longer than this is printed in parts.
 const MAX_LINE_BYTES: usize = 64 << 10;
 const TIMESTAMP_FORMAT: &str = "%FT%T%.3f%:z ";
-
-const GAP_WARNING: &str =
-    "Output is missing from this log, and was not searched. Run the command without --grep to see where and why.";
-/// A command warns only once, even if it reads the same gap through several views.
-static GAP_WARNING_ONCE: Once = Once::new();
 
 /// What a view does to a log. By default it changes nothing.
 #[derive(Clone, Default)]
@@ -55,6 +46,7 @@ pub struct LogView {
     options: LogViewOptions,
     attempt: i32,
     replicas: BTreeMap<String, ReplicaOutput>,
+    has_read_gap: bool,
 }
 
 impl LogView {
@@ -62,15 +54,16 @@ impl LogView {
         Self { options, ..Self::default() }
     }
 
-    /// Takes one message, and returns the bytes that can be shown now. If the message is a gap notice and the view has
-    /// a pattern, this method also warns on stderr that the search is incomplete.
+    /// Returns whether the view has a pattern, and some of the output that it should have searched is missing.
+    pub fn is_search_incomplete(&self) -> bool {
+        self.has_read_gap && self.options.pattern.is_some()
+    }
+
+    /// Takes one message, and returns the bytes that can be shown now.
     pub fn feed(&mut self, message: StreamLogsResponse) -> Vec<u8> {
         let mut shown = if message.attempt > self.attempt { self.finish() } else { Vec::new() };
         self.attempt = self.attempt.max(message.attempt);
-        // A pattern usually filters out the gap notice, which is the log's own line about missing output.
-        if message.gap && self.options.pattern.is_some() {
-            GAP_WARNING_ONCE.call_once(|| stderr_line(GAP_WARNING));
-        }
+        self.has_read_gap |= message.gap;
 
         let new_replica = || ReplicaOutput { name: message.replica.clone(), ..ReplicaOutput::default() };
         let replica = self.replicas.entry(message.replica.clone()).or_insert_with(new_replica);

@@ -14,7 +14,7 @@ use crate::{
         input::draft::MessageDraft,
         output::{log_view::LogViewOptions, print, print::abbreviate_id},
         ssh::{OpenSshLogin, PassphraseFlag},
-        tasks::logs::read_tail,
+        tasks::logs::read_last_lines,
     },
     domain::base::path::is_url,
     proto::*,
@@ -146,8 +146,7 @@ impl StartFlags {
 async fn print_log_tail(client: &ApiClient, id: &str) -> Result<()> {
     let request = StreamLogsRequest { task_id: id.to_owned(), ..Default::default() };
     let options = LogViewOptions { collapses_progress_bars: true, ..LogViewOptions::default() };
-    let tail = read_tail(client, request, options, FAILURE_LOG_TAIL_LINES).await?;
-    String::from_utf8_lossy(&tail.text).lines().map(print::sanitize_for_terminal).for_each(print::stderr_line);
+    read_last_lines(client, request, options, FAILURE_LOG_TAIL_LINES).await?.into_iter().for_each(print::stderr_line);
     Ok(())
 }
 

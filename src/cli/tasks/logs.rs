@@ -28,6 +28,9 @@ use crate::{
 const FAILURE_TAIL_LINES: u32 = 10;
 /// How much further back each new try starts, if the end of a log has too few lines that are shown.
 const TAIL_GROWTH_FACTOR: i64 = 16;
+/// The log has a line of its own about missing output, but `--grep` usually filters that line out.
+const INCOMPLETE_SEARCH_WARNING: &str =
+    "Output is missing from this log, and was not searched. Run the command without --grep to see where and why.";
 
 /// The arguments of `yard logs`.
 #[derive(clap::Args)]
@@ -102,8 +105,12 @@ impl LogsArgs {
         };
         let (mut view, cursor) = match self.tail {
             Some(count) => {
-                let follow = self.follow && !task.state().has_ended();
-                let tail = read_tail(client, StreamLogsRequest { follow, ..request.clone() }, options, count).await?;
+                let will_continue = self.follow && !task.state().has_ended();
+                let unfinished_line = if will_continue { UnfinishedLine::HoldBack } else { UnfinishedLine::Show };
+                let tail = read_tail(client, request.clone(), options, count, unfinished_line).await?;
+                if tail.view.is_search_incomplete() {
+                    print::stderr_line(INCOMPLETE_SEARCH_WARNING);
+                }
                 write_to_stdout(&tail.text).await?;
                 (tail.view, tail.cursor)
             }
@@ -141,7 +148,11 @@ async fn write_stream(client: &ApiClient, request: StreamLogsRequest, view: &mut
     let mut cursor = String::new();
     while let Some(message) = messages.try_next().await? {
         cursor.clone_from(&message.cursor);
+        let has_warned = view.is_search_incomplete();
         write_to_stdout(&view.feed(message)).await?;
+        if view.is_search_incomplete() && !has_warned {
+            print::stderr_line(INCOMPLETE_SEARCH_WARNING);
+        }
     }
     Ok(cursor)
 }
@@ -155,22 +166,39 @@ pub async fn copy_log_to_stdout(client: &ApiClient, task: &Task, request: Stream
 }
 
 /// The last lines of a stored log, and what is needed to go on after them.
-pub struct LogTail {
-    pub text: Vec<u8>,
+struct LogTail {
+    text: Vec<u8>,
     view: LogView,
     cursor: String,
 }
 
-/// Reads the last `count` lines that a view with `options` shows. The server counts hidden lines too, so the log is
-/// read from further back until enough lines are shown.
-///
-/// This function reads only what is stored. If `request.follow` is set, the returned view holds back an unfinished
-/// last line, so that the caller can go on with that line.
-pub async fn read_tail(
+/// What `read_tail` does with a last line that has no line feed yet.
+#[derive(Clone, Copy, PartialEq)]
+enum UnfinishedLine {
+    Show,
+    /// The line stays in the returned view, which shows the line once later output has completed it.
+    HoldBack,
+}
+
+/// Returns the last `count` lines of a stored log, as a view with `options` shows them, made safe for a terminal.
+pub async fn read_last_lines(
     client: &ApiClient,
     request: StreamLogsRequest,
     options: LogViewOptions,
     count: u32,
+) -> Result<Vec<String>> {
+    let tail = read_tail(client, request, options, count, UnfinishedLine::Show).await?;
+    Ok(String::from_utf8_lossy(&tail.text).lines().map(print::sanitize_for_terminal).collect())
+}
+
+/// Reads the last `count` lines of a stored log that a view with `options` shows. The server counts hidden lines too,
+/// so the log is read from further back until enough lines are shown.
+async fn read_tail(
+    client: &ApiClient,
+    request: StreamLogsRequest,
+    options: LogViewOptions,
+    count: u32,
+    unfinished_line: UnfinishedLine,
 ) -> Result<LogTail> {
     // `None` asks for the whole log.
     let mut requested_lines = Some(i64::from(count));
@@ -189,7 +217,7 @@ pub async fn read_tail(
             keep_last_lines(&mut lines, &view.feed(message), count);
         }
         keep_last_lines(&mut lines, &view.stop_collapsing(), count);
-        if !request.follow {
+        if unfinished_line == UnfinishedLine::Show {
             keep_last_lines(&mut lines, &view.finish(), count);
         }
 
@@ -230,10 +258,8 @@ pub async fn format_failure_tail(client: &ApiClient, task: &Task) -> Result<Opti
         ..StreamLogsRequest::default()
     };
     let options = LogViewOptions { hides_reports: true, collapses_progress_bars: true, ..LogViewOptions::default() };
-    let tail = read_tail(client, request, options, FAILURE_TAIL_LINES).await?;
-
-    let text = String::from_utf8_lossy(&tail.text);
-    let lines = String::from_iter(text.lines().map(|line| format!("\n  {}", print::sanitize_for_terminal(line))));
+    let lines = read_last_lines(client, request, options, FAILURE_TAIL_LINES).await?;
+    let lines = String::from_iter(lines.iter().map(|line| format!("\n  {line}")));
     Ok((!lines.is_empty()).then(|| format!("The last lines of {}:{lines}", attempt.failed_replica)))
 }
 
