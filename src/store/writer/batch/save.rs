@@ -143,8 +143,7 @@ impl WriteBatch {
         transaction.execute(installation::Entity::update_many().set(counters)).await.map(drop)
     }
 
-    /// Counts ended and deleted jobs towards their sweeps, and records the outcomes that other jobs wait for. `save`
-    /// must call this method last, because the method empties `ended_tasks`.
+    /// Counts ended and deleted jobs towards their sweeps, and records the outcomes that other jobs wait for.
     async fn save_task_outcomes(&mut self, transaction: &WriterTransaction<'_>) -> Result<()> {
         let mut counts = HashMap::<_, sweeps::SweepCountDelta>::new();
         for (id, entry) in &self.tasks {
@@ -171,7 +170,7 @@ impl WriteBatch {
         candidate_ids.extend(counts.keys().copied().chain(self.ended_tasks.keys().map(|id| id.0)));
         transaction.insert_rows(take(&mut self.new_dependency_rows)).await?;
         // A new task may wait for a job that this same batch has deleted, and whose row is gone by now.
-        let mut final_states = take(&mut self.ended_tasks);
+        let mut final_states = self.ended_tasks.clone();
         final_states.extend(self.deleted_tasks().map(|record| (record.id, record.task.state())));
         self.has_resolved_dependencies =
             dependencies::record_dependency_outcomes(transaction, candidate_ids, &final_states).await?;
