@@ -1,5 +1,7 @@
 //! Tests the commands that find and compare tasks, and the commands that act on a whole sweep or on a filter.
 
+use std::process::Stdio;
+
 use marshalyard::proto::TaskState;
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -109,6 +111,28 @@ async fn a_sweep_is_paused_resumed_shared_copied_and_deleted_as_a_whole() {
     let deleted = yard(&["delete", &sweep]).await;
     assert_contains(&deleted.stderr, "The jobs' folders stay on the home storage of default.");
     assert_eq!(deleted.expect_success(), format!("2 jobs of sweep {} deleted.\n", &sweep[..8]));
+}
+
+#[tokio::test]
+async fn get_and_wait_say_how_many_jobs_of_a_sweep_are_paused() {
+    let (site, admin) = Site::started().await;
+    admin.call("CreateVirtualCluster", json!({"virtualCluster": {"name": "closed", "drained": true}})).await;
+    let spec = json!({"script": "true", "virtualCluster": "closed", "matrix": {"X": [1, 2]}});
+    let sweep = admin.submit_sweep(json!([spec])).await;
+    let paused_line = async || {
+        let output = site.server.run_yard(&["get", &sweep]).await.expect_success();
+        output.lines().find(|line| line.starts_with("Paused")).map(str::to_owned)
+    };
+    assert_eq!(paused_line().await, None);
+
+    site.server.run_yard(&["pause", &sweep]).await.expect_success();
+    assert_contains(paused_line().await.unwrap(), " 2 jobs");
+
+    let mut wait = site.server.yard_command(&["wait", &sweep]).stderr(Stdio::piped()).spawn().unwrap();
+    let mut stderr = BufReader::new(wait.stderr.take().unwrap()).lines();
+    let warning = with_timeout("the warning", stderr.next_line()).await.unwrap().unwrap();
+    assert_contains(warning, "has 2 jobs PAUSED, so it will not end until you run `yard resume");
+    wait.kill().await.unwrap();
 }
 
 #[tokio::test]

@@ -45,7 +45,7 @@ impl GetArgs {
             TaskOrSweep::Sweep(_) if self.spec => {
                 return Err(CliError::Message("a sweep keeps no spec; name one of its jobs".into()));
             }
-            TaskOrSweep::Sweep(sweep) => return sweep::print_sweep(&self.global_flags, sweep),
+            TaskOrSweep::Sweep(sweep) => return sweep::print_sweep(client, &self.global_flags, sweep).await,
         };
         let request = GetTaskRequest { id, last_attempt: self.last_attempt.unwrap_or_default() };
         let reply = client.check_reply(client.tasks().get_task(request).await)?;
@@ -152,7 +152,7 @@ fn print_spec(task: &Task) -> std::io::Result<()> {
     let (Some(submitted), Some(resolved)) = (task.submitted_spec.as_deref(), task.spec.as_deref()) else {
         return Ok(());
     };
-    print::stdout_line(format_args!("\n# As submitted:\n{}", print::format_yaml(submitted)?))?;
+    print::stdout_line(format_args!("\n# As submitted, with any updates:\n{}", print::format_yaml(submitted)?))?;
 
     let filled_in = overlay::difference(resolved, submitted).map_err(std::io::Error::other)?;
     if filled_in != TaskSpec::default() {

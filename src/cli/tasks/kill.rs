@@ -90,11 +90,13 @@ impl KillArgs {
                 let short_id = abbreviate_id(&sweep.id);
                 self.confirm((sweep.count - sweep.ended_count()) as usize, &format!("jobs of sweep {short_id}"))?;
                 let request = KillTasksRequest { sweep_id: sweep.id.clone(), ..KillTasksRequest::default() };
-                self.ids
-                    .global_flags
-                    .print_reply_line(client.check_reply(client.tasks().kill_tasks(request).await)?, |reply| {
-                        format!("{short_id} Killed the sweep's unfinished jobs: {}.", reply.killed_count)
-                    })
+                self.ids.global_flags.print_reply_line(
+                    client.check_reply(client.tasks().kill_tasks(request).await)?,
+                    |reply| {
+                        let jobs = format_count(reply.killed_count.unsigned_abs().into(), "job");
+                        format!("{jobs} of sweep {short_id} killed.")
+                    },
+                )
             }
         }
     }

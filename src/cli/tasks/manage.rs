@@ -130,8 +130,9 @@ impl TaskIdsArgs {
         let mut targets = Vec::new();
         for id in &self.ids {
             let target = sweep::find_task_or_sweep(client, id).await?;
-            if let TaskOrSweep::Task(task) = &target {
-                print::warn_if_paused(task);
+            match &target {
+                TaskOrSweep::Task(task) => print::warn_if_paused(task),
+                TaskOrSweep::Sweep(sweep) => sweep::warn_if_jobs_are_paused(client, sweep).await?,
             }
             targets.push(target);
         }

@@ -15,10 +15,15 @@ use crate::{
         },
     },
     domain::{
-        base::time::{self, backoff},
+        base::{
+            amount::format_count,
+            time::{self, backoff},
+        },
         quoted,
     },
-    proto::{GetSweepRequest, GetSweepResponse, ListSweepsRequest, Sweep, Task, TaskFilter},
+    proto::{
+        CountTasksRequest, GetSweepRequest, GetSweepResponse, ListSweepsRequest, Sweep, Task, TaskFilter, TaskState,
+    },
 };
 
 /// The task or sweep that an id refers to.
@@ -114,7 +119,28 @@ pub fn format_job_counts(sweep: &Sweep) -> String {
         .join(", ")
 }
 
-pub fn print_sweep(global_flags: &GlobalFlags, sweep: Sweep) -> Result<ExitCode> {
+/// Says how many of the sweep's jobs are paused, such as "3 jobs". Returns `None` if no job is paused.
+async fn describe_paused_jobs(client: &ApiClient, sweep: &Sweep) -> Result<Option<String>> {
+    let states = vec![TaskState::Paused.into()];
+    let filter = Some(TaskFilter { sweep_id: sweep.id.clone(), states, ..TaskFilter::default() });
+    let reply = client.check_reply(client.tasks().count_tasks(CountTasksRequest { filter }).await)?;
+    let Some(paused) = reply.counts.into_iter().find(|paused| paused.count > 0) else { return Ok(None) };
+    let jobs = format_count(paused.count.unsigned_abs(), "job");
+    Ok(Some(if paused.has_more { format!("more than {jobs}") } else { jobs }))
+}
+
+/// Warns if some of the sweep's jobs are paused, for a command that is about to wait for the sweep to end.
+pub async fn warn_if_jobs_are_paused(client: &ApiClient, sweep: &Sweep) -> Result<()> {
+    if let Some(jobs) = describe_paused_jobs(client, sweep).await? {
+        let short_id = abbreviate_id(&sweep.id);
+        print::stderr_line(format_args!(
+            "Sweep {short_id} has {jobs} PAUSED, so it will not end until you run `yard resume {short_id}`."
+        ));
+    }
+    Ok(())
+}
+
+pub async fn print_sweep(client: &ApiClient, global_flags: &GlobalFlags, sweep: Sweep) -> Result<ExitCode> {
     let fields = print::format_fields([
         ("Sweep", sweep.id.clone()),
         ("Name", sweep.name.clone()),
@@ -124,6 +150,7 @@ pub fn print_sweep(global_flags: &GlobalFlags, sweep: Sweep) -> Result<ExitCode>
         ("Submitted", format_local_time(sweep.create_time, FULL_TIME_FORMAT)),
         ("At once", print::display_or_blank(Some(sweep.max_parallel).filter(|limit| *limit > 0))),
         ("Jobs", format!("{}: {}", sweep.count, format_job_counts(&sweep))),
+        ("Paused", describe_paused_jobs(client, &sweep).await?.unwrap_or_default()),
     ]);
     global_flags.print_reply(&GetSweepResponse { sweep: Some(sweep) }, |_| fields)
 }

@@ -234,7 +234,9 @@ impl TaskTransition<'_> {
                 self.task.requeues += 1;
                 (NextState::Requeue, format!("Requeue {} of {max_requeues} follows.", self.task.requeues))
             }
-            StopCategory::TimeLimit if max_requeues == 0 => (failed, "Raise max_run_time to let it run longer.".into()),
+            StopCategory::TimeLimit if max_requeues == 0 => {
+                (failed, "To give the task more time, submit it again with a larger max_run_time.".into())
+            }
             StopCategory::TimeLimit => (failed, format!("No requeue is left of {max_requeues}.")),
             StopCategory::Program if self.task.retries < max_retries => {
                 self.task.retries += 1;
