@@ -7,7 +7,11 @@ use std::collections::BTreeMap;
 
 use regex_lite::Regex;
 
-use super::{print::format_local_time, progress_bars::ProgressBarCollapser, report_lines::ReportHider};
+use super::{
+    print::format_local_time,
+    progress_bars::{ProgressBarCollapser, TimedOutput},
+    report_lines::ReportHider,
+};
 use crate::proto::StreamLogsResponse;
 
 /// A line longer than this is printed in parts.
@@ -34,8 +38,9 @@ struct ReplicaOutput {
     hider: ReportHider,
     collapser: ProgressBarCollapser,
     unfinished_line: Vec<u8>,
-    /// Whether the last line that was shown ended with a carriage return, which a line feed may still follow.
+    /// Whether the last line ended with a carriage return, which a line feed may still follow.
     is_after_carriage_return: bool,
+    was_last_line_shown: bool,
     /// When the replica's latest output was written.
     time: Option<prost_types::Timestamp>,
 }
@@ -46,7 +51,7 @@ pub struct LogView {
     options: LogViewOptions,
     attempt: i32,
     replicas: BTreeMap<String, ReplicaOutput>,
-    has_read_gap: bool,
+    has_missing_output: bool,
 }
 
 impl LogView {
@@ -56,36 +61,36 @@ impl LogView {
 
     /// Returns whether the view has a pattern, and some of the output that it should have searched is missing.
     pub fn is_search_incomplete(&self) -> bool {
-        self.has_read_gap && self.options.pattern.is_some()
+        self.has_missing_output && self.options.pattern.is_some()
     }
 
     /// Takes one message, and returns the bytes that can be shown now.
     pub fn feed(&mut self, message: StreamLogsResponse) -> Vec<u8> {
         let mut shown = if message.attempt > self.attempt { self.finish() } else { Vec::new() };
         self.attempt = self.attempt.max(message.attempt);
-        self.has_read_gap |= message.gap;
+        self.has_missing_output |= message.gap;
 
         let new_replica = || ReplicaOutput { name: message.replica.clone(), ..ReplicaOutput::default() };
         let replica = self.replicas.entry(message.replica.clone()).or_insert_with(new_replica);
         replica.time = message.time;
-        let mut data = message.data;
-        if self.options.hides_reports {
-            data = replica.hider.feed(&data);
+        let data = if self.options.hides_reports { replica.hider.feed(&message.data) } else { message.data };
+        let output = TimedOutput { data, time: message.time };
+        let parts = if self.options.collapses_progress_bars { replica.collapser.feed(&output) } else { vec![output] };
+        for part in parts {
+            shown.extend(replica.format_lines(part, &self.options));
         }
-        if self.options.collapses_progress_bars {
-            data = replica.collapser.feed(&data);
-        }
-        shown.extend(replica.format_lines(data, &self.options));
         shown
     }
 
-    /// Lets progress bars move from now on, and returns the latest state of each bar.
+    /// Turns off the collapsing of progress bars, so that live output shows each redraw. Returns the output that the
+    /// collapsing has held back.
     pub fn stop_collapsing(&mut self) -> Vec<u8> {
         self.options.collapses_progress_bars = false;
         let mut shown = Vec::new();
         for replica in self.replicas.values_mut() {
-            let data = replica.collapser.finish();
-            shown.extend(replica.format_lines(data, &self.options));
+            for line in replica.collapser.finish() {
+                shown.extend(replica.format_lines(line, &self.options));
+            }
         }
         shown
     }
@@ -94,10 +99,14 @@ impl LogView {
     pub fn finish(&mut self) -> Vec<u8> {
         let mut shown = Vec::new();
         for mut replica in std::mem::take(&mut self.replicas).into_values() {
-            let data = [replica.collapser.finish(), replica.hider.finish()].concat();
-            shown.extend(replica.format_lines(data, &self.options));
+            let mut parts = replica.collapser.finish();
+            parts.push(TimedOutput { data: replica.hider.finish(), time: replica.time });
+            for part in parts {
+                shown.extend(replica.format_lines(part, &self.options));
+            }
             if !replica.unfinished_line.is_empty() {
-                shown.extend(replica.format_lines(b"\n".into(), &self.options));
+                let line_feed = TimedOutput { data: b"\n".into(), time: replica.time };
+                shown.extend(replica.format_lines(line_feed, &self.options));
             }
         }
         shown
@@ -107,13 +116,13 @@ impl LogView {
 impl ReplicaOutput {
     /// Returns the lines that `data` completes, filtered and with their prefixes. Without a prefix or a pattern, `data`
     /// is returned as it is.
-    fn format_lines(&mut self, data: Vec<u8>, options: &LogViewOptions) -> Vec<u8> {
+    fn format_lines(&mut self, TimedOutput { data, time }: TimedOutput, options: &LogViewOptions) -> Vec<u8> {
         if !options.shows_replica && !options.shows_time && options.pattern.is_none() {
             return data;
         }
         let mut prefix = String::new();
         if options.shows_time {
-            prefix += &format_local_time(self.time, TIMESTAMP_FORMAT);
+            prefix += &format_local_time(time, TIMESTAMP_FORMAT);
         }
         if options.shows_replica {
             prefix += &format!("[{}] ", self.name);
@@ -123,9 +132,10 @@ impl ReplicaOutput {
         let mut shown = Vec::new();
         for part in data.split_inclusive(|byte| b"\r\n".contains(byte)) {
             line.extend(part);
-            // The line feed of a CRLF gets no prefix, since it ends a line that was already written with a prefix.
+            // The line feed of a CRLF belongs to the line before it, so it is shown or filtered out with that line.
             if *line == b"\n" && self.is_after_carriage_return {
-                shown.append(line);
+                line.clear();
+                shown.extend(self.was_last_line_shown.then_some(b'\n'));
             }
             self.is_after_carriage_return = false;
             if line.len() > MAX_LINE_BYTES && !line.ends_with(b"\n") {
@@ -133,8 +143,9 @@ impl ReplicaOutput {
             }
             if line.ends_with(b"\n") || line.ends_with(b"\r") {
                 let matches = |pattern: &Regex| pattern.is_match(&String::from_utf8_lossy(&line[..line.len() - 1]));
-                if options.pattern.as_ref().is_none_or(matches) {
-                    self.is_after_carriage_return = line.ends_with(b"\r");
+                self.is_after_carriage_return = line.ends_with(b"\r");
+                self.was_last_line_shown = options.pattern.as_ref().is_none_or(matches);
+                if self.was_last_line_shown {
                     shown.extend(prefix.bytes().chain(line.iter().copied()));
                 }
                 line.clear();
@@ -147,6 +158,34 @@ impl ReplicaOutput {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    /// Shows a log whose messages are `chunks`. Each chunk is written one second after the previous chunk.
+    fn show(options: LogViewOptions, chunks: &[&str]) -> String {
+        let mut view = LogView::new(options);
+        let mut shown = Vec::new();
+        for (seconds, chunk) in (0..).zip(chunks) {
+            let time = Some(prost_types::Timestamp { seconds, nanos: 0 });
+            shown.extend(view.feed(StreamLogsResponse { data: chunk.as_bytes().into(), time, ..Default::default() }));
+        }
+        String::from_utf8([shown, view.finish()].concat()).unwrap()
+    }
+
+    #[test]
+    fn a_line_that_is_held_back_for_nested_bars_keeps_its_own_time() {
+        let options = LogViewOptions { collapses_progress_bars: true, shows_time: true, ..LogViewOptions::default() };
+        let shown = show(options, &["epoch 1\n\rbatch 1\x1b[A", "\n\rbatch 2\n", "saved\n", "\n", "done\n"]);
+        let expected = (0..).zip(["epoch 1", "batch 2", "saved", "", "done"]).map(|(seconds, text)| {
+            let time = format_local_time(Some(prost_types::Timestamp { seconds, nanos: 0 }), TIMESTAMP_FORMAT);
+            format!("{time}{text}\n")
+        });
+        assert_eq!(shown, String::from_iter(expected));
+    }
+
+    #[test]
+    fn the_line_feed_of_a_crlf_is_filtered_out_with_its_line() {
+        let options = LogViewOptions { pattern: Regex::new("^$|two").ok(), ..LogViewOptions::default() };
+        assert_eq!(show(options, &["one\r\ntwo\r", "\nthree\r", "\n\r\n"]), "two\r\n\r\n");
+    }
 
     #[test]
     fn lines_stay_whole_and_each_has_its_replicas_name() {

@@ -5,6 +5,8 @@
 
 use std::collections::VecDeque;
 
+use prost_types::Timestamp;
+
 const CURSOR_UP: &[u8] = b"\x1b[A";
 /// How many lines above the cursor are held back, because a nested bar may still redraw them. This applies only after
 /// the output has moved the cursor up.
@@ -12,11 +14,18 @@ const HELD_BACK_LINES: usize = 8;
 /// A line longer than this is not a progress bar, and is passed on in parts.
 const MAX_LINE_BYTES: usize = 64 << 10;
 
+/// A part of a replica's output, with the time at which that part was written.
+#[derive(Clone, Default)]
+pub struct TimedOutput {
+    pub data: Vec<u8>,
+    pub time: Option<Timestamp>,
+}
+
 /// Collapses the progress bars in the output of one replica (one pod or process of a task).
 #[derive(Default)]
 pub struct ProgressBarCollapser {
     /// The lines that may still change, without their line feeds.
-    pending_lines: VecDeque<Vec<u8>>,
+    pending_lines: VecDeque<TimedOutput>,
     /// The index in `pending_lines` of the cursor's line.
     cursor_row: usize,
     /// Whether the output has ever moved the cursor up.
@@ -25,35 +34,44 @@ pub struct ProgressBarCollapser {
 
 impl ProgressBarCollapser {
     /// Takes more output, and returns the lines that can no longer change.
-    pub fn feed(&mut self, data: &[u8]) -> Vec<u8> {
-        for &byte in data {
-            self.push_byte(byte);
+    pub fn feed(&mut self, output: &TimedOutput) -> Vec<TimedOutput> {
+        for &byte in &output.data {
+            self.push_byte(byte, output.time);
         }
 
         let held_count = if self.has_nested_bars { HELD_BACK_LINES } else { 0 };
         let final_count = self.cursor_row.saturating_sub(held_count);
         self.cursor_row -= final_count;
-        let mut output =
-            Vec::from_iter(self.pending_lines.drain(..final_count).flat_map(|line| line.into_iter().chain([b'\n'])));
+        let mut final_lines = Vec::from_iter(self.pending_lines.drain(..final_count));
+        final_lines.iter_mut().for_each(|line| line.data.push(b'\n'));
 
         // So much pending output cannot be a progress bar, so it is passed on to keep the memory bounded.
-        if self.pending_lines.iter().any(|line| line.len() > MAX_LINE_BYTES)
+        if self.pending_lines.iter().any(|line| line.data.len() > MAX_LINE_BYTES)
             || self.pending_lines.len() > 100 * HELD_BACK_LINES
         {
-            output.extend(self.finish());
+            final_lines.extend(self.finish());
         }
-        output
+        final_lines
     }
 
-    fn push_byte(&mut self, byte: u8) {
+    fn push_byte(&mut self, byte: u8, time: Option<Timestamp>) {
+        if self.pending_lines.is_empty() {
+            self.pending_lines.push_back(TimedOutput::default());
+        }
+        // A line feed that only passes over a bar's line does not change when that line was written.
+        let current_line = &mut self.pending_lines[self.cursor_row];
+        if byte != b'\n' || current_line.data.is_empty() {
+            current_line.time = time;
+        }
+
         if byte == b'\n' {
             self.cursor_row += 1;
         }
-        if self.pending_lines.len() <= self.cursor_row {
-            self.pending_lines.resize(self.cursor_row + 1, Vec::new());
+        if self.pending_lines.len() == self.cursor_row {
+            self.pending_lines.push_back(TimedOutput { data: Vec::new(), time });
         }
 
-        let line = &mut self.pending_lines[self.cursor_row];
+        let line = &mut self.pending_lines[self.cursor_row].data;
         match byte {
             b'\n' => {}
             b'\r' => line.push(byte),
@@ -74,9 +92,11 @@ impl ProgressBarCollapser {
     }
 
     /// Returns all the output that is still held back.
-    pub fn finish(&mut self) -> Vec<u8> {
+    pub fn finish(&mut self) -> Vec<TimedOutput> {
         self.cursor_row = 0;
-        Vec::from(std::mem::take(&mut self.pending_lines)).join(&b'\n')
+        let mut lines = Vec::from(std::mem::take(&mut self.pending_lines));
+        lines.iter_mut().rev().skip(1).for_each(|line| line.data.push(b'\n'));
+        lines
     }
 }
 
@@ -86,8 +106,9 @@ mod tests {
 
     fn collapse_in_chunks(output: &[u8], chunk_size: usize) -> Vec<u8> {
         let mut collapser = ProgressBarCollapser::default();
-        let collapsed = Vec::from_iter(output.chunks(chunk_size).flat_map(|chunk| collapser.feed(chunk)));
-        [collapsed, collapser.finish()].concat()
+        let feed = |chunk: &[u8]| collapser.feed(&TimedOutput { data: chunk.to_vec(), time: None });
+        let collapsed = Vec::from_iter(output.chunks(chunk_size).flat_map(feed));
+        collapsed.into_iter().chain(collapser.finish()).flat_map(|line| line.data).collect()
     }
 
     #[test]

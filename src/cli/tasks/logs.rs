@@ -26,7 +26,7 @@ use crate::{
 
 /// How many lines of the replica that failed first are shown with a task's failure.
 const FAILURE_TAIL_LINES: u32 = 10;
-/// How much further back each new try starts, if the end of a log has too few lines that are shown.
+/// The factor by which `read_tail` multiplies the number of lines that it requests, when filtering leaves too few.
 const TAIL_GROWTH_FACTOR: i64 = 16;
 /// The log has a line of its own about missing output, but `--grep` usually filters that line out.
 const INCOMPLETE_SEARCH_WARNING: &str =
@@ -46,8 +46,8 @@ pub struct LogsArgs {
     /// Print only output since this time: a duration ago such as 10m, or a time such as 2030-01-31T12:00
     #[arg(long, value_name = "WHEN", value_parser = parse_time_flag)]
     since: Option<Timestamp>,
-    /// Print only the output of this replica (one pod or process of the task), such as worker-1, without its name
-    /// before each line
+    /// Print only the output of this replica (one pod or process of the task), such as worker-1. The lines then do not
+    /// start with the replica's name
     #[arg(long, value_name = "NAME")]
     replica: Option<String>,
     /// Print only this attempt; each retry or resume is a new attempt [default: all attempts, in order]
@@ -99,7 +99,7 @@ impl LogsArgs {
         let options = LogViewOptions {
             hides_reports: !self.reports && !self.raw,
             collapses_progress_bars: !self.raw,
-            shows_replica: is_merged(&task, &request),
+            shows_replica: has_several_replicas(&task, &request),
             shows_time: self.timestamps,
             pattern: self.grep.clone(),
         };
@@ -123,7 +123,10 @@ impl LogsArgs {
             }
         };
         if self.follow {
-            write_stream(client, StreamLogsRequest { cursor, ..request }, &mut view).await?;
+            // If the log was empty, there is no cursor, and `tail` would skip lines that have been stored since then.
+            // Only `--tail 0` has to skip stored lines without a cursor.
+            let tail = request.tail.filter(|lines| *lines == 0);
+            write_stream(client, StreamLogsRequest { cursor, tail, ..request }, &mut view).await?;
         }
         write_to_stdout(&view.finish()).await?;
         Ok(ExitCode::SUCCESS)
@@ -131,7 +134,7 @@ impl LogsArgs {
 }
 
 /// Whether the log that `request` asks for has the output of several replicas.
-fn is_merged(task: &Task, request: &StreamLogsRequest) -> bool {
+fn has_several_replicas(task: &Task, request: &StreamLogsRequest) -> bool {
     request.replica.is_empty() && task.spec.as_ref().is_some_and(|spec| spec.total_requested().replicas > 1)
 }
 
@@ -159,7 +162,7 @@ async fn write_stream(client: &ApiClient, request: StreamLogsRequest, view: &mut
 
 /// Writes a task's log to stdout without its reports. The lines of several replicas get name prefixes.
 pub async fn copy_log_to_stdout(client: &ApiClient, task: &Task, request: StreamLogsRequest) -> Result<()> {
-    let shows_replica = is_merged(task, &request);
+    let shows_replica = has_several_replicas(task, &request);
     let mut view = LogView::new(LogViewOptions { hides_reports: true, shows_replica, ..LogViewOptions::default() });
     write_stream(client, request, &mut view).await?;
     write_to_stdout(&view.finish()).await
@@ -176,7 +179,7 @@ struct LogTail {
 #[derive(Clone, Copy, PartialEq)]
 enum UnfinishedLine {
     Show,
-    /// The line stays in the returned view, which shows the line once later output has completed it.
+    /// Later output continues the line. A view that filters lines or gives them prefixes holds it back until then.
     HoldBack,
 }
 
@@ -221,14 +224,19 @@ async fn read_tail(
             keep_last_lines(&mut lines, &view.finish(), count);
         }
 
-        requested_lines = match requested_lines.filter(|_| lines.len() < count as usize) {
+        let has_enough_lines = lines.len() >= count as usize;
+        let tail = LogTail { text: lines.into_iter().flatten().collect(), view, cursor };
+        if has_enough_lines {
+            return Ok(tail);
+        }
+        requested_lines = match requested_lines {
             // The log may have earlier lines. The comparison allows for a last line that has no line feed.
             Some(requested) if received_line_feeds + 1 >= requested => {
                 Some(requested.saturating_mul(TAIL_GROWTH_FACTOR))
             }
-            // The server counts the lines that are missing too, so a short reply may not have reached the beginning.
+            // Lost lines count towards `tail` but are not sent, so a short reply does not rule out earlier lines.
             Some(_) if has_gap => None,
-            _ => return Ok(LogTail { text: lines.into_iter().flatten().collect(), view, cursor }),
+            _ => return Ok(tail),
         };
     }
 }
