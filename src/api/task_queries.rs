@@ -95,6 +95,7 @@ pub(super) fn query_from_filter(caller: &Caller, kind: Option<TaskKind>, filter:
     // A filter with an invalid label is a mistake, so the caller gets an error and not an empty list.
     check_text_map("labels", &filter.labels)?;
     check_text_map("parameters", &filter.parameters)?;
+    check_single_line(&filter.name, 1024).at_field("name")?;
     check_single_line(&filter.name_contains, 1024).at_field("name_contains")?;
     check_single_line(&filter.owner, 256).at_field("owner")?;
     let parse_state = |number: &i32| {
@@ -119,6 +120,7 @@ pub(super) fn query_from_filter(caller: &Caller, kind: Option<TaskKind>, filter:
         created_before: parse_timestamp(filter.until).at_field("until")?,
         labels: filter.labels,
         parameters: filter.parameters,
+        name: Some(filter.name).filter(|name| !name.is_empty()),
         name_contains: Some(filter.name_contains).filter(|text| !text.is_empty()),
         ..TaskListQuery::default()
     })

@@ -80,6 +80,10 @@ async fn lists_filter_by_name_and_by_parameter_and_sort_across_pages() {
 
     assert_eq!(list_names(json!({"nameContains": "a_N"})).await, ["A_net"]);
     assert_eq!(list_names(json!({"nameContains": "%"})).await, ["b 100%"]);
+    assert_eq!(list_names(json!({"name": "A_net"})).await, ["A_net"]);
+    for other_name in ["a_net", "A_ne"] {
+        assert_eq!(list_names(json!({"name": other_name})).await, [""; 0]);
+    }
     assert_eq!(list_names(json!({"parameters": {"LR": "0.1"}})).await, ["grid LR=0.1 XLR=a\"b", "grid LR=0.1 XLR=0.1"]);
     assert_eq!(list_names(json!({"parameters": {"LR": "0.11", "XLR": "a\"b"}})).await, ["grid LR=0.11 XLR=a\"b"]);
     assert_eq!(list_names(json!({"order": "TASK_ORDER_NAME"})).await[..3], ["A_net", "b 100%", "c"]);

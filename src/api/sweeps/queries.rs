@@ -22,7 +22,8 @@ use crate::{
 };
 
 /// The fields of a `TaskFilter` that apply to sweeps.
-const SWEEP_FILTER_FIELDS: [&str; 6] = ["all_owners", "owner", "virtual_cluster", "since", "until", "name_contains"];
+const SWEEP_FILTER_FIELDS: [&str; 7] =
+    ["all_owners", "owner", "virtual_cluster", "since", "until", "name", "name_contains"];
 /// The metric that ranks a sweep if nothing else says which.
 const FALLBACK_METRIC: &str = "loss";
 

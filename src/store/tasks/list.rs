@@ -60,6 +60,7 @@ pub struct TaskListQuery {
     pub labels: BTreeMap<String, String>,
     /// The values that a job must have among its parameters in its sweep.
     pub parameters: BTreeMap<String, String>,
+    pub name: Option<String>,
     pub name_contains: Option<String>,
     pub created_since: Option<Timestamp>,
     pub created_before: Option<Timestamp>,
@@ -297,6 +298,7 @@ impl<'a> IndexScan<'a> {
     fn has_unindexed_filter(&self) -> bool {
         let has_other_filters = !self.query.labels.is_empty()
             || self.query.kind.is_some()
+            || self.query.name.is_some()
             || self.query.name_contains.is_some()
             || !self.query.parameters.is_empty()
             || !self.partition.unindexed_conditions("tasks").is_empty();
@@ -356,6 +358,7 @@ impl<'a> IndexScan<'a> {
         let conditions = [
             self.state.map(|wanted| state.eq(wanted)),
             self.query.kind.map(|kind| task::Column::Kind.eq(kind)),
+            self.query.name.as_deref().map(|name| task::Column::Name.eq(name)),
             self.query
                 .name_contains
                 .as_deref()

@@ -147,6 +147,7 @@ impl Store {
                 query.before_seq.map(|seq| Column::FirstSeq.lt(seq)),
                 query.created_since.map(|since| Column::CreateTime.gte(since.as_millisecond())),
                 query.created_before.map(|until| Column::CreateTime.lt(until.as_millisecond())),
+                query.name.as_deref().map(|name| Column::Name.eq(name)),
                 query.name_contains.as_deref().map(|text| contains_ignoring_case(Expr::col(Column::Name), text)),
             ];
             let conditions = conditions.into_iter().flatten().chain(partition.unindexed_conditions("sweeps"));
