@@ -114,6 +114,33 @@ async fn a_sweep_is_paused_resumed_shared_copied_and_deleted_as_a_whole() {
 }
 
 #[tokio::test]
+async fn kill_and_delete_count_every_task_that_has_the_name_of_a_sweep() {
+    let (site, admin) = Site::started().await;
+    admin.call("CreateVirtualCluster", json!({"virtualCluster": {"name": "closed", "drained": true}})).await;
+    let spec = json!({"script": "true", "virtualCluster": "closed", "name": "train"});
+    let expect_refusal = async |command: &str| {
+        let refusal = site.server.run_yard(&[command, "train"]).await.expect_failure();
+        assert_contains(refusal, "several tasks or sweeps named \"train\"");
+    };
+
+    // The newest task has ended, and two older tasks are as unfinished as the sweep.
+    let mut tasks = Vec::new();
+    for _ in 0..3 {
+        tasks.push(admin.submit(spec.clone()).await);
+    }
+    admin.kill(&tasks[2]).await;
+    let sweep = admin.submit_sweep(json!([spec, spec])).await;
+    expect_refusal("kill").await;
+
+    // The sweep's two jobs have the name too, but they count as a part of the sweep.
+    admin.kill(&tasks[0]).await;
+    admin.kill(&tasks[1]).await;
+    let killed = site.server.run_yard(&["kill", "train"]).await.expect_success();
+    assert_eq!(killed, format!("2 jobs of sweep {} killed.\n", &sweep[..8]));
+    expect_refusal("delete").await;
+}
+
+#[tokio::test]
 async fn get_and_wait_say_how_many_jobs_of_a_sweep_are_paused() {
     let (site, admin) = Site::started().await;
     admin.call("CreateVirtualCluster", json!({"virtualCluster": {"name": "closed", "drained": true}})).await;
@@ -125,14 +152,21 @@ async fn get_and_wait_say_how_many_jobs_of_a_sweep_are_paused() {
     };
     assert_eq!(paused_line().await, None);
 
+    let job = admin.sweep_jobs(&sweep).await.remove(0).id;
+    let start_waits = || {
+        [(&sweep, "has 2 jobs PAUSED, so it will not end until"), (&job, "is PAUSED")].map(|(id, warning)| {
+            let mut command = site.server.yard_command(&["wait", id]);
+            (command.stderr(Stdio::piped()).kill_on_drop(true).spawn().unwrap(), warning)
+        })
+    };
+    let waits_before_pause = start_waits();
     site.server.run_yard(&["pause", &sweep]).await.expect_success();
     assert_contains(paused_line().await.unwrap(), " 2 jobs");
 
-    let mut wait = site.server.yard_command(&["wait", &sweep]).stderr(Stdio::piped()).spawn().unwrap();
-    let mut stderr = BufReader::new(wait.stderr.take().unwrap()).lines();
-    let warning = with_timeout("the warning", stderr.next_line()).await.unwrap().unwrap();
-    assert_contains(warning, "has 2 jobs PAUSED, so it will not end until you run `yard resume");
-    wait.kill().await.unwrap();
+    for (mut wait, warning) in waits_before_pause.into_iter().chain(start_waits()) {
+        let mut lines = BufReader::new(wait.stderr.take().unwrap()).lines();
+        while !with_timeout(warning, lines.next_line()).await.unwrap().unwrap().contains(warning) {}
+    }
 }
 
 #[tokio::test]

@@ -3,7 +3,9 @@
 //! An id may name a sweep, which is a set of jobs submitted together. The command then applies to each of the sweep's
 //! jobs whose state allows it.
 
-use std::process::ExitCode;
+use std::{convert::Infallible, process::ExitCode};
+
+use tokio::sync::Notify;
 
 use super::{
     sweep,
@@ -112,7 +114,16 @@ impl TaskIdsArgs {
 
     /// Waits for a task to end, prints its result, and returns the exit code for that result.
     async fn wait_for_task(&self, client: &ApiClient, id: &str) -> Result<ExitCode> {
-        let final_event = resumable_streams::wait_for_task_end(client, id, |_| {}).await?;
+        let pauses = Notify::new();
+        let notify_of_pause = |event: &Event| {
+            if event.r#type() == EventType::State && event.state() == TaskState::Paused {
+                pauses.notify_one();
+            }
+        };
+        let final_event = tokio::select! {
+            final_event = resumable_streams::wait_for_task_end(client, id, notify_of_pause) => final_event?,
+            never = warn_of_pauses(client, id, &pauses) => match never {},
+        };
         if self.global_flags.is_json() {
             print::json_line(&GetTaskResponse { task: Some(client.get_task(id).await?) })?;
         } else {
@@ -129,12 +140,7 @@ impl TaskIdsArgs {
         // All ids are looked up first, so that a mistyped last id does not fail after hours of waiting for the first.
         let mut targets = Vec::new();
         for id in &self.ids {
-            let target = sweep::find_task_or_sweep(client, id).await?;
-            match &target {
-                TaskOrSweep::Task(task) => print::warn_if_paused(task),
-                TaskOrSweep::Sweep(sweep) => sweep::warn_if_jobs_are_paused(client, sweep).await?,
-            }
-            targets.push(target);
+            targets.push(sweep::find_task_or_sweep(client, id).await?);
         }
 
         let mut code = ExitCode::SUCCESS;
@@ -148,6 +154,20 @@ impl TaskIdsArgs {
             }
         }
         Ok(code)
+    }
+}
+
+/// Reads the task after each notification of `pauses`, and warns if the task is paused. The task has to be read,
+/// because a stream of events begins with past events, and a past pause may have ended.
+async fn warn_of_pauses(client: &ApiClient, id: &str, pauses: &Notify) -> Infallible {
+    let mut checked_version = None;
+    loop {
+        pauses.notified().await;
+        // A failed read only loses the warning. The stream of events reports the failure, or reconnects.
+        let Ok(task) = client.get_task(id).await else { continue };
+        if checked_version.replace(task.version) != Some(task.version) {
+            print::warn_if_paused(&task);
+        }
     }
 }
 

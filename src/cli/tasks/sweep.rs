@@ -2,7 +2,11 @@
 //!
 //! A sweep is a set of jobs submitted together.
 
-use std::{process::ExitCode, time::Duration};
+use std::{
+    collections::HashSet,
+    process::ExitCode,
+    time::{Duration, Instant},
+};
 
 use super::search_metric::warn_if_no_trial_reported_metric;
 use crate::{
@@ -43,9 +47,11 @@ impl TaskOrSweep {
 
 /// The most task ids that the server takes in one call.
 pub const MAX_IDS_PER_CALL: usize = 1000;
+/// How often a command that waits for a sweep counts the sweep's paused jobs.
+const PAUSE_CHECK_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Looks up an id, a prefix of one, or a name, once among tasks and once among sweeps. Fails if both find nothing.
-async fn find_task_and_sweep(client: &ApiClient, id: &str) -> Result<(Option<Task>, Option<Sweep>)> {
+async fn find_candidates(client: &ApiClient, id: &str) -> Result<(Option<Task>, Option<Sweep>)> {
     let task = match client.get_task(id).await {
         Ok(task) if task.id == id => return Ok((Some(task), None)),
         Err(error) if !error.is_not_found() => return Err(error),
@@ -56,16 +62,19 @@ async fn find_task_and_sweep(client: &ApiClient, id: &str) -> Result<(Option<Tas
         Err(error) if error.is_not_found() => return Ok((Some(task?), None)),
         Err(error) => return Err(error),
     };
-    // The jobs of a sweep that have no parameters have the sweep's own name.
-    let task = task.ok().filter(|task| task.sweep_id != sweep.id || task.name != id);
-    if task.as_ref().is_some_and(|task| task.name != id || sweep.name != id) {
-        return Err(CliError::Message(format!("a task and a sweep start with {id}; give more of the id")));
-    }
-    Ok((task, Some(sweep)))
+    // A job without parameters has the same name as its sweep. If the name found such a job, the user means the sweep.
+    let is_job_named_after_sweep = |task: &Task| task.sweep_id == sweep.id && task.name == id;
+    let Some(task) = task.ok().filter(|task| !is_job_named_after_sweep(task)) else { return Ok((None, Some(sweep))) };
+    let problem = match (task.name == id, sweep.name == id) {
+        (true, true) => return Ok((Some(task), Some(sweep))),
+        (false, false) => format!("a task and a sweep start with {id}"),
+        _ => format!("{id} is both a name and the start of an id"),
+    };
+    Err(CliError::Message(format!("{problem}; give more of the id")))
 }
 
-/// Chooses between a task and a sweep of one name by the server's rule for tasks: the only unfinished one, or else the
-/// newer one.
+/// Chooses between a task and a sweep that have the same name. If only one of the two is unfinished, that one is
+/// chosen, and otherwise the newer one. The server chooses among tasks by the same rule.
 fn choose_task_or_sweep(task: Option<Task>, sweep: Option<Sweep>) -> TaskOrSweep {
     let Some(sweep) = sweep else { return TaskOrSweep::Task(task.unwrap_or_default().into()) };
     let sweep_precedence = (!sweep.has_ended(), time::from_proto(sweep.create_time));
@@ -77,28 +86,36 @@ fn choose_task_or_sweep(task: Option<Task>, sweep: Option<Sweep>) -> TaskOrSweep
 
 /// Looks up an id, a prefix of one, or a name. A prefix that matches both a task and a sweep is an error.
 pub async fn find_task_or_sweep(client: &ApiClient, id: &str) -> Result<TaskOrSweep> {
-    let (task, sweep) = find_task_and_sweep(client, id).await?;
+    let (task, sweep) = find_candidates(client, id).await?;
     Ok(choose_task_or_sweep(task, sweep))
 }
 
-/// Works as `find_task_or_sweep` does, but refuses a name that would stand for the newest of several sweeps, or of a
-/// task and a sweep. The server itself refuses a name that would stand for the newest of several tasks.
+/// Looks up the target of a kill or a delete. If a sweep shares its name with other sweeps or with tasks, the lookup
+/// fails unless exactly one of them all is unfinished. The server applies that rule to a name that only tasks have.
 pub async fn find_task_or_sweep_to_destroy(client: &ApiClient, id: &str) -> Result<TaskOrSweep> {
-    let (task, sweep) = find_task_and_sweep(client, id).await?;
+    let (task, sweep) = find_candidates(client, id).await?;
     if sweep.as_ref().is_some_and(|sweep| sweep.name == id && sweep.id != id) {
-        let mut jobs = client.jobs();
-        let filter = Some(TaskFilter { name_contains: id.to_owned(), ..TaskFilter::default() });
-        let sweeps = all_pages!(client, jobs.list_sweeps(ListSweepsRequest { filter: filter }), sweeps).sweeps;
-        let mut have_ended = Vec::from_iter(sweeps.iter().filter(|sweep| sweep.name == id).map(Sweep::has_ended));
-        have_ended.extend(task.iter().map(|task| task.state().has_ended()));
-        if have_ended.len() > 1 && have_ended.iter().filter(|has_ended| !**has_ended).count() != 1 {
-            return Err(CliError::Message(format!(
-                "you have several tasks or sweeps named {}; give an id",
-                quoted(id)
-            )));
-        }
+        check_name_is_unambiguous(client, id).await?;
     }
     Ok(choose_task_or_sweep(task, sweep))
+}
+
+/// Fails if several of the caller's tasks and sweeps have this name, unless exactly one of them is unfinished. The jobs
+/// of a sweep with this name count as a part of their sweep.
+async fn check_name_is_unambiguous(client: &ApiClient, name: &str) -> Result<()> {
+    let filter = TaskFilter { name: name.to_owned(), ..TaskFilter::default() };
+    let mut tasks = client.list_all_tasks(filter.clone()).await?;
+    let mut jobs = client.jobs();
+    let sweeps = all_pages!(client, jobs.list_sweeps(ListSweepsRequest { filter: Some(filter) }), sweeps).sweeps;
+    let sweep_ids = HashSet::<_>::from_iter(sweeps.iter().map(|sweep| &sweep.id));
+    tasks.retain(|task| !sweep_ids.contains(&task.sweep_id));
+
+    let unfinished_count = tasks.iter().filter(|task| !task.state().has_ended()).count()
+        + sweeps.iter().filter(|sweep| !sweep.has_ended()).count();
+    if tasks.len() + sweeps.len() > 1 && unfinished_count != 1 {
+        return Err(CliError::Message(format!("you have several tasks or sweeps named {}; give an id", quoted(name))));
+    }
+    Ok(())
 }
 
 /// Returns all jobs of the sweep, newest first.
@@ -129,15 +146,18 @@ async fn describe_paused_jobs(client: &ApiClient, sweep: &Sweep) -> Result<Optio
     Ok(Some(if paused.has_more { format!("more than {jobs}") } else { jobs }))
 }
 
-/// Warns if some of the sweep's jobs are paused, for a command that is about to wait for the sweep to end.
-pub async fn warn_if_jobs_are_paused(client: &ApiClient, sweep: &Sweep) -> Result<()> {
-    if let Some(jobs) = describe_paused_jobs(client, sweep).await? {
+/// Warns if some of the sweep's jobs are paused, unless `has_warned` says that this warning has been given since the
+/// jobs were paused.
+async fn warn_once_of_paused_jobs(client: &ApiClient, sweep: &Sweep, has_warned: &mut bool) {
+    // A failed count only delays the warning until the next check.
+    let Ok(paused_jobs) = describe_paused_jobs(client, sweep).await else { return };
+    if let Some(jobs) = paused_jobs.as_ref().filter(|_| !*has_warned) {
         let short_id = abbreviate_id(&sweep.id);
         print::stderr_line(format_args!(
             "Sweep {short_id} has {jobs} PAUSED, so it will not end until you run `yard resume {short_id}`."
         ));
     }
-    Ok(())
+    *has_warned = paused_jobs.is_some();
 }
 
 pub async fn print_sweep(client: &ApiClient, global_flags: &GlobalFlags, sweep: Sweep) -> Result<ExitCode> {
@@ -148,7 +168,7 @@ pub async fn print_sweep(client: &ApiClient, global_flags: &GlobalFlags, sweep: 
         ("Owner", sweep.owner.clone()),
         ("VC", sweep.virtual_cluster.clone()),
         ("Submitted", format_local_time(sweep.create_time, FULL_TIME_FORMAT)),
-        ("At once", print::display_or_blank(Some(sweep.max_parallel).filter(|limit| *limit > 0))),
+        ("Max parallel", print::display_or_blank(Some(sweep.max_parallel).filter(|limit| *limit > 0))),
         ("Jobs", format!("{}: {}", sweep.count, format_job_counts(&sweep))),
         ("Paused", describe_paused_jobs(client, &sweep).await?.unwrap_or_default()),
     ]);
@@ -160,6 +180,8 @@ pub async fn print_sweep(client: &ApiClient, global_flags: &GlobalFlags, sweep: 
 pub async fn wait_for_sweep(client: &ApiClient, global_flags: &GlobalFlags, id: &str) -> Result<ExitCode> {
     let mut printed_counts = String::new();
     let mut polls_since_change = 0;
+    let mut next_pause_check = Instant::now();
+    let mut has_warned_of_pause = false;
     loop {
         let reply = client.jobs().get_sweep(GetSweepRequest { id: id.to_owned() }).await;
         match reply.map(|reply| reply.into_inner().sweep.unwrap_or_default()) {
@@ -191,6 +213,10 @@ pub async fn wait_for_sweep(client: &ApiClient, global_flags: &GlobalFlags, id: 
                         print::json_line(&GetSweepResponse { sweep: Some(sweep) })?;
                     }
                     return Ok(code);
+                }
+                if Instant::now() >= next_pause_check {
+                    warn_once_of_paused_jobs(client, &sweep, &mut has_warned_of_pause).await;
+                    next_pause_check = Instant::now() + PAUSE_CHECK_INTERVAL;
                 }
             }
         }
