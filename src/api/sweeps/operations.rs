@@ -84,7 +84,8 @@ impl Api {
             if !progress.has_ended() {
                 let unfinished = format_count((progress.count - progress.ended_count()) as u64, "unfinished job");
                 let id = sweep.id;
-                return Err(Error::refused(format!("sweep {id} has {unfinished}; kill it before you delete it")));
+                let remedy = "kill the sweep and wait for it to end before you delete it";
+                return Err(Error::refused(format!("sweep {id} has {unfinished}; {remedy}")));
             }
         }
         Ok(permit.subject().operation)

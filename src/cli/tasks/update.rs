@@ -35,7 +35,7 @@ impl UpdateArgs {
         draft.apply_assignments(&self.set)?;
 
         let fields = draft.changed_paths();
-        let summary = format!("Updated {} of {}.", fields.join(" and "), abbreviate_id(&task.id));
+        let summary = format!("Updated {} of {}.", fields.join(", "), abbreviate_id(&task.id));
         let request = UpdateTaskRequest {
             id: task.id,
             spec: Some(draft.message.clone()),

@@ -51,7 +51,7 @@ async fn a_job_is_queued_again_at_once_at_each_time_limit_until_its_requeues_are
     let task = server.wait_for_state(id, TaskState::Failed).await;
 
     assert_eq!((task.reason(), task.requeues, task.retries, task.faults), (Reason::RunTimeExceeded, 2, 0, 0));
-    assert_eq!(task.message, "It ran past its max_run_time of 4h. No requeue is left of 2.");
+    assert_eq!(task.message, "It ran past its max_run_time of 4h. The task has used up its max_requeues of 2.");
     assert_eq!(server.log(id, "main-0").await, "started 1\nsaved\nstarted 2\nsaved\nstarted 3\nsaved\n");
     let total_seconds = 3 * (4 * HOUR + SAVE_TIME).as_secs();
     assert_eq!(seconds_between(task.start_time, task.end_time), total_seconds);

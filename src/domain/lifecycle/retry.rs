@@ -237,7 +237,7 @@ impl TaskTransition<'_> {
             StopCategory::TimeLimit if max_requeues == 0 => {
                 (failed, "To give the task more time, submit it again with a larger max_run_time.".into())
             }
-            StopCategory::TimeLimit => (failed, format!("No requeue is left of {max_requeues}.")),
+            StopCategory::TimeLimit => (failed, format!("The task has used up its max_requeues of {max_requeues}.")),
             StopCategory::Program if self.task.retries < max_retries => {
                 self.task.retries += 1;
                 (NextState::Requeue, format!("Retry {} of {max_retries} follows.", self.task.retries))

@@ -28,8 +28,8 @@ use crate::{
 };
 
 impl BatchTask {
-    /// Returns the replicas that the task's replica rows must hold after this batch. An attempt with several replicas
-    /// gets its rows when it is admitted, and keeps them while it is live.
+    /// Returns the replicas that have a row each after this batch. An attempt with several replicas gets those rows
+    /// when it is admitted, and keeps them while it is live. Otherwise the replicas are stored in the task's status.
     fn replicas_for_rows(&self) -> &[Replica] {
         let task = &self.record.task;
         let replicas = task.attempts.last().map_or(&[][..], |attempt| &attempt.replicas);
@@ -57,7 +57,7 @@ impl WriteBatch {
         // Updates follow the inserts, because a new task needs an update too if its parent was killed later in this
         // batch.
         self.save_changed_tasks(transaction).await?;
-        self.renew_uploads_of_ended_tasks(transaction).await?;
+        self.restart_code_retention(transaction).await?;
         self.save_task_outcomes(transaction).await
     }
 
@@ -104,8 +104,8 @@ impl WriteBatch {
         Ok(())
     }
 
-    /// Makes the retention period of uploaded code count from the end of the tasks that have ended in this batch.
-    async fn renew_uploads_of_ended_tasks(&self, transaction: &WriterTransaction<'_>) -> Result<()> {
+    /// Restarts the retention period of the uploaded code of each task that has ended in this batch.
+    async fn restart_code_retention(&self, transaction: &WriterTransaction<'_>) -> Result<()> {
         let ended = self.ended_tasks.keys().filter_map(|id| Some(&self.tasks.get(id)?.record.task));
         let uploads = ended.filter_map(|task| Some((&task.owner, task.spec.as_ref()?.code.as_ref()?)));
         for (owner, code) in HashSet::<_>::from_iter(uploads) {
@@ -137,6 +137,7 @@ impl WriteBatch {
         if !self.new_task_rows.is_empty() || self.sweep_write.is_some() {
             let now = tasks::unix_nanos(self.now);
             counters.latest_create_nanos = Set(self.installation_row.latest_create_nanos.max(now));
+            // Servers' clocks differ, so lists need to know how far a task's time can be behind an earlier task's time.
             counters.clock_lag_nanos =
                 Set(self.installation_row.clock_lag_nanos.max(self.installation_row.latest_create_nanos - now));
         }
@@ -156,8 +157,14 @@ impl WriteBatch {
             }
         }
         if let Some(SweepWrite::StagedPage(page)) = &self.sweep_write {
+            // The jobs of a damaged page count as failed and deleted, so that their sweep can still end.
+            let is_deleted = true;
             for _ in 0..page.lost_job_count {
-                counts.entry(page.sweep.0).or_default().count_job(Some(TaskState::Failed), Reason::Unreadable, true);
+                counts.entry(page.sweep.0).or_default().count_job(
+                    Some(TaskState::Failed),
+                    Reason::Unreadable,
+                    is_deleted,
+                );
             }
         }
         for (sweep, counts) in &counts {
@@ -201,9 +208,10 @@ impl WriteBatch {
         self.deleted_tasks().next().is_some()
     }
 
-    /// Returns the tasks that the batch created or changed. For a sweep's new jobs, it returns only the sweep's
-    /// id. Nobody can have subscribed to those jobs yet, and any id wakes the subscribers to all tasks.
+    /// Returns the ids whose subscribers must be notified. A sweep's id stands for its new jobs: no stream follows one
+    /// of those jobs yet, and a stream that follows all tasks wakes on any id.
     pub fn changed_task_ids(&self) -> impl Iterator<Item = TaskId> {
+        // Tasks and events are numbered from one counter.
         let is_new = |entry: &BatchTask| entry.record.seq > self.installation_row.last_event;
         let changed =
             self.tasks.values().filter(move |entry| entry.save_action != SaveAction::Nothing || is_new(entry));
