@@ -92,7 +92,8 @@ async fn max_parallel_holds_across_a_restart_and_blocks_no_other_job_and_a_kill_
         assert_contains(site.server.run_yard(&[command, &sweep]).await.expect_failure(), "yard list --sweep");
     }
 
-    assert_contains(site.server.run_yard(&["kill", &sweep[..8]]).await.expect_success(), "4 jobs of sweep");
+    let killed = site.server.run_yard(&["kill", &sweep[..8]]).await.expect_success();
+    assert_eq!(killed, format!("4 jobs of sweep {} killed.\n", &sweep[..8]));
     let waited = site.server.run_yard(&["wait", &sweep]).await;
     assert!(waited.exit_code == Some(1) && waited.stderr.contains("1 succeeded, 4 killed."), "{waited:?}");
     assert_eq!(client.get(&jobs[3].id).await.attempts, []);
