@@ -1,6 +1,5 @@
 //! This module compares Marshalyard's jobs with bare pods, which are created directly in Kubernetes. It measures how
-//! soon one pod exists, and how long many pods take to finish. It also measures how much CPU the server uses while jobs
-//! are running.
+//! soon one pod exists. It also measures how much CPU the server uses while jobs are running.
 
 use std::{
     collections::HashSet,
@@ -8,7 +7,7 @@ use std::{
 };
 
 use futures::{Stream, StreamExt, TryStreamExt, future::join_all};
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::Pod;
 use kube::{
     Api, ResourceExt,
     api::DeleteParams,
@@ -24,28 +23,28 @@ use crate::{
     support::*,
 };
 
-const COMMAND: [&str; 2] = ["echo", "trained"];
+pub const COMMAND: [&str; 2] = ["echo", "trained"];
 /// The deadline for many pods to run on a small machine.
-const MANY_PODS_TIMEOUT: Duration = Duration::from_secs(900);
+pub const MANY_PODS_TIMEOUT: Duration = Duration::from_secs(900);
 
-fn job_spec() -> Value {
+pub fn job_spec() -> Value {
     json!({"command": COMMAND, "resources": {"gpus": 1}})
 }
 
 /// Creates a pod directly in Kubernetes, and returns its name.
-async fn create_bare_pod(cluster: &Cluster, pods: &Api<Pod>) -> String {
+pub async fn create_bare_pod(cluster: &Cluster, pods: &Api<Pod>) -> String {
     let pod = json!({"metadata": {"generateName": "bare-"}, "spec": cluster.pod_spec(&COMMAND)});
     pods.create(&Default::default(), &object_from_json(pod)).await.unwrap().name_any()
 }
 
 /// Returns a stream of every change to a pod from now on.
-async fn watch_pods(pods: &Api<Pod>) -> impl Stream<Item = Pod> + Unpin + use<> {
+pub async fn watch_pods(pods: &Api<Pod>) -> impl Stream<Item = Pod> + Unpin + use<> {
     let mut events = watcher(pods.clone(), Default::default()).boxed();
     while !matches!(events.try_next().await.unwrap(), Some(watcher::Event::InitDone)) {}
     events.applied_objects().map(Result::unwrap)
 }
 
-fn has_succeeded(pod: &Pod) -> bool {
+pub fn has_succeeded(pod: &Pod) -> bool {
     pod.status.as_ref().and_then(|status| status.phase.as_deref()) == Some("Succeeded")
 }
 
@@ -116,7 +115,7 @@ pub async fn time_to_first_pod(environment: &Environment, cluster: &Cluster) {
 }
 
 /// Submits `count` copies of `job` at once, and returns their ids when all of them have reached `state`.
-async fn run_jobs(client: &Client, job: Value, count: usize, state: TaskState) -> Vec<String> {
+pub async fn run_jobs(client: &Client, job: Value, count: usize, state: TaskState) -> Vec<String> {
     let request = WatchEventsRequest { skip_history: true, ..Default::default() };
     let mut events = client.tasks().watch_events(request).await.unwrap().into_inner();
     let ids = join_all((0..count).map(|_| client.submit(job.clone()))).await;
@@ -133,57 +132,6 @@ async fn run_jobs(client: &Client, job: Value, count: usize, state: TaskState) -
     };
     timeout(MANY_PODS_TIMEOUT, follow).await.expect("the jobs are stuck");
     ids
-}
-
-/// Measures how long many short one-GPU jobs take to pass through the cluster's GPUs, and the same for bare pods.
-pub async fn time_many_jobs(environment: &Environment, cluster: &Cluster) {
-    let count = environment.full_or_tiny(100, 2);
-    let mut bare_times = Series::default();
-    let mut job_times = Series::default();
-    let measure = async |namespace: &str| {
-        let pods = cluster.pods(namespace);
-        // The kubelet removes dead containers once a minute. A round that began sooner would pay for the round before.
-        let settle = || sleep(Duration::from_secs(environment.full_or_tiny(70, 0) as u64));
-        for _ in 0..environment.full_or_tiny(3, 1) {
-            let (server, client) = cluster.start_server(namespace).await;
-            settle().await;
-            let ids = job_times.time(run_jobs(&client, job_spec(), count, TaskState::Succeeded)).await;
-            for id in ids {
-                assert_eq!(client.log(&id).await, "trained\n");
-            }
-            drop(server);
-
-            settle().await;
-            let mut changes = watch_pods(&pods).await;
-            let run_bare = async {
-                let mut unfinished =
-                    HashSet::<_>::from_iter(join_all((0..count).map(|_| create_bare_pod(cluster, &pods))).await);
-                while let Some(pod) = changes.next().await {
-                    assert_ne!(json!(pod.status)["phase"], "Failed", "{:?}", pod.status);
-                    if has_succeeded(&pod) && unfinished.remove(&pod.name_any()) && unfinished.is_empty() {
-                        break;
-                    }
-                }
-            };
-            bare_times.time(timeout(MANY_PODS_TIMEOUT, run_bare)).await.expect("the pods are stuck");
-
-            // Delete the pods with their grace period first, so that the kubelet removes them before the next round.
-            pods.delete_collection(&DeleteParams::default(), &Default::default()).await.unwrap();
-            force_delete_pods(&pods).await;
-        }
-    };
-    cluster.with_namespace(measure).await;
-
-    let nodes = Api::<Node>::all(cluster.client.clone()).list(&Default::default()).await.unwrap();
-    let gpus_of = |node: Node| node.status?.allocatable?.get("nvidia.com/gpu")?.0.parse::<u32>().ok();
-    println!("  through {} GPUs", nodes.into_iter().filter_map(gpus_of).sum::<u32>());
-    print_figure(&format!("{count} bare one-GPU pods, until all have succeeded"), bare_times.median() / 1000.0, "s");
-    print_figure(
-        &format!("{count} one-GPU jobs, until their logs are kept and their pods gone"),
-        job_times.median() / 1000.0,
-        "s",
-    );
-    print_figure("  to bare pods", job_times.median() / bare_times.median(), "times");
 }
 
 /// Measures the server's CPU use while many silent jobs run. `replica_kind` is the word for their replicas in the
