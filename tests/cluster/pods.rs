@@ -100,6 +100,14 @@ async fn a_pod_has_shared_memory_and_neither_service_links_nor_a_token() {
 }
 
 #[tokio::test]
+async fn a_pod_has_no_managed_fields_even_after_its_kubelet_has_written_its_status() {
+    let mut site = Site::new().await;
+    let client = site.server.start().await;
+    let task = client.wait_for_state(&client.submit(script_spec("sleep 300")).await, TaskState::Running).await;
+    assert_eq!(site.pods.get(&pod_name(&task)).await.unwrap().metadata.managed_fields, None);
+}
+
+#[tokio::test]
 async fn a_job_ends_with_its_own_container_while_a_sidecar_runs_on() {
     let mut site = Site::new().await;
     let proxy = site.add_proxy().await;

@@ -132,7 +132,7 @@ async fn collect_replica_log(
             }
             chunk.append(&output.text);
             position = output.position;
-            if chunk.data().len() < full_chunk_bytes && Instant::now() < flush_at {
+            if !output.is_last && chunk.data().len() < full_chunk_bytes && Instant::now() < flush_at {
                 next = timeout_at(flush_at, outputs.next()).await.unwrap_or_default();
             }
         }

@@ -159,7 +159,7 @@ impl ReplicaRunner for KubernetesLauncher {
             // server had stopped the program.
             Some(CachedPod { pod, .. }) if !observation::has_ended(&pod) => {
                 let is_supervised = spool_sidecar::pod_has_spool(&pod) && observation::is_running(&pod);
-                self.cluster.delete_pod(replica, &pod, is_supervised.then_some(SPOOL_GRACE_SECONDS)).await
+                self.cluster.delete_pod(replica, &pod, is_supervised.then_some(SPOOL_GRACE_SECONDS)).await.map(drop)
             }
             _ => Ok(()),
         }
@@ -175,8 +175,8 @@ impl ReplicaRunner for KubernetesLauncher {
         self.cluster.remove_finalizer(replica, &cached.pod).await?;
         // Once the program has ended, its GPUs are free, and the pod's helper containers need not be waited for.
         let grace_seconds = (force || observation::has_ended(&cached.pod)).then_some(0);
-        self.cluster.delete_pod(replica, &cached.pod, grace_seconds).await?;
-        Ok(self.cluster.get_pod(replica).await?.is_none())
+        let is_gone = self.cluster.delete_pod(replica, &cached.pod, grace_seconds).await?;
+        Ok(is_gone || self.cluster.get_pod(replica).await?.is_none())
     }
 }
 

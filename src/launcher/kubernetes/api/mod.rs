@@ -165,7 +165,7 @@ impl ClusterClient {
         }
     }
 
-    /// Deletes exactly `pod`, and never a later pod of the same name.
+    /// Deletes exactly `pod`, and never a later pod of the same name. Returns whether the pod is gone already.
     ///
     /// Without `grace_seconds`, the pod's own grace period applies. With 0, the API does not wait for the pod's node.
     pub async fn delete_pod(
@@ -173,15 +173,20 @@ impl ClusterClient {
         replica: &ReplicaHandle,
         pod: &Pod,
         grace_seconds: Option<u32>,
-    ) -> Result<(), LaunchError> {
+    ) -> Result<bool, LaunchError> {
         if pod.metadata.deletion_timestamp.is_some() && grace_seconds != Some(0) {
-            return Ok(());
+            return Ok(false);
         }
 
         let preconditions = Some(Preconditions { uid: pod.uid(), resource_version: None });
         let options = DeleteParams { preconditions, grace_period_seconds: grace_seconds, ..DeleteParams::default() };
         let pods = self.pod_api(&replica.namespace);
-        ignore_not_found(self.call_with_timeout(pods.delete(&replica.object_name(), &options)).await)
+        // The API keeps a deleted pod only for its grace period, and for as long as the pod has a finalizer.
+        let is_gone = |pod: Pod| pod.metadata.deletion_grace_period_seconds == Some(0) && pod.finalizers().is_empty();
+        match self.call_with_timeout(pods.delete(&replica.object_name(), &options)).await {
+            Err(KubeError::Api(status)) if status.is_not_found() => Ok(true),
+            reply => Ok(reply?.left().is_some_and(is_gone)),
+        }
     }
 
     /// Removes the server's finalizer from `pod`, so that Kubernetes can finish deleting the pod.
@@ -194,6 +199,6 @@ impl ClusterClient {
         let patch = Patch::Strategic(json!({"metadata": metadata}));
         let pods = self.pod_api(&replica.namespace);
         let name = replica.object_name();
-        ignore_not_found(self.call_with_timeout(pods.patch(&name, &PatchParams::default(), &patch)).await)
+        ignore_not_found(self.call_with_timeout(pods.patch_metadata(&name, &PatchParams::default(), &patch)).await)
     }
 }

@@ -37,11 +37,16 @@ pub fn has_foreign_gate(pod: &Pod) -> bool {
 
 impl ClusterClient {
     /// Removes the leader gate from exactly `pod`, and leaves any other gates in place.
+    ///
+    /// The same patch clears the pod's `managedFields`, which only server-side apply needs. They are a quarter of the
+    /// pod's size, and the API server would otherwise compute them again at every later write to the pod.
     pub async fn remove_leader_gate(&self, replica: &ReplicaHandle, pod: &Pod) -> Result<(), LaunchError> {
         let gates = json!([{"name": LEADER_GATE, "$patch": "delete"}]);
-        let patch = Patch::Strategic(json!({"metadata": {"uid": pod.uid()}, "spec": {"schedulingGates": gates}}));
+        // Kubernetes ignores an empty list here. A list of one empty entry is its documented way to clear the field.
+        let metadata = json!({"uid": pod.uid(), "managedFields": [{}]});
+        let patch = Patch::Strategic(json!({"metadata": metadata, "spec": {"schedulingGates": gates}}));
         let pods = self.pod_api(&replica.namespace);
         let name = replica.object_name();
-        Ok(self.call_with_timeout(pods.patch(&name, &PatchParams::default(), &patch)).await.map(drop)?)
+        Ok(self.call_with_timeout(pods.patch_metadata(&name, &PatchParams::default(), &patch)).await.map(drop)?)
     }
 }

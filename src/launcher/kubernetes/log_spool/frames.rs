@@ -90,7 +90,7 @@ impl FrameDecoder {
             let has_skipped_output = self.position.offset > previous_position.offset;
             output.gap_message = has_skipped_output.then_some(NOT_SPOOLED_GAP_MESSAGE);
         }
-        Ok(Some(ReplicaOutput { position: self.position.encode(), ..output }))
+        Ok(Some(ReplicaOutput { position: self.position.encode(), is_last: self.position.is_end, ..output }))
     }
 
     /// Consumes `input` up to the end of a header line. Returns the header once the whole line has arrived.
@@ -138,6 +138,7 @@ mod tests {
             while !piece.is_empty() {
                 let Some(output) = decoder.decode(&mut piece, Timestamp::UNIX_EPOCH)? else { continue };
                 assert_eq!(SpoolPosition::decode(&output.position), decoder.position);
+                assert_eq!(output.is_last, decoder.position.is_end);
                 log.extend(output.gap_message.map(|_| "<gap>"));
                 log.push_str(str::from_utf8(output.text.data()).unwrap());
             }

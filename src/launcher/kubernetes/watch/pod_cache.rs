@@ -25,6 +25,11 @@ use crate::launcher::{
     kubernetes::{api::ClusterClient, observation, observation::PodEventSummary, pod::INSTALLATION_LABEL},
 };
 
+/// The field selector of the events about pods. It leaves out the events that every healthy pod gets, which say nothing
+/// that the pod's status lacks.
+const POD_EVENTS_SELECTOR: &str =
+    "involvedObject.kind=Pod,reason!=Scheduled,reason!=Pulled,reason!=Created,reason!=Started";
+
 /// A pod, and what the watches have learned about it that its status does not show.
 #[derive(Clone, Default)]
 pub struct CachedPod {
@@ -113,7 +118,7 @@ impl PodCache {
     }
 
     async fn watch_events(&self) {
-        let about_pods = Config::default().fields("involvedObject.kind=Pod");
+        let about_pods = Config::default().fields(POD_EVENTS_SELECTOR);
         let mut events = pin!(watch_forever(&self.cluster, self.cluster.event_api(&self.namespace), about_pods));
         while let Some(event) = events.next().await {
             if let Event::InitApply(event) | Event::Apply(event) = event {
