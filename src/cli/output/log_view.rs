@@ -76,9 +76,7 @@ impl LogView {
         let data = if self.options.hides_reports { replica.hider.feed(&message.data) } else { message.data };
         let output = TimedOutput { data, time: message.time };
         let parts = if self.options.collapses_progress_bars { replica.collapser.feed(&output) } else { vec![output] };
-        for part in parts {
-            shown.extend(replica.format_lines(part, &self.options));
-        }
+        replica.append_parts(parts, &self.options, &mut shown);
         shown
     }
 
@@ -88,9 +86,8 @@ impl LogView {
         self.options.collapses_progress_bars = false;
         let mut shown = Vec::new();
         for replica in self.replicas.values_mut() {
-            for line in replica.collapser.finish() {
-                shown.extend(replica.format_lines(line, &self.options));
-            }
+            let parts = replica.collapser.finish();
+            replica.append_parts(parts, &self.options, &mut shown);
         }
         shown
     }
@@ -101,12 +98,10 @@ impl LogView {
         for mut replica in std::mem::take(&mut self.replicas).into_values() {
             let mut parts = replica.collapser.finish();
             parts.push(TimedOutput { data: replica.hider.finish(), time: replica.time });
-            for part in parts {
-                shown.extend(replica.format_lines(part, &self.options));
-            }
+            replica.append_parts(parts, &self.options, &mut shown);
             if !replica.unfinished_line.is_empty() {
                 let line_feed = TimedOutput { data: b"\n".into(), time: replica.time };
-                shown.extend(replica.format_lines(line_feed, &self.options));
+                replica.append_parts(vec![line_feed], &self.options, &mut shown);
             }
         }
         shown
@@ -114,22 +109,30 @@ impl LogView {
 }
 
 impl ReplicaOutput {
-    /// Returns the lines that `data` completes, filtered and with their prefixes. Without a prefix or a pattern, `data`
-    /// is returned as it is.
-    fn format_lines(&mut self, TimedOutput { data, time }: TimedOutput, options: &LogViewOptions) -> Vec<u8> {
+    /// Appends the lines that `parts` complete to `shown`, filtered and with their prefixes. Without a prefix or a
+    /// pattern, the parts are appended as they are.
+    fn append_parts(&mut self, parts: Vec<TimedOutput>, options: &LogViewOptions, shown: &mut Vec<u8>) {
         if !options.shows_replica && !options.shows_time && options.pattern.is_none() {
-            return data;
+            parts.iter().for_each(|part| shown.extend_from_slice(&part.data));
+            return;
         }
-        let mut prefix = String::new();
-        if options.shows_time {
-            prefix += &format_local_time(time, TIMESTAMP_FORMAT);
+        for parts_of_one_time in parts.chunk_by(|earlier, later| earlier.time == later.time) {
+            let mut prefix = String::new();
+            if options.shows_time {
+                prefix += &format_local_time(parts_of_one_time[0].time, TIMESTAMP_FORMAT);
+            }
+            if options.shows_replica {
+                prefix += &format!("[{}] ", self.name);
+            }
+            for part in parts_of_one_time {
+                self.append_lines(&part.data, &prefix, options, shown);
+            }
         }
-        if options.shows_replica {
-            prefix += &format!("[{}] ", self.name);
-        }
+    }
 
+    /// Appends each line that `data` completes to `shown`, after `prefix`, unless the pattern filters the line out.
+    fn append_lines(&mut self, data: &[u8], prefix: &str, options: &LogViewOptions, shown: &mut Vec<u8>) {
         let line = &mut self.unfinished_line;
-        let mut shown = Vec::new();
         for part in data.split_inclusive(|byte| b"\r\n".contains(byte)) {
             line.extend(part);
             // The line feed of a CRLF belongs to the line before it, so it is shown or filtered out with that line.
@@ -151,7 +154,6 @@ impl ReplicaOutput {
                 line.clear();
             }
         }
-        shown
     }
 }
 

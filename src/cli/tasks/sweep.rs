@@ -161,6 +161,7 @@ async fn warn_once_of_paused_jobs(client: &ApiClient, sweep: &Sweep, has_warned:
 }
 
 pub async fn print_sweep(client: &ApiClient, global_flags: &GlobalFlags, sweep: Sweep) -> Result<ExitCode> {
+    let paused_jobs = if global_flags.is_json() { None } else { describe_paused_jobs(client, &sweep).await? };
     let fields = print::format_fields([
         ("Sweep", sweep.id.clone()),
         ("Name", sweep.name.clone()),
@@ -170,7 +171,7 @@ pub async fn print_sweep(client: &ApiClient, global_flags: &GlobalFlags, sweep: 
         ("Submitted", format_local_time(sweep.create_time, FULL_TIME_FORMAT)),
         ("Max parallel", print::display_or_blank(Some(sweep.max_parallel).filter(|limit| *limit > 0))),
         ("Jobs", format!("{}: {}", sweep.count, format_job_counts(&sweep))),
-        ("Paused", describe_paused_jobs(client, &sweep).await?.unwrap_or_default()),
+        ("Paused", paused_jobs.unwrap_or_default()),
     ]);
     global_flags.print_reply(&GetSweepResponse { sweep: Some(sweep) }, |_| fields)
 }
