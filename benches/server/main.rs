@@ -4,10 +4,10 @@
 //! `cargo test` the benchmark runs at a tiny size, only to show that it works.
 
 mod contention;
-mod drain;
 mod environment;
 mod figures;
 mod launch;
+mod many_jobs;
 mod queue;
 mod restart;
 mod simulated_cluster;
@@ -104,7 +104,7 @@ async fn main() {
             (Part::Idle, _) => launch::idle(&environment).await,
             (_, None) => println!("  not measured: it needs --kubeconfig"),
             (Part::Launch, Some(cluster)) => launch::time_to_first_pod(&environment, cluster).await,
-            (Part::Drain, Some(cluster)) => drain::time_many_jobs(&environment, cluster).await,
+            (Part::Drain, Some(cluster)) => many_jobs::time_many_jobs(&environment, cluster).await,
             (Part::Restart, Some(cluster)) => restart::run(&environment, cluster).await,
             (Part::Logs, Some(cluster)) => traffic::logs(&environment, cluster).await,
             (Part::Gateway, Some(cluster)) => traffic::download(&environment, cluster).await,

@@ -36,6 +36,6 @@ pub struct ReplicaOutput {
     pub text: LogText,
     /// Where to resume after this chunk, in an encoding that only the launcher understands.
     pub position: Vec<u8>,
-    /// Whether the launcher knows that no output follows, so that the server should store the chunk at once.
+    /// Whether this chunk is known to be the last. If so, the server stores the chunk without waiting for more output.
     pub is_last: bool,
 }

@@ -38,8 +38,8 @@ use crate::{
 /// The maximum number of labels and dependencies, summed over all jobs of a sweep. Each label or dependency is a row of
 /// its own in the database.
 const MAX_LABEL_AND_DEPENDENCY_ROWS: u64 = 500_000;
-/// The maximum number of threads that expand one sweep: the number of cores, but from 2 to 4. With at least two,
-/// a large sweep is split into parts in the same way on a machine with one core.
+/// The maximum number of threads that expand one sweep: the number of cores, limited to between 2 and 4. The minimum is
+/// 2 so that tests cover the joining of a sweep's parts even on one core.
 static MAX_THREADS: LazyLock<usize> =
     LazyLock::new(|| thread::available_parallelism().map_or(1, NonZero::get).clamp(2, 4));
 /// Each part of a sweep, except for the last part, has at least this many jobs.

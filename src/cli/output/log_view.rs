@@ -109,28 +109,29 @@ impl LogView {
 }
 
 impl ReplicaOutput {
-    /// Appends the lines that `parts` complete to `shown`, filtered and with their prefixes. Without a prefix or a
-    /// pattern, the parts are appended as they are.
+    /// Appends to `shown` each line that ends in `parts`, filtered and prefixed. Without a prefix or a pattern, the
+    /// parts are appended as they are.
     fn append_parts(&mut self, parts: Vec<TimedOutput>, options: &LogViewOptions, shown: &mut Vec<u8>) {
         if !options.shows_replica && !options.shows_time && options.pattern.is_none() {
             parts.iter().for_each(|part| shown.extend_from_slice(&part.data));
             return;
         }
-        for parts_of_one_time in parts.chunk_by(|earlier, later| earlier.time == later.time) {
+        // Formatting a time is slow, so parts with the same time share one prefix.
+        for parts_with_same_time in parts.chunk_by(|earlier, later| earlier.time == later.time) {
             let mut prefix = String::new();
             if options.shows_time {
-                prefix += &format_local_time(parts_of_one_time[0].time, TIMESTAMP_FORMAT);
+                prefix += &format_local_time(parts_with_same_time[0].time, TIMESTAMP_FORMAT);
             }
             if options.shows_replica {
                 prefix += &format!("[{}] ", self.name);
             }
-            for part in parts_of_one_time {
+            for part in parts_with_same_time {
                 self.append_lines(&part.data, &prefix, options, shown);
             }
         }
     }
 
-    /// Appends each line that `data` completes to `shown`, after `prefix`, unless the pattern filters the line out.
+    /// Appends to `shown` each line that ends in `data` and matches the pattern, with `prefix` before the line.
     fn append_lines(&mut self, data: &[u8], prefix: &str, options: &LogViewOptions, shown: &mut Vec<u8>) {
         let line = &mut self.unfinished_line;
         for part in data.split_inclusive(|byte| b"\r\n".contains(byte)) {

@@ -165,7 +165,8 @@ impl ClusterClient {
         }
     }
 
-    /// Deletes exactly `pod`, and never a later pod of the same name. Returns whether the pod is gone already.
+    /// Deletes exactly `pod`, and never a later pod of the same name. Returns `true` if the API's reply shows that the
+    /// pod no longer exists.
     ///
     /// Without `grace_seconds`, the pod's own grace period applies. With 0, the API does not wait for the pod's node.
     pub async fn delete_pod(
@@ -181,7 +182,7 @@ impl ClusterClient {
         let preconditions = Some(Preconditions { uid: pod.uid(), resource_version: None });
         let options = DeleteParams { preconditions, grace_period_seconds: grace_seconds, ..DeleteParams::default() };
         let pods = self.pod_api(&replica.namespace);
-        // The API keeps a deleted pod only for its grace period, and for as long as the pod has a finalizer.
+        // The API replies with the deleted pod, and removes that pod at once if it has no grace period and no finalizer.
         let is_gone = |pod: Pod| pod.metadata.deletion_grace_period_seconds == Some(0) && pod.finalizers().is_empty();
         match self.call_with_timeout(pods.delete(&replica.object_name(), &options)).await {
             Err(KubeError::Api(status)) if status.is_not_found() => Ok(true),

@@ -42,7 +42,7 @@ impl ClusterClient {
     /// pod's size, and the API server would otherwise compute them again at every later write to the pod.
     pub async fn remove_leader_gate(&self, replica: &ReplicaHandle, pod: &Pod) -> Result<(), LaunchError> {
         let gates = json!([{"name": LEADER_GATE, "$patch": "delete"}]);
-        // Kubernetes ignores an empty list here. A list of one empty entry is its documented way to clear the field.
+        // `[{}]` is the documented way to clear `managedFields`. Kubernetes would ignore `[]`.
         let metadata = json!({"uid": pod.uid(), "managedFields": [{}]});
         let patch = Patch::Strategic(json!({"metadata": metadata, "spec": {"schedulingGates": gates}}));
         let pods = self.pod_api(&replica.namespace);

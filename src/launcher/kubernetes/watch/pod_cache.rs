@@ -25,8 +25,7 @@ use crate::launcher::{
     kubernetes::{api::ClusterClient, observation, observation::PodEventSummary, pod::INSTALLATION_LABEL},
 };
 
-/// The field selector of the events about pods. It leaves out the events that every healthy pod gets, which say nothing
-/// that the pod's status lacks.
+/// Selects the events about pods, except for four routine events that only repeat the pod's status.
 const POD_EVENTS_SELECTOR: &str =
     "involvedObject.kind=Pod,reason!=Scheduled,reason!=Pulled,reason!=Created,reason!=Started";
 

@@ -1,8 +1,8 @@
 //! This module measures how long many short one-GPU jobs take to pass through the cluster's GPUs.
 //!
-//! There are two baselines. Bare pods are created directly in Kubernetes, and have one container. Pods with a sidecar
-//! add only what Kubernetes must do to keep a whole log: a second container, its `postStart` hook, one `exec` call, and
-//! the pod's deletion. They store nothing, so their time is a lower bound for the jobs.
+//! There are two baselines. The first is bare pods, which are created directly in Kubernetes and have one container.
+//! A job's pod also has a sidecar that keeps its log. So the second baseline is pods with a sidecar that does nothing.
+//! Those pods cost Kubernetes a second container, a `postStart` hook, an `exec` call and a deletion, as a job does.
 
 use std::{collections::HashSet, time::Duration};
 
@@ -41,28 +41,30 @@ async fn run_bare_pods(cluster: &Cluster, pods: &Api<Pod>, count: usize) {
 
 /// Builds a bare pod with a second container, which only waits until a line is written to the FIFO `/dev/release`.
 fn pod_with_sidecar(cluster: &Cluster) -> Pod {
+    let await_fifo = "until [ -p /dev/release ]; do usleep 5000; done";
     let sidecar = json!({
         "name": "sidecar",
         "image": cluster.image,
         "command": ["sh", "-c", "mkfifo /dev/release && read -r _ </dev/release"],
-        "lifecycle": {"postStart": {"exec": {"command": ["sh", "-c", "until [ -p /dev/release ]; do :; done"]}}},
+        "lifecycle": {"postStart": {"exec": {"command": ["sh", "-c", await_fifo]}}},
     });
     let mut spec = cluster.pod_spec(&COMMAND);
     spec["containers"] = json!([sidecar, spec["containers"][0]]);
     object_from_json(json!({"metadata": {"generateName": "sidecar-"}, "spec": spec}))
 }
 
-fn has_main_container_ended(pod: &Pod) -> bool {
-    let mut statuses = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
-    statuses.any(|status| status.name == "main" && status.state.iter().any(|state| state.terminated.is_some()))
+fn main_container_exit_code(pod: &Pod) -> Option<i32> {
+    let main = pod.status.as_ref()?.container_statuses.as_ref()?.iter().find(|status| status.name == "main")?;
+    Some(main.state.as_ref()?.terminated.as_ref()?.exit_code)
 }
 
-/// Runs `count` pods with a sidecar, as many at a time as there are `gpus`. When a pod's main container has ended, an
-/// `exec` call ends the sidecar, and the pod is deleted.
+/// Runs `count` pods with a sidecar, as many at a time as there are `gpus`, which is also how the server launches jobs.
+/// When a pod's main container has ended, an `exec` call ends the sidecar, and the pod is deleted.
 async fn run_pods_with_sidecar(cluster: &Cluster, pods: &Api<Pod>, count: usize, gpus: usize) {
     let ended_pods = watch::Sender::new(HashSet::new());
     let record_ended_pods = watch_pods(pods).await.for_each(async |pod| {
-        if has_main_container_ended(&pod) {
+        if let Some(exit_code) = main_container_exit_code(&pod) {
+            assert_eq!(exit_code, 0, "{:?}", pod.status);
             ended_pods.send_if_modified(|names| names.insert(pod.name_any()));
         }
     });
@@ -72,7 +74,9 @@ async fn run_pods_with_sidecar(cluster: &Cluster, pods: &Api<Pod>, count: usize,
         ended_pods.subscribe().wait_for(|names| names.contains(&name)).await.unwrap();
         let in_sidecar = AttachParams::default().container("sidecar");
         let mut process = pods.exec(&name, ["sh", "-c", "echo >/dev/release"], &in_sidecar).await.unwrap();
-        process.take_status().unwrap().await;
+        let status = process.take_status().unwrap().await.unwrap();
+        // The end of the sidecar may kill the shell that caused that end.
+        assert!(json!(status)["status"] == "Success" || json!(status)["reason"] == "NonZeroExitCode", "{status:?}");
         pods.delete(&name, &DeleteParams::default().grace_period(0)).await.unwrap();
     };
     tokio::select! {
@@ -125,8 +129,8 @@ pub async fn time_many_jobs(environment: &Environment, cluster: &Cluster) {
     let [jobs, with_sidecar, bare] = [job_times, sidecar_times, bare_times].map(|times| times.median() / 1000.0);
     println!("  through {gpus} GPUs");
     print_figure(&format!("{count} bare one-GPU pods, until all have succeeded"), bare, "s");
-    print_figure(&format!("{count} one-GPU pods with an idle sidecar, until they are gone"), with_sidecar, "s");
+    print_figure(&format!("{count} one-GPU pods with a sidecar, until they are gone"), with_sidecar, "s");
     print_figure(&format!("{count} one-GPU jobs, until their logs are kept and their pods gone"), jobs, "s");
-    print_figure("  to bare pods", jobs / bare, "times");
-    print_figure("  to pods with an idle sidecar", jobs / with_sidecar, "times");
+    print_figure("  ratio of jobs to bare pods", jobs / bare, "times");
+    print_figure("  ratio of jobs to pods with a sidecar", jobs / with_sidecar, "times");
 }
