@@ -182,7 +182,7 @@ impl ClusterClient {
         let preconditions = Some(Preconditions { uid: pod.uid(), resource_version: None });
         let options = DeleteParams { preconditions, grace_period_seconds: grace_seconds, ..DeleteParams::default() };
         let pods = self.pod_api(&replica.namespace);
-        // The API replies with the deleted pod, and removes that pod at once if it has no grace period and no finalizer.
+        // The API replies with the deleted pod. A pod with no grace period and no finalizer is removed at once.
         let is_gone = |pod: Pod| pod.metadata.deletion_grace_period_seconds == Some(0) && pod.finalizers().is_empty();
         match self.call_with_timeout(pods.delete(&replica.object_name(), &options)).await {
             Err(KubeError::Api(status)) if status.is_not_found() => Ok(true),
