@@ -2,15 +2,16 @@
 //!
 //! SQLite appends each commit to the log. A checkpoint copies the log's pages to the database file, and the log starts
 //! again from its beginning only if a checkpoint has copied all of it. By default, the connection that has just
-//! committed makes the checkpoint, so all writes wait for tens of milliseconds. Here another thread copies the bulk of
-//! the log while commits go on. The writer then copies only the few pages that were added meanwhile.
+//! committed makes the checkpoint, so all writes wait for tens of milliseconds. Here another thread copies and syncs
+//! the bulk of the log while commits go on. The writer then copies only the few pages that were added meanwhile.
 
 use std::{
     path::{Path, PathBuf},
+    ptr::null_mut,
     thread::JoinHandle,
 };
 
-use rusqlite::{Connection, OpenFlags};
+use rusqlite::{Connection, OpenFlags, ffi};
 
 use crate::store::db::connect::{CHECKPOINT_WAL_PAGES, WAL_KEPT_BYTES};
 
@@ -30,6 +31,31 @@ pub fn open_connection(file: &Path) -> rusqlite::Result<Connection> {
     let connection = Connection::open_with_flags(file, flags)?;
     connection.execute_batch(&format!("PRAGMA synchronous = FULL; PRAGMA journal_size_limit = {WAL_KEPT_BYTES}"))?;
     Ok(connection)
+}
+
+/// Copies the log to the database file through a new connection, and syncs that file.
+///
+/// SQLite itself skips the sync if a commit has added to the log meanwhile. The writer's next checkpoint would then
+/// have to sync all of these pages, while all writes wait.
+fn checkpoint_and_sync(file: &Path) -> rusqlite::Result<()> {
+    let connection = open_connection(file)?;
+    connection.execute_batch(CHECKPOINT)?;
+    sync_database_file(&connection)
+}
+
+/// Syncs the database file through SQLite's own descriptor. A `File` cannot be used for this, because closing a
+/// descriptor releases all of the process's POSIX locks on that file, including SQLite's.
+fn sync_database_file(connection: &Connection) -> rusqlite::Result<()> {
+    let mut file = null_mut::<ffi::sqlite3_file>();
+    // SAFETY: This file control stores one pointer in `file`. That pointer is valid while the connection is open, and
+    // no other thread can use the connection while it is borrowed here.
+    let code = unsafe {
+        let file_address = (&raw mut file).cast();
+        ffi::sqlite3_file_control(connection.handle(), c"main".as_ptr(), ffi::SQLITE_FCNTL_FILE_POINTER, file_address);
+        let sync = file.as_ref().and_then(|file| file.pMethods.as_ref()).and_then(|methods| methods.xSync);
+        sync.map_or(ffi::SQLITE_MISUSE, |sync| sync(file, ffi::SQLITE_SYNC_NORMAL))
+    };
+    if code == ffi::SQLITE_OK { Ok(()) } else { Err(rusqlite::Error::SqliteFailure(ffi::Error::new(code), None)) }
 }
 
 /// Makes the checkpoints of one database.
@@ -59,7 +85,7 @@ impl Checkpointer {
             let _ = writer.execute_batch(CHECKPOINT);
         } else {
             let file = self.file.clone();
-            let checkpoint = move || drop(open_connection(&file).and_then(|other| other.execute_batch(CHECKPOINT)));
+            let checkpoint = move || drop(checkpoint_and_sync(&file));
             self.thread = std::thread::Builder::new().name("checkpoint".into()).spawn(checkpoint).ok();
         }
     }
@@ -68,6 +94,19 @@ impl Checkpointer {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_background_checkpoint_syncs_the_file_while_the_writer_is_in_a_transaction() {
+        let folder = tempfile::tempdir().unwrap();
+        let file = folder.path().join("yard.db");
+        let writer = Connection::open(&file).unwrap();
+        writer.execute_batch("PRAGMA journal_mode = WAL; CREATE TABLE t (body)").unwrap();
+        writer.execute_batch("INSERT INTO t VALUES (zeroblob(1 << 20)); BEGIN IMMEDIATE").unwrap();
+
+        assert_eq!(checkpoint_and_sync(&file), Ok(()));
+        assert!(file.metadata().unwrap().len() > 1 << 20);
+        writer.execute_batch("INSERT INTO t VALUES (1); COMMIT").unwrap();
+    }
 
     #[test]
     fn commits_are_synced_and_the_log_stays_short_while_they_go_on() {
