@@ -1,4 +1,5 @@
-//! Copies SQLite's write-ahead log into the database file, mostly without holding up the task writer.
+//! Copies SQLite's write-ahead log into the database file, mostly without holding up the task writer, which is the
+//! thread that commits changes to tasks.
 //!
 //! SQLite appends each commit to the log. A checkpoint copies the log's pages to the database file, and the log starts
 //! again from its beginning only if a checkpoint has copied all of it. By default, the connection that has just
@@ -15,15 +16,15 @@ use rusqlite::{Connection, OpenFlags, ffi};
 
 use crate::store::db::connect::{CHECKPOINT_WAL_PAGES, WAL_KEPT_BYTES};
 
-/// The writer copies up to this many pages itself.
-const MAX_PAGES_COPIED_BY_WRITER: i64 = 1024;
-/// If the log has grown to this many pages, the other thread is not keeping up, and the writer copies all that is left.
-const MAX_WAL_PAGES: i64 = 4 * CHECKPOINT_WAL_PAGES;
+/// If at most this many pages remain to be copied, the writer copies them, so that the log can start again.
+const SHORT_CHECKPOINT_PAGES: i64 = 1024;
+/// Once the log has this many pages, the background thread is not keeping up, and the writer copies all that remain.
+const FORCED_CHECKPOINT_WAL_PAGES: i64 = 4 * CHECKPOINT_WAL_PAGES;
 
-/// Copies what no reader still needs, and waits for nobody.
-const CHECKPOINT: &str = "PRAGMA wal_checkpoint(PASSIVE)";
+/// Copies the log's pages up to the oldest reader's snapshot, without waiting for readers or writers.
+const PASSIVE_CHECKPOINT_SQL: &str = "PRAGMA wal_checkpoint(PASSIVE)";
 /// Returns whether a checkpoint is blocked, how many pages the log has, and how many of those have been copied.
-const MEASURE_WAL: &str = "PRAGMA wal_checkpoint(NOOP)";
+const WAL_STATUS_SQL: &str = "PRAGMA wal_checkpoint(NOOP)";
 
 /// Opens an existing database for commits and checkpoints that are synced to disk.
 pub fn open_connection(file: &Path) -> rusqlite::Result<Connection> {
@@ -35,25 +36,25 @@ pub fn open_connection(file: &Path) -> rusqlite::Result<Connection> {
 
 /// Copies the log to the database file through a new connection, and syncs that file.
 ///
-/// SQLite itself skips the sync if a commit has added to the log meanwhile. The writer's next checkpoint would then
-/// have to sync all of these pages, while all writes wait.
+/// SQLite syncs the file only if the checkpoint has copied the whole log, which a concurrent commit prevents. Without
+/// the explicit sync, the writer's next checkpoint would have to sync these pages while all writes wait.
 fn checkpoint_and_sync(file: &Path) -> rusqlite::Result<()> {
     let connection = open_connection(file)?;
-    connection.execute_batch(CHECKPOINT)?;
+    connection.execute_batch(PASSIVE_CHECKPOINT_SQL)?;
     sync_database_file(&connection)
 }
 
 /// Syncs the database file through SQLite's own descriptor. A `File` cannot be used for this, because closing a
 /// descriptor releases all of the process's POSIX locks on that file, including SQLite's.
 fn sync_database_file(connection: &Connection) -> rusqlite::Result<()> {
-    let mut file = null_mut::<ffi::sqlite3_file>();
-    // SAFETY: This file control stores one pointer in `file`. That pointer is valid while the connection is open, and
-    // no other thread can use the connection while it is borrowed here.
+    let mut sqlite_file = null_mut::<ffi::sqlite3_file>();
+    // SAFETY: This file control stores one pointer in `sqlite_file`. That pointer is valid while the connection is
+    // open, and no other thread can use the connection while it is borrowed here.
     let code = unsafe {
-        let file_address = (&raw mut file).cast();
+        let file_address = (&raw mut sqlite_file).cast();
         ffi::sqlite3_file_control(connection.handle(), c"main".as_ptr(), ffi::SQLITE_FCNTL_FILE_POINTER, file_address);
-        let sync = file.as_ref().and_then(|file| file.pMethods.as_ref()).and_then(|methods| methods.xSync);
-        sync.map_or(ffi::SQLITE_MISUSE, |sync| sync(file, ffi::SQLITE_SYNC_NORMAL))
+        let sync = sqlite_file.as_ref().and_then(|file| file.pMethods.as_ref()).and_then(|methods| methods.xSync);
+        sync.map_or(ffi::SQLITE_MISUSE, |sync| sync(sqlite_file, ffi::SQLITE_SYNC_NORMAL))
     };
     if code == ffi::SQLITE_OK { Ok(()) } else { Err(rusqlite::Error::SqliteFailure(ffi::Error::new(code), None)) }
 }
@@ -70,7 +71,9 @@ impl Checkpointer {
         Self { file: file.to_owned(), thread: None }
     }
 
-    /// Starts or finishes a checkpoint if the log is long. `writer` must not be in a transaction.
+    /// Makes a checkpoint if the log is long and no background checkpoint is running. The checkpoint runs on `writer`
+    /// if few pages remain or the log is far too long, and otherwise on a background thread. `writer` must not be in a
+    /// transaction.
     ///
     /// A checkpoint that fails, as on a full disk, loses nothing, and is tried again after the next commit.
     pub fn checkpoint_if_due(&mut self, writer: &Connection) {
@@ -78,11 +81,14 @@ impl Checkpointer {
             return;
         }
         let read_pages = |row: &rusqlite::Row| Ok((row.get::<_, i64>(1)?, row.get::<_, i64>(2)?));
-        let measured = writer.prepare_cached(MEASURE_WAL).and_then(|mut query| query.query_row([], read_pages));
-        let Ok((wal_pages @ CHECKPOINT_WAL_PAGES.., copied_pages)) = measured else { return };
+        let measured = writer.prepare_cached(WAL_STATUS_SQL).and_then(|mut query| query.query_row([], read_pages));
+        let Ok((wal_pages, copied_pages)) = measured else { return };
+        if wal_pages < CHECKPOINT_WAL_PAGES {
+            return;
+        }
 
-        if wal_pages - copied_pages <= MAX_PAGES_COPIED_BY_WRITER || wal_pages >= MAX_WAL_PAGES {
-            let _ = writer.execute_batch(CHECKPOINT);
+        if wal_pages - copied_pages <= SHORT_CHECKPOINT_PAGES || wal_pages >= FORCED_CHECKPOINT_WAL_PAGES {
+            let _ = writer.execute_batch(PASSIVE_CHECKPOINT_SQL);
         } else {
             let file = self.file.clone();
             let checkpoint = move || drop(checkpoint_and_sync(&file));
@@ -126,7 +132,7 @@ mod tests {
             }
             checkpointer.checkpoint_if_due(&writer);
         }
-        let wal_pages: i64 = writer.query_row(MEASURE_WAL, [], |row| row.get(1)).unwrap();
+        let wal_pages: i64 = writer.query_row(WAL_STATUS_SQL, [], |row| row.get(1)).unwrap();
         assert!(wal_pages < CHECKPOINT_WAL_PAGES, "{wal_pages}");
     }
 }
