@@ -31,6 +31,10 @@ impl CliError {
     }
 }
 
+/// Part of the message for a connection that was made and then broke, so that the call's outcome is unknown.
+const BROKEN_CALL_WARNING: &str =
+    "If the connection broke during the call, the call may have taken effect in whole or in part. ";
+
 /// Describes a failed call. Authentication and connection failures get advice on what to do.
 fn describe_rpc_error(status: &Status, address: &str) -> String {
     match status.code() {
@@ -57,7 +61,8 @@ fn describe_rpc_error(status: &Status, address: &str) -> String {
             } else {
                 "If the server uses TLS, write https:// before the address"
             };
-            format!("cannot reach a server at {address}: {cause}. {hint}")
+            let warning = if is_connect_error(status) { "" } else { BROKEN_CALL_WARNING };
+            format!("cannot reach a server at {address}: {cause}. {warning}{hint}")
         }
         _ => status.message().to_owned(),
     }
@@ -95,6 +100,20 @@ pub fn report_error(error: &(dyn Error + 'static)) -> ExitCode {
                 print::sanitize_for_terminal(&error.to_string())
             ));
             ExitCode::FAILURE
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_broken_connection_is_reported_as_a_call_that_may_have_taken_effect() {
+        let status = Status::from_error(Box::new(io::Error::from(io::ErrorKind::BrokenPipe)));
+        for address in ["localhost:7070", "https://localhost:7070"] {
+            let message = describe_rpc_error(&status, address);
+            assert!(message.contains("may have taken effect"), "{message}");
         }
     }
 }

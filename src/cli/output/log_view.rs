@@ -23,6 +23,8 @@ const TIMESTAMP_FORMAT: &str = "%FT%T%.3f%:z ";
 pub struct LogViewOptions {
     pub hides_reports: bool,
     pub collapses_progress_bars: bool,
+    /// Whether an attempt's output starts on a new line even if the attempt before did not end its last line.
+    pub separates_attempts: bool,
     /// Whether each line starts with the name of its replica. The lines of different replicas then never mix.
     pub shows_replica: bool,
     /// Whether each line starts with the time at which it was written.
@@ -52,6 +54,8 @@ pub struct LogView {
     attempt: i32,
     replicas: BTreeMap<String, ReplicaOutput>,
     has_missing_output: bool,
+    /// The last byte that the view has returned.
+    last_shown_byte: Option<u8>,
 }
 
 impl LogView {
@@ -66,7 +70,7 @@ impl LogView {
 
     /// Takes one message, and returns the bytes that can be shown now.
     pub fn feed(&mut self, message: StreamLogsResponse) -> Vec<u8> {
-        let mut shown = if message.attempt > self.attempt { self.finish() } else { Vec::new() };
+        let mut shown = if message.attempt > self.attempt { self.finish_attempt() } else { Vec::new() };
         self.attempt = self.attempt.max(message.attempt);
         self.has_missing_output |= message.gap;
 
@@ -77,6 +81,21 @@ impl LogView {
         let output = TimedOutput { data, time: message.time };
         let parts = if self.options.collapses_progress_bars { replica.collapser.feed(&output) } else { vec![output] };
         replica.append_parts(parts, &self.options, &mut shown);
+        self.record_last_byte(shown)
+    }
+
+    /// Returns what is left of the current attempt's output, before the next attempt's output begins.
+    fn finish_attempt(&mut self) -> Vec<u8> {
+        let mut shown = self.finish();
+        if self.options.separates_attempts && self.last_shown_byte.is_some_and(|byte| byte != b'\n') {
+            shown.push(b'\n');
+        }
+        shown
+    }
+
+    /// Updates `last_shown_byte`, and returns `shown` as it is.
+    fn record_last_byte(&mut self, shown: Vec<u8>) -> Vec<u8> {
+        self.last_shown_byte = shown.last().copied().or(self.last_shown_byte);
         shown
     }
 
@@ -89,7 +108,7 @@ impl LogView {
             let parts = replica.collapser.finish();
             replica.append_parts(parts, &self.options, &mut shown);
         }
-        shown
+        self.record_last_byte(shown)
     }
 
     /// Returns all that is still held back, because the attempt or the log has ended.
@@ -104,7 +123,7 @@ impl LogView {
                 replica.append_parts(vec![line_feed], &self.options, &mut shown);
             }
         }
-        shown
+        self.record_last_byte(shown)
     }
 }
 
@@ -188,6 +207,22 @@ mod tests {
     fn the_line_feed_of_a_crlf_is_filtered_out_with_its_line() {
         let options = LogViewOptions { pattern: Regex::new("^$|two").ok(), ..LogViewOptions::default() };
         assert_eq!(show(options, &["one\r\ntwo\r", "\nthree\r", "\n\r\n"]), "two\r\n\r\n");
+    }
+
+    #[test]
+    fn each_attempt_starts_on_a_new_line_unless_the_view_is_raw() {
+        let show_attempts = |options| {
+            let mut view = LogView::new(options);
+            let output = [(1, "one"), (2, ""), (3, "three\n"), (4, "four")].map(|(attempt, data)| {
+                view.feed(StreamLogsResponse { attempt, data: data.into(), ..Default::default() })
+            });
+            String::from_utf8([output.concat(), view.finish()].concat()).unwrap()
+        };
+        for collapses_progress_bars in [false, true] {
+            let options = LogViewOptions { separates_attempts: true, collapses_progress_bars, ..Default::default() };
+            assert_eq!(show_attempts(options), "one\nthree\nfour");
+        }
+        assert_eq!(show_attempts(LogViewOptions::default()), "onethree\nfour");
     }
 
     #[test]

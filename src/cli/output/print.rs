@@ -94,7 +94,7 @@ pub fn format_fields<'a>(fields: impl IntoIterator<Item = (&'a str, String)>) ->
     let lines = fields
         .into_iter()
         .filter(|(_, value)| !value.is_empty())
-        .map(|(name, value)| format!("{:<11}{}", format!("{name}:"), sanitize_for_terminal(&value)));
+        .map(|(name, value)| format!("{:<10} {}", format!("{name}:"), sanitize_for_terminal(&value)));
     Vec::from_iter(lines).join("\n")
 }
 
@@ -238,5 +238,16 @@ pub fn task_exit_code(state: TaskState, code: Option<i32>) -> ExitCode {
         ExitCode::SUCCESS
     } else {
         failure_code.map_or(ExitCode::FAILURE, ExitCode::from)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_space_follows_even_a_long_field_name() {
+        let fields = [("Name", "train".to_owned()), ("Paused", String::new()), ("Max parallel", "2".to_owned())];
+        assert_eq!(format_fields(fields), "Name:      train\nMax parallel: 2");
     }
 }

@@ -145,7 +145,8 @@ impl StartFlags {
 
 async fn print_log_tail(client: &ApiClient, id: &str) -> Result<()> {
     let request = StreamLogsRequest { task_id: id.to_owned(), ..Default::default() };
-    let options = LogViewOptions { collapses_progress_bars: true, ..LogViewOptions::default() };
+    let options =
+        LogViewOptions { collapses_progress_bars: true, separates_attempts: true, ..LogViewOptions::default() };
     read_last_lines(client, request, options, FAILURE_LOG_TAIL_LINES).await?.into_iter().for_each(print::stderr_line);
     Ok(())
 }

@@ -99,6 +99,7 @@ impl LogsArgs {
         let options = LogViewOptions {
             hides_reports: !self.reports && !self.raw,
             collapses_progress_bars: !self.raw,
+            separates_attempts: !self.raw,
             shows_replica: has_several_replicas(&task, &request),
             shows_time: self.timestamps,
             pattern: self.grep.clone(),
@@ -163,7 +164,8 @@ async fn write_stream(client: &ApiClient, request: StreamLogsRequest, view: &mut
 /// Writes a task's log to stdout without its reports. The lines of several replicas get name prefixes.
 pub async fn copy_log_to_stdout(client: &ApiClient, task: &Task, request: StreamLogsRequest) -> Result<()> {
     let shows_replica = has_several_replicas(task, &request);
-    let mut view = LogView::new(LogViewOptions { hides_reports: true, shows_replica, ..LogViewOptions::default() });
+    let options = LogViewOptions { hides_reports: true, separates_attempts: true, shows_replica, ..Default::default() };
+    let mut view = LogView::new(options);
     write_stream(client, request, &mut view).await?;
     write_to_stdout(&view.finish()).await
 }
